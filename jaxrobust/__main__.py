@@ -1,0 +1,5 @@
+"""Run the command as ``python -m jaxrobust``."""
+
+from jaxrobust.cli import app
+
+app(prog_name="jaxrobust")

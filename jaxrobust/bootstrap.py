@@ -1,0 +1,125 @@
+"""The random measures behind the posteriors: Dirichlet weights and the Dirichlet process."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrobust import checks
+from jaxrobust.results import static
+from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.weights import row_weights
+
+MAX_CONCENTRATION = 1e5
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DirichletProcess:
+    """A prior on the distribution of the rows.
+
+    Attributes:
+        concentration: How many observations the prior is worth; static, above 0 and at most 1e5.
+        base: The prior mean: a NumPyro distribution whose samples have shape ``(k,)``.
+
+    Example:
+        >>> import jax, jaxrobust, numpyro.distributions as dist
+        >>> prior = jaxrobust.DirichletProcess(2.0, dist.Normal(0, 1).expand([2]).to_event(1))
+        >>> x = [[0.0, 1.0], [2.0, 0.5], [1.0, 3.0]]
+        >>> jaxrobust.sample_median(jax.random.key(0), x, prior=prior).draws["median"].shape
+        (4000, 2)
+    """
+
+    concentration: float = static()
+    base: Any
+
+
+def checked_prior(prior: Any, k: int) -> DirichletProcess | None:
+    """A prior that suits ``k`` columns, with a Python float as its concentration."""
+    if prior is None:
+        return None
+    from numpyro.distributions import Distribution
+
+    if not isinstance(prior, DirichletProcess):
+        raise TypeError(
+            f"prior must be None or DirichletProcess(concentration, base), not {type(prior).__name__}."
+        )
+    concentration = checks.real("concentration", prior.concentration)
+    if not 0 < concentration <= MAX_CONCENTRATION:
+        raise ValueError(
+            f"concentration must be above 0 and at most {MAX_CONCENTRATION:g}, not "
+            f"{concentration}; prior=None is its limit at 0."
+        )
+    if not isinstance(prior.base, Distribution):
+        raise TypeError(f"base must be a NumPyro distribution, not {type(prior.base).__name__}.")
+    shape = prior.base.shape()
+    if len(shape) > 1 or math.prod(shape) != k:
+        raise ValueError(
+            f"base must have event shape ({k},), to match the columns of x, but its samples have "
+            f"shape {shape}; a scalar distribution needs .expand([{k}]).to_event(1)."
+        )
+    for leaf in jax.tree.leaves(prior.base):
+        if not checks.is_traced(leaf) and np.isnan(np.asarray(leaf)).any():
+            raise ValueError("base has a NaN parameter; check its location and scale.")
+    return DirichletProcess(concentration, prior.base)
+
+
+def flat_mesh(mesh: Any) -> Mesh | None:
+    """A mesh with the same devices, and one axis over which to share draws."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
+    return Mesh(mesh.devices.ravel(), ("draws",))
+
+
+def draw_weights(key: jax.Array, n: int, draws: Any, *, counts: Any = None) -> jax.Array:
+    """The Bayesian-bootstrap weights behind some of the draws that a sampler makes from ``key``.
+
+    Args:
+        key: The key that the sampler was given.
+        n: Rows of the data; static.
+        draws: A vector of draw numbers.
+        counts: The row frequencies that the sampler was given.
+
+    Returns:
+        ``(len(draws), n)`` weights, each row summing to one.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> jaxrobust.draw_weights(jax.random.key(0), 5, [0, 17]).shape
+        (2, 5)
+    """
+    key, n = checks.key(key), checks.positive_integer("n", n)
+    numbers = checks.numbers("draws", draws)
+    if numbers.ndim != 1:
+        raise ValueError(
+            f"draws must be a vector of draw numbers, such as range(10), not shape {numbers.shape}."
+        )
+    checks.require_size("len(draws) * n", len(numbers) * n)
+    if not checks.is_traced(numbers):
+        numbers = np.asarray(numbers)
+        if (bad := ~_is_draw_number(numbers)).any():
+            raise ValueError(
+                f"draws must hold whole numbers from 0 to {checks.MAX_ENTRIES - 1}, but entry "
+                f"{bad.argmax()} is {numbers[bad.argmax()]}."
+            )
+        numbers = numbers.astype(np.int32)
+    return _weights(key, n, numbers, checks.counts(counts, n))
+
+
+def _is_draw_number(a: checks.Values) -> checks.Values:
+    return (a >= 0) & (a < checks.MAX_ENTRIES) & (a.round() == a)
+
+
+@functools.partial(jax.jit, static_argnames="n")
+def _weights(key: jax.Array, n: int, draws: jax.Array, counts: jax.Array | None) -> jax.Array:
+    seed, dtype = seed_from(key), jnp.result_type(float)
+    counts = None if counts is None else counts.astype(dtype)
+    weights = jax.vmap(lambda draw: row_weights(seed, draw, n, counts, dtype))(draws)
+    return jnp.where(_is_draw_number(draws)[:, None], weights / weights.sum(1, keepdims=True), jnp.nan)

@@ -1,0 +1,201 @@
+"""Turn arguments into arrays and options, or say what is wrong with them.
+
+Shapes and options are always checked. Values are checked when they are concrete, with NumPy:
+inside a caller's ``jit``, ``jax.numpy`` would turn even constants into tracers.
+"""
+
+import math
+import operator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+Values: TypeAlias = NDArray[Any] | jax.Array
+"""Float64 on the host, or a JAX array as it was given."""
+
+MAX_ENTRIES = 2**30
+MAX_OBSERVATIONS = 1e12
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def require_size(what: str, entries: int, limit: int = MAX_ENTRIES) -> None:
+    """Refuse a job before it allocates more than ``limit`` entries."""
+    if entries > limit:
+        raise ValueError(f"{what} is {entries:,}, above the limit of {limit:,}; split the job.")
+
+
+def numbers(name: str, value: Any) -> Values:
+    """A real array. Missing entries become NaN."""
+    if not isinstance(value, jax.Array):
+        try:
+            array = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return numbers(name, jnp.asarray(value))
+        except ValueError as error:
+            raise ValueError(f"{name} is ragged; give every row the same length.") from error
+    else:
+        array = value  # type: ignore[assignment]
+    require_size(f"The number of entries of {name}", array.size)
+    if not (array.dtype == object or array.dtype.kind in "biu" or _is_float(array)):
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}; convert or drop it.")
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        array = array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must hold real numbers ({error}); convert or drop what is not."
+        ) from error
+    return np.where(np.ma.getmask(value), np.nan, array) if np.ma.isMaskedArray(value) else array
+
+
+def _is_float(array: Values) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def data(x: Any) -> tuple[Values, tuple[str, ...] | None]:
+    """Finite ``(n, k)`` data and its column names. A vector is one column."""
+    names = None
+    if hasattr(x, "to_frame") and getattr(x, "name", None) not in (None, ""):
+        x = x.to_frame()
+    if hasattr(x, "columns") and len(x.columns):
+        names = tuple(map(str, x.columns))
+        if len(set(names)) < len(names):
+            raise ValueError(f"x has repeated column names {names}; rename or drop the copies.")
+        x = np.stack([numbers(f"Column {str(c)!r} of x", x[c]) for c in x.columns], axis=1)
+    array = numbers("x", x)
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"x must have shape (rows, columns), not {array.shape}; use jax.vmap for many data sets."
+        )
+    if array.size == 0:
+        raise ValueError(f"x is empty, with shape {array.shape}; give at least one row and column.")
+    array = array[:, None] if array.ndim == 1 else array
+    if not is_traced(array) and not (finite := np.isfinite(np.asarray(array))).all():
+        row, column = np.argwhere(~finite)[0]
+        raise ValueError(
+            f"x is not finite in row {row}, column {repr(names[column]) if names else column} "
+            f"({_describe(np.asarray(array)[row, column])}); drop or impute that row."
+        )
+    return array, names
+
+
+def _describe(value: Any) -> str:
+    return "NaN" if np.isnan(value) else str(value)
+
+
+def weights(name: str, value: Any, n: int) -> Values:
+    """One finite weight per row, none negative and not all zero."""
+    array = numbers(name, value)
+    if array.shape != (n,):
+        raise ValueError(f"{name} must have shape ({n},), one per row of x, not {array.shape}.")
+    if not is_traced(array):
+        host = np.asarray(array)
+        for bad, fault in (~np.isfinite(host), "not finite"), (host < 0, "negative"):
+            if bad.any():
+                row = bad.argmax()
+                raise ValueError(
+                    f"{name} is {fault} in row {row} ({_describe(host[row])}); "
+                    "use 0 to leave a row out."
+                )
+        if not host.any():
+            raise ValueError(f"{name} is all zero; at least one row needs a positive value.")
+    return array
+
+
+def counts(value: Any, n: int) -> Values | None:
+    """Whole-number row frequencies, or None. Bad traced counts become NaN."""
+    if value is None:
+        return None
+    array = weights("counts", value, n)
+    if is_traced(array):
+        array = jax.lax.stop_gradient(array * 1.0)
+        good = (array >= 0) & (array % 1 == 0) & (0 < array.sum()) & (array.sum() <= MAX_OBSERVATIONS)
+        return jnp.where(good.all(), array, jnp.nan)
+    host = np.asarray(array, np.float64)
+    if (fractional := host % 1 != 0).any():
+        row = fractional.argmax()
+        raise ValueError(
+            f"counts is not a whole number in row {row} ({host[row]}); "
+            "give the number of observations that each row stands for."
+        )
+    if host.sum() > MAX_OBSERVATIONS:
+        raise ValueError(f"counts sums to {host.sum():g}, above the limit of {MAX_OBSERVATIONS:g}.")
+    return host
+
+
+def directions(value: Any, k: int, p: float) -> Values:
+    """Directions of shape ``(k,)`` or ``(m, k)``, inside the unit ball of the dual norm."""
+    u = numbers("u", value)
+    if u.ndim not in (1, 2) or u.shape[-1] != k or u.size == 0:
+        raise ValueError(
+            f"u must have shape ({k},) or (m, {k}) with m >= 1, to match the columns of x, "
+            f"not {u.shape}."
+        )
+    if not is_traced(u):
+        sizes, q = np.abs(np.asarray(u, np.float64)).reshape(-1, k), p / (p - 1)
+        if not (finite := np.isfinite(sizes).all(axis=1)).all():
+            raise ValueError(f"u is not finite in row {finite.argmin()}; replace NaN and inf.")
+        largest = np.maximum(sizes.max(axis=1), np.finfo(np.float64).tiny)
+        norms = largest * np.linalg.norm(sizes / largest[:, None], q, axis=1)
+        if norms.max() >= 1:
+            raise ValueError(
+                f"u must have a q-norm below 1, where q = p / (p - 1) = {q:g}, but row "
+                f"{norms.argmax()} has norm {norms.max():g}; scale it down."
+            )
+    return u
+
+
+def _require_static(name: str, value: Any) -> None:
+    if is_traced(value):
+        raise TypeError(
+            f"{name} must be static, but it is traced; pass a Python number, by closure or "
+            "through static_argnames."
+        )
+
+
+def real(name: str, value: Any) -> float:
+    """A static real number."""
+    _require_static(name, value)
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be one real number, not {value!r}.")
+    return float(value)
+
+
+def norm_order(value: Any) -> float:
+    """A static ``p`` with 1 < p < inf."""
+    p = real("p", value)
+    if not 1 < p < math.inf:
+        raise ValueError(f"p must be greater than 1 and finite, not {p}; 2 is the spatial median.")
+    return p
+
+
+def positive_integer(name: str, value: Any) -> int:
+    """A static count of at least one."""
+    _require_static(name, value)
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}.")
+    return operator.index(value)
+
+
+def key(value: Any) -> jax.Array:
+    """One typed PRNG key, from a typed or a raw one."""
+    dtype = getattr(value, "dtype", None)
+    if dtype == np.uint32 and np.ndim(value):
+        value = jax.random.wrap_key_data(value)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"key must be a JAX PRNG key, such as jax.random.key(0), not {type(value).__name__}."
+        )
+    if value.shape:
+        raise ValueError(f"key must be one key, not {value.shape} of them; use jax.vmap for many.")
+    return value

@@ -1,0 +1,1 @@
+"""Multivariate medians and geometric quantiles."""

@@ -1,0 +1,68 @@
+"""Sample medians and quantiles."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.location.frame import Frame, condition, restore
+from jaxrobust.results import Array, Solution, warn_of_failures
+from jaxrobust_kernels.location.quantiles import Estimate, estimate
+
+
+def median(x: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
+    """The lp-median: the point with the least weighted sum of p-norm distances to the rows.
+
+    It is ``quantile`` at ``u = 0``, and has ``value`` of shape ``(k,)``.
+
+    Example:
+        >>> import jaxrobust
+        >>> jaxrobust.median([[0, 0], [2, 0], [0, 2], [2, 2], [1, 1], [900, 70]]).value
+        array([1., 1.])
+    """
+    x, _ = checks.data(x)
+    return _solve(x, np.zeros(x.shape[1]), weights, checks.norm_order(p))
+
+
+def quantile(x: Any, u: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
+    """Geometric quantiles: minimise ``sum_i w_i (|x_i - t|_p + <u, x_i - t>)`` over ``t``.
+
+    Where a segment of points does so, the answer is its midpoint. It is differentiable in ``x``,
+    ``weights`` and ``u``, in both modes; an answer that sits on a row moves with that row alone.
+
+    Args:
+        x: ``(n, k)`` data: an array, list or data frame. A vector is one column.
+        u: ``(k,)`` or ``(m, k)`` directions, each with a q-norm below 1, where 1/p + 1/q = 1.
+            For one column, ``[2 * a - 1]`` gives the a-quantile.
+        weights: ``(n,)``, not negative, on any scale.
+        p: The order of the norm, above 1 and finite; static.
+
+    Returns:
+        A ``Solution`` whose ``value`` has the shape of ``u``.
+
+    Example:
+        >>> import jaxrobust
+        >>> jaxrobust.quantile([1, 2, 3, 4, 5], [[-0.5], [0.5]]).value
+        array([[2.],
+               [4.]])
+    """
+    (x, _), p = checks.data(x), checks.norm_order(p)
+    return _solve(x, checks.directions(u, x.shape[1], p), weights, p)
+
+
+def fit(frame: Frame, u: checks.Values, p: float) -> tuple[Array, Estimate]:
+    """The directions as the kernels take them, and the estimate at each."""
+    directions = frame.cast(u).reshape(-1, u.shape[-1])
+    return directions, estimate(frame.x, frame.weights, directions, frame.resolution, p)
+
+
+def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float) -> Solution:
+    frame = condition(x, None if weights is None else checks.weights("weights", weights, len(x)))
+    _, (result, spreads) = fit(frame, u, p)
+    value, status = restore(frame, result, spreads)
+    warn_of_failures(status, "solves")
+    num_steps, residual = result.num_steps, result.residual
+    if isinstance(value, np.ndarray):
+        num_steps, residual = np.array(num_steps), np.array(residual, np.float64)
+    facts = (a.reshape(u.shape[:-1]) for a in (status, num_steps, residual))
+    return Solution(value.reshape(u.shape), *facts)

@@ -1,0 +1,83 @@
+"""The normal law that the posterior approaches as the data grow."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.location.estimates import fit
+from jaxrobust.location.frame import condition, restore
+from jaxrobust.results import Array, Status, warn_of_failures
+from jaxrobust_kernels.location.sandwich import sandwich
+
+MAX_SIZE = 8192
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class NormalLimit:
+    """A normal approximation to the joint posterior of medians or quantiles.
+
+    Attributes:
+        mean: The sample estimate, with the shape of ``u``.
+        sd: Its standard errors, in the same shape.
+        correlation: ``(u.size, u.size)``, between the entries of ``mean.ravel()``.
+        status: A ``Status`` code for each direction.
+    """
+
+    mean: Array
+    sd: Array
+    correlation: Array
+    status: Array
+
+    @property
+    def covariance(self) -> Array:
+        """The covariance of ``mean.ravel()``, on the scale of the posterior's."""
+        sd = self.sd.reshape(self.correlation.shape[:-1])
+        return sd[..., :, None] * self.correlation * sd[..., None, :]
+
+    @property
+    def ok(self) -> Array:
+        """Whether the approximation can be trusted at each direction."""
+        return self.status == Status.OK
+
+
+def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -> NormalLimit:
+    """The plug-in normal limit of the posterior, and of the sample estimate's own law.
+
+    The covariance between directions u and v is ``inv(A_u) B_uv inv(A_v) / n``, where A is the
+    mean Hessian of the rows' norms at the estimate and B is the covariance of their gradients.
+    The plug-in A is erratic for p <= 1.5 and on tied data; the posterior is not.
+
+    Args:
+        x: ``(n, k)`` data.
+        u: Directions, as for ``quantile``; None for the median.
+        p: The order of the norm; static.
+        counts: Row frequencies, as for ``sample_quantile``.
+
+    Example:
+        >>> import jaxrobust
+        >>> jaxrobust.normal_limit(jaxrobust.datasets.iris().iloc[:50, :4]).sd.round(2)
+        array([0.05, 0.05, 0.02, 0.01])
+    """
+    (x, _), p = checks.data(x), checks.norm_order(p)
+    n, k = x.shape
+    u = np.zeros(k) if u is None else checks.directions(u, k, p)
+    checks.require_size("The side of the covariance matrix", u.size, MAX_SIZE)
+    checks.require_size("The number of rows times the size of u", n * u.size)
+    counts = checks.counts(counts, n)
+    frame = condition(x, counts)
+    directions, (result, spreads) = fit(frame, u, p)
+    mean, status = restore(frame, result, spreads)
+    frequencies = frame.weights if counts is None else frame.cast(counts)
+    parts = sandwich(frame.x, frequencies, directions, result.value, spreads, p)
+
+    xp: Any = np if isinstance(mean, np.ndarray) else jnp
+    sd, correlation, stable = (xp.asarray(a, mean.dtype) for a in parts)
+    status = xp.where((status == Status.OK) & (stable == 0), np.int32(Status.UNSTABLE), status)
+    warn_of_failures(status, "limits")
+    sd = sd.reshape(u.shape) * xp.asarray(frame.scale, mean.dtype)
+    return NormalLimit(mean.reshape(u.shape), sd, correlation, status.reshape(u.shape[:-1]))

@@ -1,0 +1,180 @@
+"""Posteriors of medians and quantiles under a Dirichlet process."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrobust import checks
+from jaxrobust.bootstrap import DirichletProcess, checked_prior, flat_mesh
+from jaxrobust.location.estimates import fit
+from jaxrobust.location.frame import Frame, condition, restore
+from jaxrobust.results import Array, Posterior, Status, static, warn_of_failures
+from jaxrobust_kernels.location.measures import Prior, num_atoms
+from jaxrobust_kernels.location.quantiles import sample
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LocationModel:
+    """What a posterior of medians or quantiles was fitted to.
+
+    Attributes:
+        estimate: The sample median or quantiles, with the shape of ``u``.
+        estimate_status: Its ``Status`` at each direction.
+        u: The directions; zero for a median.
+        num_observations: The sum of the counts, or the number of rows.
+        centre: With ``scale``, the map that conditioned the data.
+        concentration: The prior's; 0 for the Bayesian bootstrap.
+    """
+
+    estimate: Array
+    estimate_status: Array
+    u: Array
+    num_observations: Array
+    centre: Array
+    scale: Array
+    p: float = static()
+    concentration: float = static()
+
+
+def sample_median(
+    key: jax.Array,
+    x: Any,
+    *,
+    p: float = 2.0,
+    prior: DirichletProcess | None = None,
+    num_draws: int = 4000,
+    counts: Any = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Posterior:
+    """Draw from the posterior of the lp-median; ``draws["median"]`` is ``(num_draws, k)``.
+
+    It is ``sample_quantile`` at ``u = 0``, which describes the arguments.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> x = jaxrobust.datasets.iris().iloc[:50, :2]
+        >>> jaxrobust.sample_median(jax.random.key(0), x)
+        Posterior(draws={'median': (4000, 2)}, num_chains=1, num_rows=50)
+    """
+    return _sample("median", key, x, None, p, prior, num_draws, counts, batch_size, mesh)
+
+
+def sample_quantile(
+    key: jax.Array,
+    x: Any,
+    u: Any,
+    *,
+    p: float = 2.0,
+    prior: DirichletProcess | None = None,
+    num_draws: int = 4000,
+    counts: Any = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Posterior:
+    """Draw from the joint posterior of geometric quantiles (Bhattacharya and Ghosal).
+
+    Each draw is ``quantile`` under one draw of the rows' distribution, which all directions
+    share. Draws are independent, and draw ``i`` depends on ``key`` and ``i`` alone.
+
+    Args:
+        key: A JAX PRNG key.
+        x: ``(n, k)`` data: an array, list or data frame. A vector is one column.
+        u: ``(k,)`` or ``(m, k)`` directions, as for ``quantile``.
+        p: The order of the norm, above 1 and finite; static.
+        prior: A ``DirichletProcess``, or None for the Bayesian bootstrap.
+        num_draws: Static.
+        counts: ``(n,)`` whole numbers: how many observations each row stands for.
+        batch_size: Draws in memory at once on a device. The default suits the device.
+        mesh: Devices among which to share the draws.
+
+    Returns:
+        A ``Posterior`` whose ``draws["quantile"]`` is ``(num_draws, *u.shape)``.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> x = jaxrobust.datasets.iris().iloc[:50, :2]
+        >>> jaxrobust.sample_quantile(jax.random.key(0), x, [0.5, 0.0])
+        Posterior(draws={'quantile': (4000, 2)}, num_chains=1, num_rows=50)
+    """
+    u = checks.numbers("u", u)
+    return _sample("quantile", key, x, u, p, prior, num_draws, counts, batch_size, mesh)
+
+
+def _sample(
+    name: str,
+    key: jax.Array,
+    x: Any,
+    u: Any,
+    p: float,
+    prior: DirichletProcess | None,
+    num_draws: int,
+    counts: Any,
+    batch_size: int | None,
+    mesh: Mesh | None,
+) -> Posterior:
+    key, (x, names), p = checks.key(key), checks.data(x), checks.norm_order(p)
+    n, k = x.shape
+    u = np.zeros(k) if u is None else checks.directions(u, k, p)
+    prior, counts, mesh = checked_prior(prior, k), checks.counts(counts, n), flat_mesh(mesh)
+    num_draws = checks.positive_integer("num_draws", num_draws)
+    checks.require_size("num_draws times the size of one draw", num_draws * u.size)
+    if batch_size is not None:
+        batch_size = checks.positive_integer("batch_size", batch_size)
+        checks.require_size("batch_size times the number of rows", min(batch_size, num_draws) * n)
+
+    frame = condition(x, counts)
+    # Counts can leave a single observation, and the truncation must not depend on their values.
+    truncated = None if prior is None else _truncate(prior, frame, n if counts is None else 1)
+    directions, pilot = fit(frame, u, p)
+    result = sample(
+        key,
+        frame.x,
+        None if counts is None else frame.cast(counts),
+        directions,
+        truncated,
+        pilot,
+        p=p,
+        num_draws=num_draws,
+        batch_size=batch_size,
+        mesh=mesh,
+    )
+
+    size = np.float64(n) if counts is None else counts.sum()
+    values, status = restore(frame, result, pilot.spreads, size, _atom_spacing(truncated))
+    xp: Any = np if isinstance(values, np.ndarray) else jnp
+    invalid = (status == Status.INVALID_INPUT).any(axis=1)
+    status = xp.where(invalid, np.int32(Status.INVALID_INPUT), status.max(axis=1))
+    warn_of_failures(status, "draws")
+    estimate, estimate_status = restore(frame, *pilot)
+    with np.errstate(over="ignore"):
+        given = [xp.asarray(a, values.dtype) for a in (u, size, frame.centre, frame.scale)]
+    model = LocationModel(
+        estimate.reshape(u.shape),
+        estimate_status.reshape(u.shape[:-1]),
+        *given,
+        p=p,
+        concentration=0.0 if prior is None else prior.concentration,
+    )
+    return Posterior({name: values.reshape(num_draws, *u.shape)}, status, model, 1, n, names)
+
+
+def _truncate(prior: DirichletProcess, frame: Frame, num_observations: int) -> Prior:
+    atoms = num_atoms(prior.concentration, num_observations)
+    checks.require_size("The prior's atoms times the columns of x", atoms * len(frame.x))
+    xp: Any = np if isinstance(frame.centre, np.ndarray) else jnp
+    high = frame.cast(frame.centre)
+    centre = xp.stack([high, frame.cast(frame.centre - high)])
+    return Prior(prior.base, centre, frame.cast(frame.scale), prior.concentration, atoms)
+
+
+def _atom_spacing(prior: Prior | None) -> float:
+    if prior is None:
+        return 0.0
+    dtype = jax.eval_shape(Prior.sample, prior, np.zeros(2, np.uint32), 0).dtype
+    return float(jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else prior.centre.dtype).eps)

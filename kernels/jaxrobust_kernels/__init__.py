@@ -1,0 +1,1 @@
+"""Pure array programs behind jaxrobust. They check nothing and raise nothing."""

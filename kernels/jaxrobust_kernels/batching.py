@@ -1,0 +1,86 @@
+"""Run many iterations of unequal length in bounded memory."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Iterate(Protocol):
+    """The state of one job, a pytree."""
+
+    @property
+    def done(self) -> Array:
+        """Whether the job needs no more steps."""
+
+
+State = TypeVar("State", bound=Iterate)
+Tree = TypeVar("Tree")
+
+
+def on_cpu() -> bool:
+    """Whether batches should fit a cache, rather than fill an accelerator."""
+    return jax.default_backend() == "cpu"
+
+
+def even_size(total: int, most: int) -> int:
+    """The size of equal parts, each at most ``most``, that cover ``total`` with least padding."""
+    return -(-total // -(-total // max(most, 1)))
+
+
+def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    """``where`` over pytrees; ``condition`` is matched with the leading axes of each leaf."""
+
+    def choose(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, a.ndim)), a, b)
+
+    return jax.tree.map(choose, if_true, if_false)
+
+
+def drain(
+    load: Callable[[Array, State], tuple[State, Callable[[State], State]]],
+    states: State,
+    batch_size: int,
+) -> State:
+    """Step every job until it is done, ``batch_size`` jobs at a time.
+
+    A batch is put down once three quarters of it have finished. Its stragglers keep their
+    state and are packed together in the next round, so no job waits for the slowest and none
+    depends on its neighbours.
+
+    Args:
+        load: Takes the indices and states of a batch and builds its data. Returns the states
+            to start from and a function that advances all of them by one step.
+        states: The states of all jobs, stacked. Each must finish in finitely many steps.
+        batch_size: Jobs in memory at once.
+    """
+    total = states.done.shape[0]
+    size = even_size(total, batch_size)
+
+    def run(indices: Array, batch: State, stragglers: Array | int) -> State:
+        batch, step = load(indices, batch)
+        return lax.while_loop(
+            lambda s: jnp.sum(~s.done) > stragglers, lambda s: select(s.done, s, step(s)), batch
+        )
+
+    if size == total:
+        return run(jnp.arange(total), states, 0)
+
+    def one_round(states: State) -> State:
+        pending = ~states.done
+        num_batches = -(-jnp.sum(pending) // size)
+        (queue,) = jnp.nonzero(pending, size=-(-total // size) * size, fill_value=total)
+        stragglers = jnp.where(num_batches > 1, size // 4, 0)
+
+        def one_batch(number: Array, states: State) -> State:
+            slots = lax.dynamic_slice_in_dim(queue, number * size, size)
+            # Spare slots repeat the first job of the batch and are not written back.
+            indices = jnp.where(slots < total, slots, slots[0])
+            batch = run(indices, jax.tree.map(lambda a: a[indices], states), stragglers)
+            return jax.tree.map(lambda a, b: a.at[slots].set(b, mode="drop"), states, batch)
+
+        return lax.fori_loop(0, num_batches, one_batch, states)
+
+    return lax.while_loop(lambda s: ~jnp.all(s.done), one_round, states)

@@ -1,0 +1,62 @@
+"""The sandwich covariance of sample quantiles."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust_kernels.location.curvature import column_max, hessian, matmul, row_terms
+from jaxrobust_kernels.location.newton import tolerance
+from jaxrobust_kernels.location.problem import lengths
+
+
+@functools.partial(jax.jit, static_argnames="p")
+def sandwich(
+    x: Array, counts: Array, u: Array, values: Array, spreads: Array, p: float
+) -> tuple[Array, Array, Array]:
+    """Standard errors and correlations of the flattened ``values``, and which rows are stable.
+
+    A direction is stable if its standard errors stay within a factor of two when the norm is
+    smoothed over the distance that the posterior spans.
+    """
+    size = counts.sum()
+    weights, units = counts / size, lengths(spreads)[:, None]
+
+    def influences(job: tuple[Array, Array]) -> tuple[Array, Array]:
+        direction, value = job
+        d = x - value[:, None]
+        sharp = tolerance(x.dtype) * jnp.min(units)
+        # A row at the estimate has neither a gradient nor a finite Hessian.
+        on_estimate = column_max(jnp.abs(d))[0] <= sharp
+        apart = jnp.where(on_estimate, 0, weights)
+        terms = row_terms(d, apart, jnp.ones_like(direction), sharp, p)
+        scores = jnp.where(on_estimate[None], 0, terms.score + direction[:, None])
+        scores *= jnp.sqrt(lax.stop_gradient(weights))[None]
+        # With one column the Hessian is twice the density, and smoothing is its kernel estimate.
+        width = units * size ** (-1 / 3 if len(x) == 1 else -1 / 2)
+        blurred = hessian(row_terms(d, weights, jnp.ones_like(direction), width, p))
+        if len(x) == 1:
+            plug_in, blurred = blurred, hessian(row_terms(d, weights, direction, 3 * width, p))
+        else:
+            plug_in = hessian(terms)
+        influence, other = (_solve(a, scores, spreads, direction) for a in (plug_in, blurred))
+        errors, others = (jnp.linalg.norm(a / units, axis=1) for a in (influence, other))
+        return influence / units, jnp.all((errors <= 2 * others) & (others <= 2 * errors))
+
+    influence, stable = lax.map(influences, (u, values))
+    influence = influence.reshape(u.size, -1)
+    covariance = matmul(influence, influence.T)
+    variance = jnp.diag(covariance)
+    sd = jnp.sqrt(jnp.where(variance == 0, 1, variance))
+    correlation = jnp.where(jnp.eye(u.size, dtype=bool), sd / sd[:, None], covariance / (sd[:, None] * sd[None]))
+    sd = jnp.where(variance == 0, 0, sd).reshape(u.shape) * units.T / jnp.sqrt(size)
+    return sd, correlation, stable
+
+
+def _solve(matrix: Array, scores: Array, spreads: Array, direction: Array) -> Array:
+    """``inv(matrix) @ scores``; a constant column that ``direction`` leaves alone stays put."""
+    fixed = (spreads == 0) & (direction == 0)
+    matrix = jnp.where(fixed[:, None] | fixed[None], jnp.eye(len(matrix), dtype=matrix.dtype), matrix)
+    scale = lax.rsqrt(jnp.diag(matrix))[:, None]
+    return scale * jnp.linalg.solve(scale * matrix * scale.T, scale * scores)

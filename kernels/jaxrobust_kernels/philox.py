@@ -1,0 +1,37 @@
+"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): random bits as a function of a counter."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+_MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
+_KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
+
+
+def seed_from(key: Array) -> Array:
+    """The two words that key the generator, from a JAX key of any kind."""
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def philox(seed: Array, counter: Sequence[ArrayLike]) -> list[Array]:
+    """Four words of random bits for each counter; its four words broadcast together."""
+    a, b, c, d = jnp.broadcast_arrays(*(jnp.asarray(w).astype(jnp.uint32) for w in counter))
+    first, second = seed[0], seed[1]
+    for _ in range(10):
+        a, b, c, d = (
+            lax.mulhi(c, _MULTIPLIERS[1]) ^ b ^ first,
+            c * _MULTIPLIERS[1],
+            lax.mulhi(a, _MULTIPLIERS[0]) ^ d ^ second,
+            a * _MULTIPLIERS[0],
+        )
+        first, second = first + _KEY_STEPS[0], second + _KEY_STEPS[1]
+    return [a, b, c, d]
+
+
+def uniform(bits: Array, dtype: DTypeLike) -> Array:
+    """A uniform variable strictly inside (0, 1), with the same value in float32 and float64."""
+    return ((bits >> 9).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-23

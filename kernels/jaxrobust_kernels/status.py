@@ -1,0 +1,39 @@
+"""The outcome of a solve."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """Why a result can or cannot be trusted. Results hold these codes as integers."""
+
+    OK = 0
+    NOT_CONVERGED = 1
+    INVALID_INPUT = 2
+    LOW_PRECISION = 3
+    OUT_OF_RANGE = 4
+    UNSTABLE = 5
+
+    @property
+    def advice(self) -> str:
+        """What happened, and what to try next."""
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Status.OK: "the optimality conditions hold",
+    Status.NOT_CONVERGED: "the solver ran out of steps; enable jax_enable_x64",
+    Status.INVALID_INPUT: (
+        "an input or an atom of the base measure was not finite or out of range; "
+        "repeat the call outside jit and vmap to have a bad argument named"
+    ),
+    Status.LOW_PRECISION: (
+        "the dtype is too coarse for the spread of the result, the base measure or a direction "
+        "this close to the unit sphere; centre the data or enable jax_enable_x64"
+    ),
+    Status.OUT_OF_RANGE: (
+        "the answer lies among rows too remote for the dtype; remove them or enable jax_enable_x64"
+    ),
+    Status.UNSTABLE: (
+        "ties, collinearity or a single row decide the plug-in curvature; use the posterior"
+    ),
+}

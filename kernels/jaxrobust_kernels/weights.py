@@ -1,0 +1,87 @@
+"""Unnormalised Dirichlet weights, each a function of (seed, draw, row) alone.
+
+The weight of a row seen once is ``-log(uniform(word))``, where ``word`` is entry ``row % 4`` of
+Philox at the counter ``(row // 4, draw, 0, 0)``. The third word of the counter names the stream,
+and the fourth counts the attempts of a rejection sampler.
+"""
+
+import enum
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxrobust_kernels.philox import philox, uniform
+
+
+class Stream(enum.IntEnum):
+    """Independent uses of one seed."""
+
+    ROWS = 0
+    COUNTED_ROWS = 1
+    STICKS = 2
+    PRIOR_MASS = 3
+    ATOMS = 4
+
+
+def exponentials(seed: Array, draw: Array, n: int, stream: Stream, dtype: DTypeLike) -> Array:
+    """The first ``n`` Exp(1) variables of a stream."""
+    words = philox(seed, (jnp.arange(-(-n // 4)), draw, int(stream), 0))
+    return -jnp.log(uniform(jnp.stack(words, axis=-1).ravel()[:n], dtype))
+
+
+def row_weights(seed: Array, draw: Array, n: int, counts: Array | None, dtype: DTypeLike) -> Array:
+    """One draw's weights: Gamma(counts), or Exp(1) without counts."""
+    single = exponentials(seed, draw, n, Stream.ROWS, dtype)
+    return single if counts is None else _counted(seed, draw, jnp.arange(n), counts, single)
+
+
+def tile_rows(tile: Array, size: int) -> Array:
+    """The rows of a tile, in the order in which the generator makes their weights fastest."""
+    return tile * size + jnp.arange(size).reshape(-1, 4).T.ravel()
+
+
+def tile_weights(
+    seed: Array, draw: Array, tile: Array, size: int, counts: Array | None, dtype: DTypeLike
+) -> Array:
+    """The ``row_weights`` of ``tile_rows(tile, size)``; ``counts`` is in that order too."""
+    words = philox(seed, (tile * (size // 4) + jnp.arange(size // 4), draw, int(Stream.ROWS), 0))
+    single = -jnp.log(uniform(jnp.concatenate(words), dtype))
+    return single if counts is None else _counted(seed, draw, tile_rows(tile, size), counts, single)
+
+
+def stick_weights(
+    seed: Array, draw: Array, concentration: float, num_atoms: int, dtype: DTypeLike
+) -> Array:
+    """Weights of the prior's atoms: a Gamma(concentration) mass, broken into sticks."""
+    variables = exponentials(seed, draw, num_atoms + 1, Stream.STICKS, dtype)
+    # Gamma(M) is Gamma(M + 1) times a Beta(M, 1) variable, as is what each break leaves.
+    losses = variables / concentration
+    boosted = _gamma(seed, draw, jnp.array(0), jnp.array(concentration + 1, dtype), Stream.PRIOR_MASS)
+    left = boosted * jnp.exp(-jnp.cumsum(losses[:-1]))
+    return left * (-jnp.expm1(-losses[1:])).at[-1].set(1)
+
+
+def _counted(seed: Array, draw: Array, rows: Array, counts: Array, single: Array) -> Array:
+    several = _gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)
+    return jnp.where(counts > 1, several, single * counts)
+
+
+def _gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) -> Array:
+    """Gamma variables of shape at least 1, by Marsaglia and Tsang's rejection method."""
+    d = lax.stop_gradient(shape) - 1 / 3
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, found = carry
+        words = philox(seed, (rows, draw, int(stream), number))
+        y = lax.erf_inv(2 * uniform(words[0], d.dtype) - 1) * jnp.sqrt(2 / (9 * d))
+        # The series spares large counts the cancellation in the closed form.
+        tail = jnp.where(
+            jnp.abs(y) < 0.03,
+            -(y**4) * (1 / 4 - y / 5 + y**2 / 6),
+            jnp.log1p(y) - y + y**2 / 2 - y**3 / 3,
+        )
+        accepted = (jnp.log(uniform(words[1], d.dtype)) < 3 * d * tail) | ~jnp.isfinite(d)
+        return number + 1, jnp.where((found == 0) & accepted, d * (1 + y) ** 3, found)
+
+    return lax.while_loop(lambda c: jnp.any(c[1] == 0), attempt, (jnp.int32(0), jnp.zeros_like(d)))[1]

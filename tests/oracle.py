@@ -1,0 +1,68 @@
+"""A slow float64 solver in NumPy that shares no code with the package."""
+
+import numpy as np
+
+
+def spread(x):
+    """The median distance of the rows from their coordinatewise median, in the maximum norm."""
+    sizes = np.abs(x - np.median(x, axis=-2, keepdims=True)).max(axis=-1)
+    return np.median(sizes[sizes > 0]) if sizes.any() else 1.0
+
+
+def norm(d, p):
+    largest = np.maximum(np.abs(d).max(axis=-1, keepdims=True), 1e-300)
+    return largest[..., 0] * np.sum(np.abs(d / largest) ** p, axis=-1) ** (1 / p)
+
+
+def objective(x, weights, u, t, p):
+    return weights @ (norm(x - t, p) + (x - t) @ u) / weights.sum()
+
+
+def solve(x, weights, u=None, p=2.0):
+    """Minimisers for (draws, n) weights; x is (n, k) or (draws, n, k).
+
+    Newton's method on a smoothed norm, with bisection for the step length.
+    """
+    weights = np.asarray(weights, np.float64)
+    weights = weights / weights.sum(axis=1, keepdims=True)
+    x = np.asarray(x, np.float64)
+    k = x.shape[-1]
+    u = np.zeros(k) if u is None else np.asarray(u, np.float64)
+    centre, scale = np.median(x.reshape(-1, k), axis=0), spread(x)
+    x = np.broadcast_to((x - centre) / scale, (*weights.shape, k))
+    t = np.zeros((len(weights), k))
+    for smoothing in 10.0 ** -np.arange(11):
+        active = np.arange(len(t))
+        for _ in range(100):
+            step = _step(x[active], weights[active], u, t[active], p, smoothing)
+            t[active] += step
+            moving = np.abs(step) > 0.02 * smoothing + 1e-13 * np.abs(t[active])
+            if not len(active := active[moving.any(axis=1)]):
+                break
+    return centre + scale * t
+
+
+def _step(x, weights, u, t, p, smoothing):
+    def parts(t, rows=slice(None)):
+        d = x[rows] - t[:, None]
+        size = np.hypot(d, smoothing)
+        r = norm(size, p)[..., None]
+        slope = (size / r) ** (p - 1)
+        return np.einsum("bn,bnk->bk", weights[rows], slope * d / size) + u, d / size, size, r, slope
+
+    pull, cosine, size, r, slope = parts(t)
+    score = slope * cosine
+    diagonal = np.einsum("bn,bnk->bk", weights, slope / size * (1 + (p - 2) * cosine**2))
+    hessian = -(p - 1) * (weights[..., None] * score / r).swapaxes(1, 2) @ score
+    hessian += np.eye(len(u)) * (diagonal * (1 + 1e-13) + 1e-300)[:, None]
+    step = np.linalg.solve(hessian, pull[..., None])[..., 0]
+    step /= np.maximum(np.abs(step).max(axis=1) / (1 + np.abs(t).max(axis=1)), 1)[:, None]
+
+    overshot = np.flatnonzero(np.sum(parts(t + step)[0] * step, 1) < -1e-3 * np.sum(pull * step, 1))
+    low, width = np.zeros((len(overshot), 1)), 1.0
+    for _ in range(25 if len(overshot) else 0):
+        width /= 2
+        ahead = parts(t[overshot] + (low + width) * step[overshot], overshot)[0]
+        low += width * (np.sum(ahead * step[overshot], axis=1, keepdims=True) > 0)
+    step[overshot] *= low + width
+    return step
