@@ -24,47 +24,35 @@ class Stream(enum.IntEnum):
     ATOMS = 4
 
 
-def exponentials(seed: Array, draw: Array, n: int, stream: Stream, dtype: DTypeLike) -> Array:
-    """The first ``n`` Exp(1) variables of a stream."""
-    words = philox(seed, (jnp.arange(-(-n // 4)), draw, int(stream), 0))
-    return -jnp.log(uniform(jnp.stack(words, axis=-1).ravel()[:n], dtype))
+def exponentials(seed: Array, draw: Array, rows: Array, stream: Stream, dtype: DTypeLike) -> Array:
+    """Exp(1) variables at positions ``rows`` of a stream."""
+    # Making all four words for every row is faster under XLA than interleaving them.
+    a, b, c, d = philox(seed, (rows >> 2, draw, int(stream), 0))
+    word = jnp.where(rows & 2, jnp.where(rows & 1, d, c), jnp.where(rows & 1, b, a))
+    return -jnp.log(uniform(word, dtype))
 
 
-def row_weights(seed: Array, draw: Array, n: int, counts: Array | None, dtype: DTypeLike) -> Array:
-    """One draw's weights: Gamma(counts), or Exp(1) without counts."""
-    single = exponentials(seed, draw, n, Stream.ROWS, dtype)
-    return single if counts is None else _counted(seed, draw, jnp.arange(n), counts, single)
-
-
-def tile_rows(tile: Array, size: int) -> Array:
-    """The rows of a tile, in the order in which the generator makes their weights fastest."""
-    return tile * size + jnp.arange(size).reshape(-1, 4).T.ravel()
-
-
-def tile_weights(
-    seed: Array, draw: Array, tile: Array, size: int, counts: Array | None, dtype: DTypeLike
+def row_weights(
+    seed: Array, draw: Array, rows: Array, counts: Array | None, dtype: DTypeLike
 ) -> Array:
-    """The ``row_weights`` of ``tile_rows(tile, size)``; ``counts`` is in that order too."""
-    words = philox(seed, (tile * (size // 4) + jnp.arange(size // 4), draw, int(Stream.ROWS), 0))
-    single = -jnp.log(uniform(jnp.concatenate(words), dtype))
-    return single if counts is None else _counted(seed, draw, tile_rows(tile, size), counts, single)
+    """One draw's weights at ``rows``: Gamma(counts), or Exp(1) without counts."""
+    single = exponentials(seed, draw, rows, Stream.ROWS, dtype)
+    if counts is None:
+        return single
+    several = _gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)
+    return jnp.where(counts > 1, several, single * counts)
 
 
 def stick_weights(
     seed: Array, draw: Array, concentration: float, num_atoms: int, dtype: DTypeLike
 ) -> Array:
     """Weights of the prior's atoms: a Gamma(concentration) mass, broken into sticks."""
-    variables = exponentials(seed, draw, num_atoms + 1, Stream.STICKS, dtype)
+    variables = exponentials(seed, draw, jnp.arange(num_atoms + 1), Stream.STICKS, dtype)
     # Gamma(M) is Gamma(M + 1) times a Beta(M, 1) variable, as is what each break leaves.
     losses = variables / concentration
     boosted = _gamma(seed, draw, jnp.array(0), jnp.array(concentration + 1, dtype), Stream.PRIOR_MASS)
     left = boosted * jnp.exp(-jnp.cumsum(losses[:-1]))
     return left * (-jnp.expm1(-losses[1:])).at[-1].set(1)
-
-
-def _counted(seed: Array, draw: Array, rows: Array, counts: Array, single: Array) -> Array:
-    several = _gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)
-    return jnp.where(counts > 1, several, single * counts)
 
 
 def _gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) -> Array:

@@ -86,7 +86,7 @@ class Draws(NamedTuple):
     def problem(self, index: Array) -> Problem:
         """The problem of one draw: the rows, then the atoms."""
         x, draw = self.x, self.first + index
-        weights = row_weights(self.seed, draw, x.shape[1], self.counts, x.dtype)
+        weights = row_weights(self.seed, draw, jnp.arange(x.shape[1]), self.counts, x.dtype)
         if self.prior is not None:
             atoms, sticks = self.prior.measure(self.seed, draw)
             x, weights = jnp.concatenate([x, atoms], axis=1), jnp.concatenate([weights, sticks])

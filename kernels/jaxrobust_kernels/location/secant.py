@@ -17,7 +17,7 @@ from jaxrobust_kernels.location import gradient
 from jaxrobust_kernels.location.curvature import column_sum, hessian, matmul, row_terms
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem, shorten
-from jaxrobust_kernels.weights import tile_rows, tile_weights
+from jaxrobust_kernels.weights import row_weights
 
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
@@ -118,7 +118,7 @@ def solve(draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int 
     (k, n), dtype = draws.x.shape, draws.x.dtype
     size, default_size = _tiling(draws, p)
     tiles = jnp.arange(-(-n // size))
-    rows = jax.vmap(tile_rows, (0, None))(tiles, size)
+    rows = tiles[:, None] * size + jnp.arange(size)[None]
     x = jnp.take(guide.local(draws.x), rows, axis=1, mode="clip").swapaxes(0, 1)
     counts = None if draws.counts is None else jnp.take(draws.counts, rows, mode="clip")
     scores = jax.vmap(gradient.scores_and_ones, (0, None))(x, p)
@@ -128,10 +128,11 @@ def solve(draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int 
 
         def start(tile: tuple[Array, Array | None, Array]) -> tuple[Array, Array]:
             number, tile_counts, tile_scores = tile
-            make = jax.vmap(lambda d: tile_weights(draws.seed, d, number, size, tile_counts, dtype))
+            rows = number * size + jnp.arange(size)
+            make = jax.vmap(lambda draw: row_weights(draws.seed, draw, rows, tile_counts, dtype))
             weights = make(numbers)
             if n % size:
-                weights = jnp.where((tile_rows(number, size) < n)[None], weights, 0)
+                weights = jnp.where((rows < n)[None], weights, 0)
             return weights, matmul(weights, tile_scores.T)
 
         weights, sums = lax.map(start, (tiles, counts, scores))
@@ -166,7 +167,7 @@ def _tiling(draws: Draws, p: float) -> tuple[int, int]:
     """Rows in a tile and draws in a batch, so that one tile's work fits the device's cache."""
     k, n = draws.x.shape
     most_rows, work, memory = (4096, 2**18, 2**25) if on_cpu() else (2**15, 2**25, 2**28)
-    size = 4 * even_size(-(-n // 4), most_rows // 4)
+    size = even_size(n, most_rows)
     atoms = 0 if draws.prior is None else draws.prior.num_atoms * k
     width = size * (1 if p == 2 else max(1, k // 4)) + atoms + k
     return size, max(1, min(work // width, memory // n))
