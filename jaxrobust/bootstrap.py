@@ -122,4 +122,6 @@ def _weights(key: jax.Array, n: int, draws: jax.Array, counts: jax.Array | None)
     seed, dtype = seed_from(key), jnp.result_type(float)
     counts = None if counts is None else counts.astype(dtype)
     weights = jax.vmap(lambda draw: row_weights(seed, draw, jnp.arange(n), counts, dtype))(draws)
-    return jnp.where(_is_draw_number(draws)[:, None], weights / weights.sum(1, keepdims=True), jnp.nan)
+    return jnp.where(
+        _is_draw_number(draws)[:, None], weights / weights.sum(1, keepdims=True), jnp.nan
+    )

@@ -117,7 +117,9 @@ def counts(value: Any, n: int) -> Values | None:
     array = weights("counts", value, n)
     if is_traced(array):
         array = jax.lax.stop_gradient(array * 1.0)
-        good = (array >= 0) & (array % 1 == 0) & (0 < array.sum()) & (array.sum() <= MAX_OBSERVATIONS)
+        good = (
+            (array >= 0) & (array % 1 == 0) & (array.sum() > 0) & (array.sum() <= MAX_OBSERVATIONS)
+        )
         return jnp.where(good.all(), array, jnp.nan)
     host = np.asarray(array, np.float64)
     if (fractional := host % 1 != 0).any():

@@ -52,7 +52,13 @@ class Summary:
 
     def _columns(self) -> dict[str, Array]:
         low, high = (f"{50 * (1 + side * self.level):.10g}%" for side in (-1, 1))
-        return {"median": self.median, "mean": self.mean, "sd": self.sd, low: self.lower, high: self.upper}
+        return {
+            "median": self.median,
+            "mean": self.mean,
+            "sd": self.sd,
+            low: self.lower,
+            high: self.upper,
+        }
 
     def __repr__(self) -> str:
         if checks.is_traced(self) or not isinstance(self.median, np.ndarray | jax.Array):
@@ -128,7 +134,11 @@ def _plain(text: str) -> str:
 def _number(value: float, width: float) -> str:
     """``value``, to the digit that gives its interval's ``width`` three of them."""
     if not (math.isfinite(value) and 0 < width < math.inf):
-        return np.format_float_positional(value, trim="-") if 1e-4 < abs(value) < 1e15 else f"{value:.6g}"
+        return (
+            np.format_float_positional(value, trim="-")
+            if 1e-4 < abs(value) < 1e15
+            else f"{value:.6g}"
+        )
     place = math.floor(math.log10(width)) - 2
     if -8 <= place <= 6 and abs(value) < 1e16:
         return f"{value:z.{max(-place, 0)}f}"

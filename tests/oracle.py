@@ -48,7 +48,13 @@ def _step(x, weights, u, t, p, smoothing):
         size = np.hypot(d, smoothing)
         r = norm(size, p)[..., None]
         slope = (size / r) ** (p - 1)
-        return np.einsum("bn,bnk->bk", weights[rows], slope * d / size) + u, d / size, size, r, slope
+        return (
+            np.einsum("bn,bnk->bk", weights[rows], slope * d / size) + u,
+            d / size,
+            size,
+            r,
+            slope,
+        )
 
     pull, cosine, size, r, slope = parts(t)
     score = slope * cosine

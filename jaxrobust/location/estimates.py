@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.location.frame import Frame, condition, restore
-from jaxrobust.results import Array, Solution, warn_of_failures
-from jaxrobust_kernels.location.quantiles import Estimate, estimate
+from jaxrobust.location.frame import condition, restore
+from jaxrobust.results import Solution, warn_of_failures
+from jaxrobust_kernels.location.estimate import estimate
 
 
 def median(x: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
@@ -50,15 +50,9 @@ def quantile(x: Any, u: Any, *, weights: Any = None, p: float = 2.0) -> Solution
     return _solve(x, checks.directions(u, x.shape[1], p), weights, p)
 
 
-def fit(frame: Frame, u: checks.Values, p: float) -> tuple[Array, Estimate]:
-    """The directions as the kernels take them, and the estimate at each."""
-    directions = frame.cast(u).reshape(-1, u.shape[-1])
-    return directions, estimate(frame.x, frame.weights, directions, frame.resolution, p)
-
-
 def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float) -> Solution:
     frame = condition(x, None if weights is None else checks.weights("weights", weights, len(x)))
-    _, (result, spreads) = fit(frame, u, p)
+    result, spreads = estimate(frame.directions(u), frame.resolution, p)
     value, status = restore(frame, result, spreads)
     warn_of_failures(status, "solves")
     num_steps, residual = result.num_steps, result.residual

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from jaxrobust.checks import Values, is_traced
 from jaxrobust.results import Array, Status
+from jaxrobust_kernels.location.measures import Directions
 from jaxrobust_kernels.location.problem import reach, shorten
 from jaxrobust_kernels.location.solve import Result
 from jaxrobust_kernels.order import lower_quantile, typical_size
@@ -40,6 +41,10 @@ class Frame(NamedTuple):
         """``values`` in the dtype of the solve."""
         return values.astype(self.x.dtype)
 
+    def directions(self, u: Values) -> Directions:
+        """The problems of these data at ``u``, as the kernels take them."""
+        return Directions(self.x, self.weights, self.cast(u).reshape(-1, u.shape[-1]))
+
 
 def condition(x: Values, weights: Values | None) -> Frame:
     """Condition host data in float64, and JAX arrays on their device."""
@@ -61,12 +66,16 @@ def condition(x: Values, weights: Values | None) -> Frame:
     d = columns / 2 - centre[:, None] / 2  # Halved, so that no difference overflows.
     sizes = np.abs(d).max(axis=0)
     apart = (sizes > 0) if given is None else (sizes > 0) & (given > 0)
-    half = _lower_median(sizes[apart], None if given is None else given[apart]) if apart.any() else 0.5
+    half = (
+        _lower_median(sizes[apart], None if given is None else given[apart]) if apart.any() else 0.5
+    )
     half = np.ldexp(0.5, min(np.frexp(half)[1], 1023))
     d /= np.maximum(half, sizes / reach(dtype))
     given = np.ones(len(x)) if given is None else given
     resolution = np.minimum(np.spacing(np.abs(centre)) / 2, half) / half
-    return Frame(x, centre, 2 * half, d.astype(dtype), given.astype(dtype), resolution.astype(dtype))
+    return Frame(
+        x, centre, 2 * half, d.astype(dtype), given.astype(dtype), resolution.astype(dtype)
+    )
 
 
 def _lower_median(values: NDArray[Any], weights: NDArray[Any] | None) -> Any:
@@ -78,7 +87,9 @@ def _rescale(xp: Any, weights: Array) -> Array:
     largest = xp.abs(weights).max()
     largest = largest if xp is np else lax.stop_gradient(largest)
     equal = xp.all((weights == largest) | (weights == 0))
-    return weights / xp.where(equal, largest, xp.ldexp(xp.ones_like(largest), xp.frexp(largest)[1] - 1))
+    return weights / xp.where(
+        equal, largest, xp.ldexp(xp.ones_like(largest), xp.frexp(largest)[1] - 1)
+    )
 
 
 @jax.jit
@@ -124,7 +135,9 @@ def restore(
         result, spreads, size = jax.device_get((result, spreads, size))
         result = result._replace(value=result.value.astype(np.float64))
         with np.errstate(all="ignore"):
-            return _restore(np, frame.rows, frame.centre, frame.scale, result, spreads, size, atom_spacing)
+            return _restore(
+                np, frame.rows, frame.centre, frame.scale, result, spreads, size, atom_spacing
+            )
     with np.errstate(over="ignore"):
         given = map(frame.cast, (frame.rows, frame.centre, frame.scale))
         return _restore_on_device(*given, result, spreads, size, atom_spacing)

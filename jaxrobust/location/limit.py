@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.location.estimates import fit
 from jaxrobust.location.frame import condition, restore
 from jaxrobust.results import Array, Status, warn_of_failures
+from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.sandwich import sandwich
 
 MAX_SIZE = 8192
@@ -70,10 +70,11 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
     checks.require_size("The number of rows times the size of u", n * u.size)
     counts = checks.counts(counts, n)
     frame = condition(x, counts)
-    directions, (result, spreads) = fit(frame, u, p)
+    data = frame.directions(u)
+    result, spreads = estimate(data, frame.resolution, p)
     mean, status = restore(frame, result, spreads)
     frequencies = frame.weights if counts is None else frame.cast(counts)
-    parts = sandwich(frame.x, frequencies, directions, result.value, spreads, p)
+    parts = sandwich(frame.x, frequencies, data.u, result.value, spreads, p)
 
     xp: Any = np if isinstance(mean, np.ndarray) else jnp
     sd, correlation, stable = (xp.asarray(a, mean.dtype) for a in parts)

@@ -10,11 +10,10 @@ from jax.sharding import Mesh
 
 from jaxrobust import checks
 from jaxrobust.bootstrap import DirichletProcess, checked_prior, flat_mesh
-from jaxrobust.location.estimates import fit
 from jaxrobust.location.frame import Frame, condition, restore
 from jaxrobust.results import Array, Posterior, Status, static, warn_of_failures
 from jaxrobust_kernels.location.measures import Prior, num_atoms
-from jaxrobust_kernels.location.quantiles import sample
+from jaxrobust_kernels.location.posterior import sample
 
 
 @jax.tree_util.register_dataclass
@@ -131,14 +130,12 @@ def _sample(
     frame = condition(x, counts)
     # Counts can leave a single observation, and the truncation must not depend on their values.
     truncated = None if prior is None else _truncate(prior, frame, n if counts is None else 1)
-    directions, pilot = fit(frame, u, p)
-    result = sample(
+    result, pilot = sample(
         key,
-        frame.x,
+        frame.directions(u),
         None if counts is None else frame.cast(counts),
-        directions,
         truncated,
-        pilot,
+        frame.resolution,
         p=p,
         num_draws=num_draws,
         batch_size=batch_size,
@@ -177,4 +174,6 @@ def _atom_spacing(prior: Prior | None) -> float:
     if prior is None:
         return 0.0
     dtype = jax.eval_shape(Prior.sample, prior, np.zeros(2, np.uint32), 0).dtype
-    return float(jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else prior.centre.dtype).eps)
+    return float(
+        jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else prior.centre.dtype).eps
+    )

@@ -26,7 +26,7 @@ def on_cpu() -> bool:
 
 
 def even_size(total: int, most: int) -> int:
-    """The size of equal parts, each at most ``most``, that cover ``total`` with least padding."""
+    """The size of equal parts, each at most ``most``, that cover ``total`` with little padding."""
     return -(-total // -(-total // max(most, 1)))
 
 
@@ -39,8 +39,18 @@ def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(choose, if_true, if_false)
 
 
+def map_batches(function: Callable[[Array], Tree], total: int, batch_size: int) -> Tree:
+    """Apply ``function`` to equal batches of the indices below ``total``, and join the results.
+
+    Unlike ``lax.map``, it compiles no second copy for a remainder: the last index is repeated.
+    """
+    size = even_size(total, batch_size)
+    indices = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:total], lax.map(function, indices))
+
+
 def drain(
-    load: Callable[[Array, State], tuple[State, Callable[[State], State]]],
+    load: Callable[[Array], Callable[[State], State]],
     states: State,
     batch_size: int,
 ) -> State:
@@ -51,8 +61,8 @@ def drain(
     depends on its neighbours.
 
     Args:
-        load: Takes the indices and states of a batch and builds its data. Returns the states
-            to start from and a function that advances all of them by one step.
+        load: Takes the indices of a batch and builds its data. Returns a function that advances
+            the batch's states by one step.
         states: The states of all jobs, stacked. Each must finish in finitely many steps.
         batch_size: Jobs in memory at once.
     """
@@ -60,7 +70,7 @@ def drain(
     size = even_size(total, batch_size)
 
     def run(indices: Array, batch: State, stragglers: Array | int) -> State:
-        batch, step = load(indices, batch)
+        step = load(indices)
         return lax.while_loop(
             lambda s: jnp.sum(~s.done) > stragglers, lambda s: select(s.done, s, step(s)), batch
         )
@@ -69,9 +79,10 @@ def drain(
         return run(jnp.arange(total), states, 0)
 
     def one_round(states: State) -> State:
-        pending = ~states.done
-        num_batches = -(-jnp.sum(pending) // size)
-        (queue,) = jnp.nonzero(pending, size=-(-total // size) * size, fill_value=total)
+        ranks = jnp.cumsum(~states.done)
+        num_batches = (ranks[-1] + size - 1) // size
+        places = jnp.where(states.done, total + size, ranks - 1)
+        queue = jnp.full(total + size, total).at[places].set(jnp.arange(total), mode="drop")
         stragglers = jnp.where(num_batches > 1, size // 4, 0)
 
         def one_batch(number: Array, states: State) -> State:

@@ -13,22 +13,23 @@ _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 
 
 def seed_from(key: Array) -> Array:
-    """The two words that key the generator, from a JAX key of any kind."""
-    return jax.random.bits(key, (2,), jnp.uint32)
+    """Two words that stand for a typed JAX key: its own, if it has just two."""
+    words = jax.random.key_data(key)
+    return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 
-def philox(seed: Array, counter: Sequence[ArrayLike]) -> list[Array]:
+def philox(key: tuple[int, int | Array], counter: Sequence[ArrayLike]) -> list[Array]:
     """Four words of random bits for each counter; its four words broadcast together."""
     a, b, c, d = jnp.broadcast_arrays(*(jnp.asarray(w).astype(jnp.uint32) for w in counter))
-    first, second = seed[0], seed[1]
-    for _ in range(10):
+    first, second = (np.uint32(w) if isinstance(w, int) else w.astype(jnp.uint32) for w in key)
+    for number in range(10):
+        offset = number * _KEY_STEPS
         a, b, c, d = (
-            lax.mulhi(c, _MULTIPLIERS[1]) ^ b ^ first,
+            lax.mulhi(c, _MULTIPLIERS[1]) ^ b ^ (first + offset[0]),
             c * _MULTIPLIERS[1],
-            lax.mulhi(a, _MULTIPLIERS[0]) ^ d ^ second,
+            lax.mulhi(a, _MULTIPLIERS[0]) ^ d ^ (second + offset[1]),
             a * _MULTIPLIERS[0],
         )
-        first, second = first + _KEY_STEPS[0], second + _KEY_STEPS[1]
     return [a, b, c, d]
 
 

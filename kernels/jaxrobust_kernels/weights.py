@@ -1,8 +1,8 @@
 """Unnormalised Dirichlet weights, each a function of (seed, draw, row) alone.
 
 The weight of a row seen once is ``-log(uniform(word))``, where ``word`` is entry ``row % 4`` of
-Philox at the counter ``(row // 4, draw, 0, 0)``. The third word of the counter names the stream,
-and the fourth counts the attempts of a rejection sampler.
+Philox at the counter ``(row // 4, draw, seed[0], seed[1])``, under the key ``(0, 0)``. Other keys
+are ``(stream, attempt)``. With the seed in the counter, the round keys are constants.
 """
 
 import enum
@@ -27,7 +27,7 @@ class Stream(enum.IntEnum):
 def exponentials(seed: Array, draw: Array, rows: Array, stream: Stream, dtype: DTypeLike) -> Array:
     """Exp(1) variables at positions ``rows`` of a stream."""
     # Making all four words for every row is faster under XLA than interleaving them.
-    a, b, c, d = philox(seed, (rows >> 2, draw, int(stream), 0))
+    a, b, c, d = philox((stream, 0), (rows >> 2, draw, *seed))
     word = jnp.where(rows & 2, jnp.where(rows & 1, d, c), jnp.where(rows & 1, b, a))
     return -jnp.log(uniform(word, dtype))
 
@@ -35,7 +35,10 @@ def exponentials(seed: Array, draw: Array, rows: Array, stream: Stream, dtype: D
 def row_weights(
     seed: Array, draw: Array, rows: Array, counts: Array | None, dtype: DTypeLike
 ) -> Array:
-    """One draw's weights at ``rows``: Gamma(counts), or Exp(1) without counts."""
+    """The weights of ``draw`` at ``rows``: Gamma(counts), or Exp(1) without counts.
+
+    ``draw``, ``rows`` and ``counts`` broadcast together.
+    """
     single = exponentials(seed, draw, rows, Stream.ROWS, dtype)
     if counts is None:
         return single
@@ -50,7 +53,9 @@ def stick_weights(
     variables = exponentials(seed, draw, jnp.arange(num_atoms + 1), Stream.STICKS, dtype)
     # Gamma(M) is Gamma(M + 1) times a Beta(M, 1) variable, as is what each break leaves.
     losses = variables / concentration
-    boosted = _gamma(seed, draw, jnp.array(0), jnp.array(concentration + 1, dtype), Stream.PRIOR_MASS)
+    boosted = _gamma(
+        seed, draw, jnp.array(0), jnp.array(concentration + 1, dtype), Stream.PRIOR_MASS
+    )
     left = boosted * jnp.exp(-jnp.cumsum(losses[:-1]))
     return left * (-jnp.expm1(-losses[1:])).at[-1].set(1)
 
@@ -61,7 +66,7 @@ def _gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) 
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         number, found = carry
-        words = philox(seed, (rows, draw, int(stream), number))
+        words = philox((stream, number), (rows, draw, *seed))
         y = lax.erf_inv(2 * uniform(words[0], d.dtype) - 1) * jnp.sqrt(2 / (9 * d))
         # The series spares large counts the cancellation in the closed form.
         tail = jnp.where(
@@ -72,4 +77,5 @@ def _gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) 
         accepted = (jnp.log(uniform(words[1], d.dtype)) < 3 * d * tail) | ~jnp.isfinite(d)
         return number + 1, jnp.where((found == 0) & accepted, d * (1 + y) ** 3, found)
 
-    return lax.while_loop(lambda c: jnp.any(c[1] == 0), attempt, (jnp.int32(0), jnp.zeros_like(d)))[1]
+    nothing = jnp.zeros(jnp.broadcast_shapes(draw.shape, rows.shape), d.dtype)
+    return lax.while_loop(lambda c: jnp.any(c[1] == 0), attempt, (jnp.int32(0), nothing))[1]

@@ -31,23 +31,20 @@ def column_max(a: Array) -> Array:
 
 
 class Terms(NamedTuple):
-    """What each row adds to the gradient and Hessian; ``(k, n)`` unless stated.
+    """What each row adds to the gradient and Hessian; ``(k, n)`` or ``(1, n)``.
 
     Attributes:
         score: The gradient of the row's norm.
-        whole: ``score`` rounded to -1, 0 or 1.
-        fraction: ``score - whole`` to full relative precision. In a flat valley the whole
-            parts cancel, and these alone locate the minimum.
+        shortfall: ``1 - abs(score)``, to full relative precision.
         diagonal: The diagonal of the row's weighted Hessian.
-        coupling: ``(1, n)``. Off the diagonal, that Hessian is ``-coupling * score * score'``.
+        coupling: Off the diagonal, that Hessian is ``-coupling * score * score'``.
         drift: The derivative of ``score`` in the logarithm of the smoothing.
-        roughness: How fast ``diagonal`` changes, relative to itself, per unit of distance.
-        distance: ``(1, n)``, the smoothed norm.
+        roughness: The relative change in ``diagonal`` over one smoothing length, at most.
+        distance: The smoothed norm.
     """
 
     score: Array
-    whole: Array
-    fraction: Array
+    shortfall: Array
     diagonal: Array
     coupling: Array
     drift: Array
@@ -56,13 +53,23 @@ class Terms(NamedTuple):
 
 
 def row_terms(
-    d: Array, weights: Array, u: Array, smoothing: Array, p: float, unit: Array | float = 1.0
+    d: Array,
+    weights: Array,
+    smoothing: Array,
+    p: float,
+    unit: Array | float = 1.0,
+    u: Array | None = None,
 ) -> Terms:
-    """The terms at differences ``d = x - t``; curvatures are multiplied by the length ``unit``."""
+    """The terms at differences ``d = x - t``; curvatures are multiplied by the length ``unit``.
+
+    For large p, all scores of a narrow column can underflow. Where the direction ``u`` is given
+    and is zero, only their ratios matter, and they are lifted into range together.
+    """
     weights = weights[None]
+    if p == 2:
+        return _euclidean_terms(d, weights, smoothing, unit)
     longer = jnp.maximum(jnp.abs(d), smoothing)
     size = longer * jnp.sqrt(1 + (jnp.minimum(jnp.abs(d), smoothing) / longer) ** 2)
-    size = lax.optimization_barrier(size)  # One rounding, so that it equals its own maximum.
     cosine, blur = d / size, (smoothing / size) ** 2
 
     largest = column_max(size)
@@ -73,28 +80,45 @@ def row_terms(
     rest = column_sum(power - leads) + (column_sum(leads.astype(d.dtype)) - 1)
     log_norm = jnp.log1p(rest) / p
     distance = largest * jnp.exp(log_norm)
-    share = power / (1 + rest)
     complement = (rest + (1 - power)) / (1 + rest)
 
     log_slope = (p - 1) * (log_ratio - log_norm)
-    if p > 2:
-        # A narrow column's scores can all underflow. With u_j = 0 only their ratios matter.
+    if p > 2 and u is not None:
         top = jnp.max(jnp.where(weights > 0, log_slope, -jnp.inf), axis=1)
         lift = jnp.where(u == 0, jnp.maximum(_LEAST_LOG_SCORE - top, 0), 0)
         log_slope = jnp.minimum(log_slope + lax.stop_gradient(lift)[:, None], 0)
     slope = jnp.exp(log_slope)
     score = slope * cosine
-    whole = jnp.where(jnp.abs(score) > 0.5, jnp.sign(d), 0)
-    shortfall = slope * blur / (1 + jnp.abs(cosine)) - jnp.expm1(log_slope)
     return Terms(
         score=score,
-        whole=whole,
-        fraction=jnp.where(whole == 0, score, -whole * shortfall),
+        shortfall=slope * blur / (1 + jnp.abs(cosine)) - jnp.expm1(log_slope),
         diagonal=weights * (unit / size) * slope * ((p - 1) * cosine**2 * complement + blur),
         coupling=(p - 1) * weights * (unit / distance),
-        drift=score * ((p - 2) * blur - (p - 1) * column_sum(share * blur)),
-        roughness=(abs(p - 2) + blur) / size + p / distance,
+        drift=score * ((p - 2) * blur - (p - 1) * column_sum(power * blur) / (1 + rest)),
+        roughness=(abs(p - 2) + blur) * (smoothing / size) + p * (smoothing / distance),
         distance=distance,
+    )
+
+
+def _euclidean_terms(d: Array, weights: Array, smoothing: Array, unit: Array | float) -> Terms:
+    """The same at p = 2, without logarithms."""
+    smoothing = jnp.broadcast_to(smoothing, d.shape)
+    largest = lax.stop_gradient(column_max(jnp.maximum(jnp.abs(d), smoothing)))
+    ratio, blur = d * (1 / largest), (smoothing * (1 / largest)) ** 2
+    squares, leads = ratio**2, jnp.abs(ratio) > 0.9
+    major, minor = jnp.where(leads, squares, 0), jnp.where(leads, 0, squares)
+    others = column_sum(blur) + (column_sum(minor) - minor) + (column_sum(major) - major)
+    inverse = lax.rsqrt(column_sum(squares + blur))
+    score, complement = ratio * inverse, others * inverse**2
+    coupling = weights * (unit * (1 / largest)) * inverse
+    return Terms(
+        score=score,
+        shortfall=complement / (1 + jnp.abs(score)),
+        diagonal=coupling * complement,
+        coupling=coupling,
+        drift=-score * column_sum(blur) * inverse**2,
+        roughness=2 * smoothing * (1 / largest) * inverse,
+        distance=largest / inverse,
     )
 
 
@@ -110,23 +134,33 @@ def hessian_product(terms: Terms, v: Array) -> Array:
 
 def hessian(terms: Terms) -> Array:
     """The ``(k, k)`` Hessian."""
-    outer = matmul(terms.coupling * terms.score, terms.score.T)
-    return jnp.where(jnp.eye(len(outer), dtype=bool), terms.diagonal.sum(1)[None], -outer)
+    return jnp.where(
+        jnp.eye(len(terms.score), dtype=bool), terms.diagonal.sum(1)[None], _cross(terms)
+    )
 
 
-def hessian_solver(terms: Terms, damping: Array | float = 0.0) -> Callable[[Array], Array]:
-    """A function that solves ``(H + diag(damping)) v = b``, linear and differentiable in ``b``."""
-    k = len(terms.score)
-    info = jnp.finfo(terms.score.dtype)
-    ridge = 4 * info.eps
-    scale = lax.rsqrt(terms.diagonal.sum(1) + damping + info.tiny / info.eps)
+def _cross(terms: Terms) -> Array:
+    """The Hessian off its diagonal."""
+    weighted = -terms.coupling * terms.score
+    if len(weighted) == 2:
+        return jnp.full((2, 2), jnp.sum(weighted[0] * terms.score[1]))
+    return matmul(weighted, terms.score.T)
+
+
+def hessian_solver(terms: Terms, diagonal: Array) -> Callable[[Array], Array]:
+    """A solver for the Hessian with ``diagonal`` in place of its own, which it must not be below.
+
+    The solver is linear and differentiable in the right-hand side.
+    """
+    k, info = len(diagonal), jnp.finfo(diagonal.dtype)
     if k <= MAX_DENSE:
-        scaled = scale[:, None] * hessian(terms) * scale[None]
-        inverse = _invert(jnp.where(jnp.eye(k, dtype=bool), 1 + ridge, scaled), ridge)
-        return lambda b: scale * jnp.sum(inverse * (scale * b)[None], axis=1)
+        inverse = invert(jnp.where(jnp.eye(k, dtype=bool), diagonal[None], _cross(terms)))
+        return lambda b: jnp.sum(inverse * b[None], axis=1)
+    scale = lax.rsqrt(diagonal + info.tiny / info.eps)
+    hollow = terms._replace(diagonal=jnp.zeros_like(terms.coupling))
 
     def product(v: Array) -> Array:
-        return scale * (hessian_product(terms, (scale * v)[:, None]) + damping * scale * v) + ridge * v
+        return (1 + 4 * info.eps) * v + scale * hessian_product(hollow, (scale * v)[:, None])
 
     def solve(b: Array) -> Array:
         v, _ = jax.scipy.sparse.linalg.cg(product, scale * b, tol=info.eps**0.7, maxiter=100)
@@ -135,14 +169,19 @@ def hessian_solver(terms: Terms, damping: Array | float = 0.0) -> Callable[[Arra
     return solve
 
 
-def _invert(matrix: Array, least_pivot: float) -> Array:
-    """Invert by symmetric sweeps. Floored pivots keep the result positive definite."""
-    index = jnp.arange(len(matrix))
+def invert(matrix: Array) -> Array:
+    """Invert a positive semidefinite matrix, treating what is below rounding as rounding."""
+    k, info = len(matrix), jnp.finfo(matrix.dtype)
+    index, ridge = jnp.arange(k), 4 * info.eps
+    on_diagonal = index[:, None] == index[None]
+    scale = lax.rsqrt(jnp.max(jnp.where(on_diagonal, matrix, 0), axis=1) + info.tiny / info.eps)
+    matrix = jnp.where(on_diagonal, 1 + ridge, scale[:, None] * matrix * scale[None])
 
     def sweep(j: Array, a: Array) -> Array:
         row, here = a[j], index == j
-        pivot = jnp.maximum(row[j], least_pivot)
+        pivot = jnp.maximum(row[j], ridge)
         row = jnp.where(here, -1, row)
         return jnp.where(here[:, None] | here[None], 0, a) - row[:, None] * (row / pivot)[None]
 
-    return -lax.fori_loop(0, len(matrix), sweep, matrix)
+    inverse = -lax.fori_loop(0, k, sweep, matrix) if k <= MAX_DENSE else jnp.linalg.inv(matrix)
+    return scale[:, None] * inverse * scale[None]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels.batching import map_batches
 from jaxrobust_kernels.location.curvature import hessian_product, hessian_solver, row_terms
 from jaxrobust_kernels.location.problem import Problem, Source
 from jaxrobust_kernels.location.solve import default_batch_size
@@ -25,8 +26,8 @@ def _attach_jvp(
     values = attach(source, values, rows, lengths, p)  # So that higher derivatives see it move.
 
     @jax.checkpoint  # Reverse mode rebuilds each problem, and so stores none.
-    def one(job: tuple[Array, Array, Array]) -> Array:
-        index, value, pair = job
+    def one(index: Array) -> Array:
+        value, pair = values[index], rows[index]
         problem, change = jax.jvp(lambda s: s.problem(index), (source,), (tangents[0],))
         moved = _follow_rows(problem, change.x, pair)
         if len(value) > 1:
@@ -34,8 +35,7 @@ def _attach_jvp(
             moved = jnp.where(pair[0] < 0, free, moved)
         return moved * jnp.where(jnp.isnan(value), jnp.nan, 1)
 
-    jobs = jnp.arange(len(values)), values, rows
-    return values, lax.map(one, jobs, batch_size=default_batch_size(source))
+    return values, map_batches(jax.vmap(one), len(values), default_batch_size(source))
 
 
 def _follow_rows(problem: Problem, dx: Array, pair: Array) -> Array:
@@ -53,7 +53,7 @@ def _follow_gradient(
     x, weights, u = problem
     lengths = lax.stop_gradient(lengths + jnp.abs(value))
     unit, smoothing = jnp.max(lengths), jnp.min(lengths) * jnp.finfo(x.dtype).eps ** 1.25
-    terms = row_terms(x - value[:, None], weights, u, smoothing, p, unit)
+    terms = row_terms(x - value[:, None], weights, smoothing, p, unit, u)
     push = jnp.sum(change.weights[None] * (terms.score + u[:, None]), axis=1)
     push = unit * (push + weights.sum() * change.u) + hessian_product(terms, change.x)
-    return hessian_solver(terms)(push)
+    return hessian_solver(terms, terms.diagonal.sum(1))(push)

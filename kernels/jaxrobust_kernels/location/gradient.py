@@ -1,15 +1,114 @@
 """The unsmoothed gradient for a batch of draws, as cheaply as each norm allows."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels.batching import even_size, on_cpu
 from jaxrobust_kernels.location.curvature import column_max, column_sum, matmul
+from jaxrobust_kernels.location.measures import Draws
+from jaxrobust_kernels.weights import row_weights
 
 _MAX_UNROLLED = 16
 _MAX_DIFFERENCED = 4
 _MAX_UNSCALED_ORDER = 4
+
+
+class Tiles(NamedTuple):
+    """The rows in equal parts that fit a cache, along the first axis; padding repeats a row.
+
+    Attributes:
+        x: ``(tiles, k, size)``.
+        counts: ``(tiles, 1, size)``, or None.
+        scores: The scores at the origin over a row of ones, ``(tiles, k + 1, size)``.
+    """
+
+    x: Array
+    counts: Array | None
+    scores: Array
+
+
+def _tile_size(n: int) -> int:
+    return even_size(n, 2**14 if on_cpu() else 2**15)
+
+
+def default_batch_size(draws: Draws, p: float) -> int:
+    """As many draws as keep one tile's work in cache, and all their weights in a small memory."""
+    k, n = draws.x.shape
+    work, memory = (2**18, 2**25) if on_cpu() else (2**25, 2**28)
+    atoms = 0 if draws.prior is None else draws.prior.num_atoms * k
+    width = _tile_size(n) * (1 if p == 2 else max(1, k // 4)) + atoms + k
+    return max(1, min(work // width, memory // n))
+
+
+def tile(draws: Draws, local: Callable[[Array], Array], p: float) -> Tiles:
+    """Split the rows, moved by ``local`` to where the draws lie around the origin."""
+    n = draws.x.shape[1]
+    size = _tile_size(n)
+    rows = jnp.arange(-(-n // size) * size).reshape(-1, size)
+    x = jnp.take(local(draws.x), rows, axis=1, mode="clip").swapaxes(0, 1)
+    counts = None if draws.counts is None else jnp.take(draws.counts, rows[:, None], mode="clip")
+    return Tiles(x, counts, jax.vmap(_scores_and_ones, (0, None))(x, p))
+
+
+class Batch(NamedTuple):
+    """The random measures of a batch of draws, with all weights negated.
+
+    Attributes:
+        weights: Those of the rows, ``(tiles, batch, size)``.
+        atoms: The prior's, ``(batch, k, atoms)``, with ``sticks`` their weights; or None.
+        total: The sum of all weights, ``(batch, 1)``.
+    """
+
+    weights: Array
+    atoms: Array | None
+    sticks: Array | None
+    total: Array
+
+    def take(self, indices: Array) -> "Batch":
+        """Some of the draws."""
+        return Batch(self.weights[:, indices], *jax.tree.map(lambda a: a[indices], self[1:]))
+
+
+def load(
+    draws: Draws, tiles: Tiles, local: Callable[[Array], Array], indices: Array, p: float
+) -> tuple[Batch, Array]:
+    """Make a batch's measures. Also returns their ``pull`` at the origin, which is cheaper."""
+    (k, n), numbers = draws.x.shape, draws.first + indices
+
+    rows = jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
+    # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
+    weights = -row_weights(draws.seed, numbers[None, :, None], rows, tiles.counts, tiles.x.dtype)
+    if rows.size > n:
+        weights = jnp.where(rows < n, weights, 0)
+    sums, atoms, sticks = matmul(weights, tiles.scores.swapaxes(1, 2)).sum(0), None, None
+    if draws.prior is not None:
+        atoms, sticks = jax.vmap(draws.prior.measure, (None, 0))(draws.seed, numbers)
+        atoms, sticks = jax.vmap(local)(atoms), -sticks
+        sums += _atom_sums(atoms, sticks, p)
+    return Batch(weights, atoms, sticks, sums[:, k:]), sums[:, :k] / sums[:, k:] + draws.u[None]
+
+
+def pull(tiles: Tiles, batch: Batch, u: Array, t: Array, p: float) -> Array:
+    """The negative gradient of each draw's mean objective at ``t``, ``(batch, k)``."""
+
+    # Each tile is fetched a turn ahead. XLA would otherwise fuse the slicing into the loops
+    # that read it, and then not vectorise them.
+    def turn(x: Array, job: tuple[Array, Array]) -> tuple[Array, Array]:
+        return tiles.x[(job[0] + 1) % len(tiles.x)], _tile_sums(x, job[1], t, p)
+
+    sums = lax.scan(turn, tiles.x[0], (jnp.arange(len(tiles.x)), batch.weights))[1].sum(0)
+    if batch.atoms is not None and batch.sticks is not None:
+        sums += _atom_sums(batch.atoms - t[:, :, None], batch.sticks, p)[:, :-1]
+    return sums / batch.total + u[None]
+
+
+def _atom_sums(d: Array, sticks: Array, p: float) -> Array:
+    return jnp.sum(sticks[:, None] * jax.vmap(_scores_and_ones, (0, None))(d, p), axis=2)
 
 
 def _power(a: Array, exponent: float) -> Array:
@@ -21,34 +120,33 @@ def _power(a: Array, exponent: float) -> Array:
     return jnp.exp(exponent * jnp.log(a))
 
 
-def scores(d: Array, p: float) -> Array:
+def _scores(d: Array, p: float) -> Array:
     """The gradient of the norm of each column of ``d``; zero for a zero column."""
     ratio = jnp.abs(d) / jnp.maximum(column_max(jnp.abs(d)), jnp.finfo(d.dtype).tiny)
     slope = _power(ratio, p - 1)
     return jnp.sign(d) * slope * _power(jnp.maximum(column_sum(slope * ratio), 1), 1 / p - 1)
 
 
-def scores_and_ones(d: Array, p: float) -> Array:
-    """``scores`` over a row of ones, so that one product also sums the weights."""
-    return jnp.concatenate([scores(d, p), jnp.ones_like(d[:1])])
+def _scores_and_ones(d: Array, p: float) -> Array:
+    """The scores over a row of ones, so that one product also sums the weights."""
+    return jnp.concatenate([_scores(d, p), jnp.ones_like(d[:1])])
 
 
-def pull(x: Array, weights: Array, t: Array, p: float) -> Array:
+def _tile_sums(x: Array, weights: Array, t: Array, p: float) -> Array:
     """``sum_i weights[b, i] * score(x[:, i] - t[b])``, or NaN where ``t[b]`` is too near a row."""
     k = len(x)
     if p == 2:
-        return _euclidean_pull(x, weights, t)
+        return _euclidean_sums(x, weights, t)
     if k > _MAX_UNROLLED or p > _MAX_UNSCALED_ORDER:
         d = (x[:, None] - t.T[:, :, None]).reshape(k, -1)
-        return jnp.sum(weights[None] * scores(d, p).reshape(k, *weights.shape), axis=2).T
+        return jnp.sum(weights[None] * _scores(d, p).reshape(k, *weights.shape), axis=2).T
     d = [x[j][None] - t[:, j, None] for j in range(k)]
     slopes = [jnp.copysign(_power(jnp.abs(column), p - 1), column) for column in d]
-    total = functools.reduce(jnp.add, map(jnp.multiply, slopes, d))
-    factor = weights * _power(total, 1 / p - 1)
+    factor = weights * _power(functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1)
     return jnp.stack([jnp.sum(factor * slope, axis=1) for slope in slopes], axis=1)
 
 
-def _euclidean_pull(x: Array, weights: Array, t: Array) -> Array:
+def _euclidean_sums(x: Array, weights: Array, t: Array) -> Array:
     k = len(x)
     t_squared = jnp.sum(t * t, axis=1, keepdims=True)
     if k <= _MAX_DIFFERENCED:

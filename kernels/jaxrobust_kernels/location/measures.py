@@ -53,7 +53,7 @@ class Prior:
 
     def sample(self, seed: Array, draw: Array) -> Array:
         """One draw's atoms as the base measure gives them, ``(k, num_atoms)``."""
-        words = jnp.stack(philox(seed, (0, draw, int(Stream.ATOMS), 0))[:2])
+        words = jnp.stack(philox((Stream.ATOMS, 0), (0, draw, *seed))[:2])
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         return self.base.sample(key, (self.num_atoms,)).reshape(self.num_atoms, -1).T
 

@@ -8,6 +8,7 @@ differences of the objective drown in rounding.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -29,6 +30,7 @@ class Search(NamedTuple):
     low_slope: Array
     high: Array
     high_slope: Array
+    longest: Array
 
 
 class State(NamedTuple):
@@ -39,7 +41,7 @@ class State(NamedTuple):
         remainder: Digits of the base point below those of ``value``. They let it come closer
             to a row than the dtype resolves.
         direction: The Newton step from the base point.
-        search: The line search along it.
+        search: The ``Search`` along it, stacked, since each array in a loop adds to compile time.
         smoothing: The current smoothing length.
         row: The row tested last. If ``at_row``, it is the minimiser.
         probing: Whether the next step tests ``row``.
@@ -49,7 +51,7 @@ class State(NamedTuple):
     value: Array
     remainder: Array
     direction: Array
-    search: Search
+    search: Array
     smoothing: Array
     row: Array
     probing: Array
@@ -72,7 +74,7 @@ def init(start: Array, smoothing: Array) -> State:
         value=start,
         remainder=jnp.zeros_like(start),
         direction=jnp.zeros_like(start),
-        search=_new_search(zero),
+        search=_new_search(zero, zero),
         smoothing=zero + smoothing,
         row=jnp.int32(NO_ROW),
         probing=no,
@@ -86,78 +88,120 @@ def init(start: Array, smoothing: Array) -> State:
 
 def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     """Advance a solve that is not ``done``; ``lengths`` is the unit of error of each column."""
-    x, weights, u = problem
-    info = jnp.finfo(x.dtype)
-    total = weights.sum()
-
-    value, remainder = _add(state.value, state.remainder + state.search.trial * state.direction)
+    dtype = problem.x.dtype
+    search = Search(*state.search)
+    point = _add(state.value, state.remainder + search.trial * state.direction)
     value, remainder = select(
-        state.probing, (x[:, state.row], jnp.zeros_like(value)), (value, remainder)
+        state.probing, (problem.x[:, state.row], jnp.zeros_like(state.value)), point
     )
     lengths = lengths + jnp.abs(value)
-    unit, allowed = jnp.max(lengths), tolerance(x.dtype) * lengths
-    least_smoothing = jnp.min(allowed) * info.eps
+    least_smoothing = tolerance(dtype) * jnp.finfo(dtype).eps * jnp.min(lengths)
     smoothing = jnp.where(state.probing, least_smoothing, state.smoothing)
+    local = _evaluate(problem, value, remainder, smoothing, lengths, p)
 
-    d = (x - value[:, None]) - remainder[:, None]
-    terms = row_terms(d, weights, u, smoothing, p, unit)
-
-    def weighted_sum(a: Array) -> Array:
-        return jnp.sum(weights[None] * a, axis=1)
-
-    pull = (weighted_sum(terms.whole) + total * u) + weighted_sum(terms.fraction)
-    noise = info.eps * max(p, 2) * weighted_sum(jnp.abs(terms.fraction))
-    coincident = weighted_sum(column_max(jnp.abs(d)) == 0)[0]
-    strength = dual_norm(pull, p)
-    # A component that is all rounding would mislead the search about the narrower columns.
-    pull = jnp.where(jnp.abs(pull) > noise, pull, 0)
-
-    solve = hessian_solver(terms, jnp.abs(pull) * (unit / lengths))
-    newton = unit * solve(pull)
-    bias = unit * solve(weighted_sum(terms.drift))
-    # Within this distance the Hessian holds, so a shorter Newton step measures the error.
-    shares = terms.diagonal / (terms.diagonal.sum(1, keepdims=True) + info.tiny)
-    trusted = 1 / jnp.sum(shares * terms.roughness, axis=1)
-    centred = jnp.all(jnp.abs(newton) <= 0.5 * trusted)
-    sharp = (smoothing <= jnp.min(allowed)) & jnp.all(jnp.abs(bias) <= allowed)
+    # Within the trusted distance the Hessian holds, so a shorter Newton step measures the error.
+    allowed = tolerance(dtype) * lengths
+    centred = jnp.abs(local.newton) <= 0.5 * local.trusted
+    sharp = jnp.maximum(smoothing, jnp.abs(local.bias)) <= allowed
     sharp |= smoothing <= least_smoothing
-    settled = jnp.all(jnp.abs(newton) <= allowed)
-    settled &= jnp.max(jnp.abs(pull)) <= tolerance(x.dtype) * total
+    settled = (jnp.abs(local.newton) <= allowed) & (jnp.abs(local.pull) <= tolerance(dtype))
+    centred, sharp, settled = jnp.all(jnp.stack([centred, sharp, settled]), axis=1)
     converged = centred & sharp & settled
 
+    # Once centred, sharpen the norm, and step to where that will move the minimum.
     sharpen = centred & ~sharp
-    shrink = jnp.where(sharpen, jnp.clip((smoothing / jnp.min(trusted)) ** 2, 1e-4, 0.1), 1)
-    direction = newton - (1 - shrink) * bias
-    nearest = jnp.argmin(jnp.where(weights > 0, terms.distance[0], jnp.inf)).astype(jnp.int32)
-    stride = jnp.max(jnp.abs(direction)) + smoothing
-    probing = (nearest != state.row) & (terms.distance[0, nearest] <= 4 * stride)
+    shrink = jnp.where(sharpen, jnp.clip((smoothing / jnp.min(local.trusted)) ** 2, 1e-4, 0.1), 1)
+    direction = local.newton - (1 - shrink) * local.bias
+    stride = jnp.max(jnp.abs(direction))
+    probing = (local.nearest != state.row) & (local.gap <= 4 * (stride + smoothing))
     moved = state._replace(
-        value=jnp.where(converged, value + (remainder + newton), value),
+        value=jnp.where(converged, value + (remainder + local.polish), value),
         remainder=remainder,
         direction=direction,
-        search=_new_search(jnp.where(sharpen, 0, _slope(pull, direction))),
+        search=_new_search(jnp.where(sharpen, 0, jnp.sum(local.pull * direction)), stride),
         smoothing=smoothing * shrink,
-        row=jnp.where(probing, nearest, state.row),
+        row=jnp.where(probing, local.nearest, state.row),
         probing=probing,
         converged=converged,
-        residual=strength / total,
+        residual=local.residual,
     )
+    narrowed, accepted = _advance(search, jnp.sum(local.pull * state.direction))
+    searched = select(accepted, moved, state._replace(search=narrowed))
 
-    longest = 4 * reach(x.dtype) / jnp.maximum(jnp.max(jnp.abs(state.direction)), 1)
-    search, accepted = _advance(state.search, _slope(pull, state.direction), longest)
-    searched = select(accepted, moved, state._replace(search=search))
-
-    # A row that passes only within rounding may lie at the end of a flat valley: leave it.
-    at_row = strength <= coincident - 4 * (info.eps * total + dual_norm(noise, p))
     found = state._replace(
-        value=value, at_row=at_row, converged=at_row, residual=jnp.zeros_like(total)
+        value=value, at_row=local.held, converged=local.held, residual=jnp.zeros((), dtype)
     )
-    probed = select(at_row, found, state)._replace(probing=jnp.array(False))
+    probed = select(local.held, found, state)._replace(probing=jnp.array(False))
 
     state = select(state.probing, probed, searched)
     num_steps = state.num_steps + 1
-    stopped = state.converged | (num_steps >= MAX_STEPS) | jnp.isnan(strength)
+    stopped = state.converged | (num_steps >= MAX_STEPS) | jnp.isnan(local.residual)
     return state._replace(num_steps=num_steps, done=stopped)
+
+
+class _Local(NamedTuple):
+    """The problem as seen from one point.
+
+    Attributes:
+        pull: The mean of the negative gradient, with components that are all rounding zeroed:
+            they would mislead a search about the narrower columns.
+        residual: The dual norm of that mean before zeroing.
+        held: Whether rows at the point outweigh the pull of the others, by more than rounding.
+        newton: The damped Newton step for ``pull``.
+        polish: The same before zeroing, where the Hessian can be trusted that far.
+        bias: How far the smoothing has moved the minimum, to first order.
+        trusted: For each column, the distance over which the Hessian changes little.
+        nearest: The nearest row with weight, and ``gap`` the distance to it.
+    """
+
+    pull: Array
+    residual: Array
+    held: Array
+    newton: Array
+    polish: Array
+    bias: Array
+    trusted: Array
+    nearest: Array
+    gap: Array
+
+
+def _evaluate(
+    problem: Problem, value: Array, remainder: Array, smoothing: Array, lengths: Array, p: float
+) -> _Local:
+    x, weights, u = problem
+    info, total, unit = jnp.finfo(x.dtype), weights.sum(), jnp.max(lengths)
+    d = (x - value[:, None]) - remainder[:, None]
+    terms = row_terms(d, weights, smoothing, p, unit, u)
+
+    # In a flat valley the whole parts of the scores cancel, and the fractions locate the minimum.
+    whole = jnp.where(jnp.abs(terms.score) > 0.5, jnp.sign(d), 0)
+    fraction = jnp.where(whole == 0, terms.score, -whole * terms.shortfall)
+    on_point = jnp.broadcast_to(column_max(jnp.abs(d)) == 0, d.shape)
+    parts = [weights[None] * a for a in (whole, fraction, jnp.abs(fraction), terms.drift, on_point)]
+    sums = jnp.stack([*parts, terms.diagonal, terms.diagonal * terms.roughness]).sum(axis=-1)
+    whole, fraction, magnitude, drift, coincident, diagonal, roughness = sums
+
+    raw = (whole + total * u) + fraction
+    noise = info.eps * max(p, 2) * magnitude
+    pull = jnp.where(jnp.abs(raw) > noise, raw, 0)
+    # This damping keeps each column's step near its length, and vanishes with the gradient.
+    solve = hessian_solver(terms, diagonal + jnp.abs(pull) * (unit / lengths))
+    newton, polish, bias = unit * jax.vmap(solve)(jnp.stack([pull, raw, drift]))
+    trusted = smoothing * ((diagonal + info.tiny) / roughness)
+    strength, doubt = dual_norm(jnp.stack([raw, noise]), p)
+    distances = jnp.where(weights > 0, terms.distance[0], jnp.inf)
+    nearest = jnp.argmin(distances).astype(jnp.int32)
+    return _Local(
+        pull=pull / total,
+        residual=strength / total,
+        held=strength <= coincident[0] - 4 * (info.eps * total + doubt),
+        newton=newton,
+        polish=jnp.where(jnp.all(jnp.abs(polish) <= jnp.minimum(trusted, lengths)), polish, newton),
+        bias=bias,
+        trusted=trusted,
+        nearest=nearest,
+        gap=distances[nearest],
+    )
 
 
 def _add(a: Array, b: Array) -> tuple[Array, Array]:
@@ -167,29 +211,22 @@ def _add(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-def _slope(pull: Array, direction: Array) -> Array:
-    """How steeply the objective falls along ``direction``."""
-    size = jnp.maximum(jnp.max(jnp.abs(direction)), jnp.finfo(pull.dtype).tiny)
-    return jnp.sum(pull * (direction / size))
+def _new_search(slope: Array, stride: Array) -> Array:
+    zero, longest = jnp.zeros_like(slope), 4 * reach(slope.dtype) / jnp.maximum(stride, 1)
+    return jnp.stack(Search(zero + 1, slope, zero, slope, zero + jnp.inf, zero, longest))
 
 
-def _new_search(slope: Array) -> Search:
-    zero = jnp.zeros_like(slope)
-    return Search(zero + 1, slope, zero, slope, zero + jnp.inf, zero)
-
-
-def _advance(search: Search, slope: Array, longest: Array) -> tuple[Search, Array]:
+def _advance(search: Search, slope: Array) -> tuple[Array, Array]:
     """Take in the slope at the trial point. Returns the next search, and whether to stop here."""
     short = slope > 0
     low, low_slope = select(short, (search.trial, slope), (search.low, search.low_slope))
     high, high_slope = select(short, (search.high, search.high_slope), (search.trial, slope))
     secant = low + (high - low) * jnp.clip(low_slope / (low_slope - high_slope), 0.2, 0.8)
-    trial = jnp.select(
-        [jnp.isinf(high), (low > 0) & (high > 4 * low)],
-        [jnp.minimum(low * jnp.maximum(low, 2.5), longest), jnp.sqrt(low) * jnp.sqrt(high)],
-        secant,
-    )
+    inside = jnp.where((low > 0) & (high > 4 * low), jnp.sqrt(low) * jnp.sqrt(high), secant)
+    beyond = jnp.minimum(low * jnp.maximum(low, 2.5), search.longest)
+    trial = jnp.where(jnp.isinf(high), beyond, inside)
     level = (slope <= 0.3 * search.slope) & (slope >= -0.1 * search.slope)
-    exhausted = (high - low <= 1e-5 * low) | (high <= 1e-12) | (low >= longest)
+    exhausted = (high - low <= 1e-5 * low) | (high <= 1e-12) | (low >= search.longest)
     accepted = level | exhausted | (search.slope <= 0)
-    return Search(trial, search.slope, low, low_slope, high, high_slope), accepted
+    search = Search(trial, search.slope, low, low_slope, high, high_slope, search.longest)
+    return jnp.stack(search), accepted

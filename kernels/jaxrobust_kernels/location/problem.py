@@ -63,11 +63,13 @@ def column_spreads(x: Array, weights: Array) -> Array:
 def lengths(spreads: Array) -> Array:
     """Positive units for the error in each column: a constant column borrows the widest."""
     widest = jnp.where(jnp.max(spreads) > 0, jnp.max(spreads), 1)
-    return jnp.where(spreads > 0, jnp.maximum(spreads, widest * reach(spreads.dtype) ** -0.6), widest)
+    return jnp.where(
+        spreads > 0, jnp.maximum(spreads, widest * reach(spreads.dtype) ** -0.6), widest
+    )
 
 
 def is_valid(problem: Problem, p: float) -> Array:
-    """Whether the problem has a minimiser."""
+    """Whether the problem has a minimiser; one answer for each of ``(m, k)`` directions."""
     x, weights, u = problem
     weighted = jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
     return jnp.all(jnp.isfinite(x)) & weighted & (dual_norm(u, p) < 1)

@@ -30,14 +30,14 @@ def sandwich(
         # A row at the estimate has neither a gradient nor a finite Hessian.
         on_estimate = column_max(jnp.abs(d))[0] <= sharp
         apart = jnp.where(on_estimate, 0, weights)
-        terms = row_terms(d, apart, jnp.ones_like(direction), sharp, p)
+        terms = row_terms(d, apart, sharp, p)
         scores = jnp.where(on_estimate[None], 0, terms.score + direction[:, None])
         scores *= jnp.sqrt(lax.stop_gradient(weights))[None]
         # With one column the Hessian is twice the density, and smoothing is its kernel estimate.
         width = units * size ** (-1 / 3 if len(x) == 1 else -1 / 2)
-        blurred = hessian(row_terms(d, weights, jnp.ones_like(direction), width, p))
+        blurred = hessian(row_terms(d, weights, width, p))
         if len(x) == 1:
-            plug_in, blurred = blurred, hessian(row_terms(d, weights, direction, 3 * width, p))
+            plug_in, blurred = blurred, hessian(row_terms(d, weights, 3 * width, p))
         else:
             plug_in = hessian(terms)
         influence, other = (_solve(a, scores, spreads, direction) for a in (plug_in, blurred))
@@ -49,7 +49,9 @@ def sandwich(
     covariance = matmul(influence, influence.T)
     variance = jnp.diag(covariance)
     sd = jnp.sqrt(jnp.where(variance == 0, 1, variance))
-    correlation = jnp.where(jnp.eye(u.size, dtype=bool), sd / sd[:, None], covariance / (sd[:, None] * sd[None]))
+    correlation = jnp.where(
+        jnp.eye(u.size, dtype=bool), sd / sd[:, None], covariance / (sd[:, None] * sd[None])
+    )
     sd = jnp.where(variance == 0, 0, sd).reshape(u.shape) * units.T / jnp.sqrt(size)
     return sd, correlation, stable
 
@@ -57,6 +59,8 @@ def sandwich(
 def _solve(matrix: Array, scores: Array, spreads: Array, direction: Array) -> Array:
     """``inv(matrix) @ scores``; a constant column that ``direction`` leaves alone stays put."""
     fixed = (spreads == 0) & (direction == 0)
-    matrix = jnp.where(fixed[:, None] | fixed[None], jnp.eye(len(matrix), dtype=matrix.dtype), matrix)
+    matrix = jnp.where(
+        fixed[:, None] | fixed[None], jnp.eye(len(matrix), dtype=matrix.dtype), matrix
+    )
     scale = lax.rsqrt(jnp.diag(matrix))[:, None]
     return scale * jnp.linalg.solve(scale * matrix * scale.T, scale * scores)

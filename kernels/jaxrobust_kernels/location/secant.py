@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import drain, even_size, on_cpu, select
+from jaxrobust_kernels.batching import map_batches, select
 from jaxrobust_kernels.location import gradient
-from jaxrobust_kernels.location.curvature import column_sum, hessian, matmul, row_terms
+from jaxrobust_kernels.location.curvature import column_sum, hessian, invert, matmul, row_terms
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem, shorten
-from jaxrobust_kernels.weights import row_weights
 
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
@@ -51,8 +50,12 @@ class State(NamedTuple):
     pull: Array
     direction: Array
     certified: Array
-    done: Array
     num_steps: Array
+
+    @property
+    def done(self) -> Array:
+        """Whether each draw is certified or given up."""
+        return self.certified | (self.num_steps >= MAX_STEPS)
 
 
 def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
@@ -72,17 +75,12 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
     clear = d if p >= 2 else jnp.where(d < 0, -1, 1) * jnp.maximum(jnp.abs(d), wander[:, None])
 
     def inverse_hessian(case: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        # A direction of ones keeps narrow columns at their true scale, as the passes do.
-        terms = row_terms(case[0], case[1], jnp.ones_like(origin), case[2][:, None], p)
-        matrix = hessian(terms)
-        scale = lax.rsqrt(jnp.diag(matrix))
-        scale = scale[:, None] * scale[None]
-        magnitude = jnp.sum(weights[None] * jnp.abs(terms.score), axis=1)
-        return scale * jnp.linalg.inv(scale * matrix), magnitude
+        terms = row_terms(case[0], case[1], case[2][:, None], p)
+        return invert(hessian(terms)), jnp.sum(weights[None] * jnp.abs(terms.score), axis=1)
 
     cases = jnp.stack([d, clear]), jnp.stack([weights, faded]), jnp.stack([wander, eps * wander])
     (preconditioner, sensitivity), (_, magnitude) = lax.map(inverse_hessian, cases)
-    rounding = eps * (magnitude + jnp.abs(mean.u))
+    rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
     rounding = jnp.linalg.norm(sensitivity * rounding[None], axis=1)
     # 3e-5 in float32, and less where the posterior itself is narrow.
     tolerance = eps**0.65 * jnp.clip(100 / jnp.sqrt(size), 0.1, 1)
@@ -108,66 +106,38 @@ def step(state: State, pull_at: Callable[[Array], Array], guide: Guide) -> State
     outside = jnp.maximum(jnp.sqrt(dot(value, value)) / guide.radius, 1)
     bound = jnp.abs(matmul(pull, guide.sensitivity)) * outside**3
     certified = jnp.all(jnp.maximum(bound, jnp.abs(direction)) <= guide.allowed[None], axis=1)
-    num_steps = state.num_steps + 1
-    done = certified | (num_steps >= MAX_STEPS) | jnp.isnan(direction[:, 0])
-    return State(value, pull, direction, certified, done, num_steps)
+    num_steps = jnp.where(jnp.isnan(direction[:, 0]), MAX_STEPS, state.num_steps + 1)
+    return State(value, pull, direction, certified, num_steps)
 
 
-def solve(draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int | None) -> State:
-    """Run the fast path on the first ``num_draws`` of ``draws``."""
-    (k, n), dtype = draws.x.shape, draws.x.dtype
-    size, default_size = _tiling(draws, p)
-    tiles = jnp.arange(-(-n // size))
-    rows = tiles[:, None] * size + jnp.arange(size)[None]
-    x = jnp.take(guide.local(draws.x), rows, axis=1, mode="clip").swapaxes(0, 1)
-    counts = None if draws.counts is None else jnp.take(draws.counts, rows, mode="clip")
-    scores = jax.vmap(gradient.scores_and_ones, (0, None))(x, p)
+def solve(
+    draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int | None
+) -> tuple[Array, Array]:
+    """The first ``num_draws`` draws, and which are certified. The others are starting points."""
+    tiles = gradient.tile(draws, guide.local, p)
 
-    def load(indices: Array, batch: State) -> tuple[State, Callable[[State], State]]:
-        numbers = draws.first + indices
+    def iterate(batch: gradient.Batch, state: State, stragglers: int) -> State:
+        def advance(state: State) -> State:
+            moved = step(state, lambda t: gradient.pull(tiles, batch, draws.u, t, p), guide)
+            return select(state.done, state, moved)
 
-        def start(tile: tuple[Array, Array | None, Array]) -> tuple[Array, Array]:
-            number, tile_counts, tile_scores = tile
-            rows = number * size + jnp.arange(size)
-            make = jax.vmap(lambda draw: row_weights(draws.seed, draw, rows, tile_counts, dtype))
-            weights = make(numbers)
-            if n % size:
-                weights = jnp.where((rows < n)[None], weights, 0)
-            return weights, matmul(weights, tile_scores.T)
+        return lax.while_loop(lambda s: jnp.sum(~s.done) > stragglers, advance, state)
 
-        weights, sums = lax.map(start, (tiles, counts, scores))
-        sums = sums.sum(0)
-        if draws.prior is not None:
-            atoms, sticks = jax.vmap(draws.prior.measure, (None, 0))(draws.seed, numbers)
-            atoms = jax.vmap(guide.local)(atoms)
+    def run(indices: Array) -> tuple[Array, Array]:
+        batch, pull = gradient.load(draws, tiles, guide.local, indices, p)
+        num_steps = jnp.full(len(indices), jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS))
+        direction, no = matmul(pull, guide.preconditioner), jnp.zeros(len(indices), bool)
+        stragglers = len(indices) // 8
+        state = iterate(
+            batch, State(jnp.zeros_like(pull), pull, direction, no, num_steps), stragglers
+        )
+        if stragglers:
+            _, slow = lax.top_k((~state.done).astype(jnp.float32), stragglers)
+            rest = iterate(batch.take(slow), jax.tree.map(lambda a: a[slow], state), 0)
+            state = jax.tree.map(lambda a, b: a.at[slow].set(b), state, rest)
+        near = jnp.sum(state.value**2, axis=1) <= (3 * guide.radius) ** 2
+        guess = jnp.where(near[:, None], state.value, 0)
+        offset = select(state.certified, state.value + state.direction, guess)
+        return guide.origin[None] + guide.unit * offset, state.certified
 
-            def atom_sums(t: Array) -> Array:
-                terms = jax.vmap(gradient.scores_and_ones, (0, None))(atoms - t[:, :, None], p)
-                return jnp.sum(sticks[:, None] * terms, axis=2)
-
-            sums += atom_sums(jnp.zeros_like(batch.value))
-
-        def pull_at(t: Array) -> Array:
-            pull = lax.map(lambda tile: gradient.pull(*tile, t, p), (x, weights)).sum(0)
-            if draws.prior is not None:
-                pull += atom_sums(t)[:, :k]
-            return pull / sums[:, k:] + draws.u[None]
-
-        pull = sums[:, :k] / sums[:, k:] + draws.u[None]
-        fresh = batch._replace(pull=pull, direction=matmul(pull, guide.preconditioner))
-        return select(batch.num_steps == 0, fresh, batch), lambda s: step(s, pull_at, guide)
-
-    zeros, no = jnp.zeros((num_draws, k), dtype), jnp.zeros(num_draws, bool)
-    hopeless = ~jnp.all(guide.allowed > 0)
-    states = State(zeros, zeros, zeros, no, no | hopeless, jnp.zeros(num_draws, jnp.int32))
-    return drain(load, states, batch_size or default_size)
-
-
-def _tiling(draws: Draws, p: float) -> tuple[int, int]:
-    """Rows in a tile and draws in a batch, so that one tile's work fits the device's cache."""
-    k, n = draws.x.shape
-    most_rows, work, memory = (4096, 2**18, 2**25) if on_cpu() else (2**15, 2**25, 2**28)
-    size = even_size(n, most_rows)
-    atoms = 0 if draws.prior is None else draws.prior.num_atoms * k
-    width = size * (1 if p == 2 else max(1, k // 4)) + atoms + k
-    return size, max(1, min(work // width, memory // n))
+    return map_batches(run, num_draws, batch_size or gradient.default_batch_size(draws, p))

@@ -1,14 +1,14 @@
 """Certified solutions of many problems, by the safeguarded solver."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxrobust_kernels.batching import drain, on_cpu, select
+from jaxrobust_kernels.batching import drain, on_cpu
 from jaxrobust_kernels.location import line, newton
-from jaxrobust_kernels.location.measures import Directions
 from jaxrobust_kernels.location.problem import Source, dual_norm, is_valid, reach
 from jaxrobust_kernels.status import Status
 
@@ -26,11 +26,25 @@ class Result(NamedTuple):
     num_steps: Array
     residual: Array
 
+    @staticmethod
+    def of(states: newton.State) -> "Result":
+        """The outcome of finished Newton solves."""
+        row = jnp.where(states.at_row, states.row, newton.NO_ROW)
+        failure = jnp.where(jnp.isnan(states.residual), Status.INVALID_INPUT, Status.NOT_CONVERGED)
+        status = jnp.where(states.converged, Status.OK, failure).astype(jnp.int32)
+        rows = jnp.stack([row, row], axis=-1)
+        return Result(states.value, rows, status, states.num_steps, states.residual)
+
 
 def default_batch_size(source: Source) -> int:
     """How many of a source's problems the safeguarded solver should hold at once."""
     x = jax.eval_shape(source.problem, jnp.int32(0)).x
-    return max(1, min(128, 2**16 // x.size) if on_cpu() else 2**23 // x.size)
+    return max(1, min(128, 2**13 // x.size) if on_cpu() else 2**22 // x.size)
+
+
+def begin(values: Array, distance: Array, pending: Array) -> newton.State:
+    """Stacked states at ``values``, about ``distance`` from their answers; the rest are done."""
+    return jax.vmap(newton.init, (0, None))(values, 0.1 * distance)._replace(done=~pending)
 
 
 def finish(
@@ -38,20 +52,12 @@ def finish(
 ) -> Result:
     """Run the safeguarded solver on every problem whose state is not ``done``."""
 
-    def load(indices: Array, batch: newton.State):  # type: ignore[no-untyped-def]
+    def load(indices: Array) -> Callable[[newton.State], newton.State]:
         problems = jax.vmap(source.problem)(indices)
         step = jax.vmap(lambda state, problem: newton.step(state, problem, lengths, p))
-        return batch, lambda batch: step(batch, problems)
+        return lambda batch: step(batch, problems)
 
-    states = drain(load, states, batch_size)
-    row = jnp.where(states.at_row, states.row, newton.NO_ROW)
-    status = jnp.select(
-        [states.converged, jnp.isnan(states.residual)],
-        [Status.OK, Status.INVALID_INPUT],
-        Status.NOT_CONVERGED,
-    )
-    rows = jnp.stack([row, row], axis=-1)
-    return Result(states.value, rows, status.astype(jnp.int32), states.num_steps, states.residual)
+    return Result.of(drain(load, states, batch_size))
 
 
 def on_line(source: Source, index: Array, resolution: Array, p: float) -> tuple[Result, Array]:
@@ -72,27 +78,12 @@ def flag(result: Result, valid: Array, x: Array, u: Array, p: float) -> Result:
     remote = jnp.max(jnp.abs(result.value), axis=-1) > horizon
     # The answer runs off to infinity as u nears the sphere, and takes u's rounding with it.
     grazing = (1 - dual_norm(u, p) < 1000 * jnp.finfo(dtype).eps) & (result.rows[..., 0] < 0)
-    status = jnp.select(
-        [invalid, remote, grazing],
-        [Status.INVALID_INPUT, Status.OUT_OF_RANGE, Status.LOW_PRECISION],
-        result.status,
-    )
+    status = jnp.where(grazing, Status.LOW_PRECISION, result.status)
+    status = jnp.where(remote, Status.OUT_OF_RANGE, status)
+    status = jnp.where(invalid, Status.INVALID_INPUT, status)
     return result._replace(
         value=jnp.where(invalid[..., None], jnp.nan, result.value),
         rows=jnp.where(invalid[..., None], newton.NO_ROW, result.rows),
         status=status.astype(jnp.int32),
         residual=jnp.where(invalid, jnp.nan, result.residual),
     )
-
-
-def solve_directions(source: Directions, lengths: Array, resolution: Array, p: float) -> Result:
-    """The quantile at each of a source's directions."""
-    indices, batch_size = jnp.arange(len(source.u)), default_batch_size(source)
-    result, collinear = lax.map(lambda i: on_line(source, i, resolution, p), indices, batch_size=batch_size)
-    valid = result.status == Status.OK
-    if len(source.x) > 1:
-        start = jnp.zeros_like(source.u)
-        states = jax.vmap(newton.init, (0, None))(start, 0.1 * jnp.max(lengths))
-        states = states._replace(done=collinear | ~valid)
-        result = select(collinear, result, finish(source, states, lengths, p, batch_size))
-    return flag(result, valid, source.x, source.u, p)

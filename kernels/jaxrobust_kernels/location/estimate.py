@@ -1,0 +1,53 @@
+"""Sample quantiles at many directions, with derivatives."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust_kernels.batching import map_batches, select
+from jaxrobust_kernels.location.derivative import attach
+from jaxrobust_kernels.location.measures import Directions
+from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
+from jaxrobust_kernels.location.solve import (
+    Result,
+    begin,
+    default_batch_size,
+    finish,
+    flag,
+    on_line,
+)
+
+
+class Estimate(NamedTuple):
+    """Quantiles at ``m`` directions, and the ``(k,)`` spreads of the data behind them."""
+
+    result: Result
+    spreads: Array
+
+
+@functools.partial(jax.jit, static_argnames="p")
+def estimate(source: Directions, resolution: Array, p: float) -> Estimate:
+    """Quantiles of conditioned data. ``resolution`` is as for ``line.solve``."""
+    fixed = lax.stop_gradient(source)
+    spreads = column_spreads(fixed.x, fixed.weights)
+    units, general = lengths(spreads), None
+    if len(source.x) > 1:
+        states = begin(jnp.zeros_like(fixed.u), jnp.max(units), is_valid(Problem(*fixed), p))
+        general = finish(fixed, states, units, p, default_batch_size(fixed))
+    return Estimate(settle(source, general, units, resolution, p), spreads)
+
+
+def settle(
+    source: Directions, general: Result | None, units: Array, resolution: Array, p: float
+) -> Result:
+    """Complete the Newton solver's answers: prefer a line's, flag failures, attach derivatives."""
+    fixed, resolution = lax.stop_gradient((source, resolution))
+    solve = jax.vmap(lambda index: on_line(fixed, index, resolution, p))
+    result, collinear = map_batches(solve, len(source.u), default_batch_size(fixed))
+    if general is not None:
+        result = select(collinear, result, general)
+    result = flag(result, is_valid(Problem(*fixed), p), fixed.x, fixed.u, p)
+    return result._replace(value=attach(source, result.value, result.rows, units, p))

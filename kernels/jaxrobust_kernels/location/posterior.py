@@ -1,0 +1,132 @@
+"""Posterior draws of quantiles: the fast path where it applies, then the safeguarded solver."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxrobust_kernels.batching import map_batches
+from jaxrobust_kernels.location import secant
+from jaxrobust_kernels.location.derivative import attach
+from jaxrobust_kernels.location.estimate import Estimate, settle
+from jaxrobust_kernels.location.measures import Directions, Draws, Prior
+from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
+from jaxrobust_kernels.location.solve import (
+    Result,
+    begin,
+    default_batch_size,
+    finish,
+    flag,
+    on_line,
+)
+from jaxrobust_kernels.philox import seed_from
+
+
+@functools.partial(jax.jit, static_argnames=("p", "num_draws", "batch_size", "mesh"))
+def sample(
+    key: Array,
+    data: Directions,
+    counts: Array | None,
+    prior: Prior | None,
+    resolution: Array,
+    *,
+    p: float,
+    num_draws: int,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> tuple[Result, Estimate]:
+    """Joint posterior draws, stacked as ``(num_draws, m)``, and the sample estimate.
+
+    The weights of ``data`` are proportional to ``counts``. ``mesh`` has one axis, which shares
+    the draws among its devices.
+    """
+    draws = Draws(data.x, lax.stop_gradient(counts), data.u[0], prior, seed_from(key), jnp.int32(0))
+    spreads = column_spreads(*lax.stop_gradient(draws).mean_measure())
+    valid = is_valid(Problem(*lax.stop_gradient(data)), p)
+    share = max(2, num_draws if mesh is None else -(-num_draws // mesh.size))
+
+    def run(draws: Draws, u: Array, valid: Array, units: Array) -> tuple[Result, Result | None]:
+        if mesh is not None:
+            draws = draws._replace(first=share * lax.axis_index(mesh.axis_names))
+
+        def one(direction: tuple[Array, Array]) -> tuple[Result, Result | None]:
+            source = draws._replace(u=direction[0])
+            fixed = lax.stop_gradient(source)
+            if len(units) == 1:
+                result, pilot = _on_line(fixed, share, p, batch_size), None
+            else:
+                result, pilot = _in_space(fixed, direction[1], units, share, p, batch_size)
+            result = flag(result, direction[1], fixed.x, fixed.u, p)
+            return result._replace(value=attach(source, result.value, result.rows, units, p)), pilot
+
+        result, pilot = lax.map(one, (u, valid))
+        result = jax.tree.map(lambda a: a.swapaxes(0, 1), result)
+        if mesh is not None:
+            result = lax.all_gather(result, mesh.axis_names, tiled=True)
+        return jax.tree.map(lambda a: a[:num_draws], result), pilot
+
+    if mesh is not None:
+        whole = PartitionSpec()
+        run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    result, pilot = run(draws, data.u, valid, lengths(spreads))
+    return result, Estimate(settle(data, pilot, lengths(spreads), resolution, p), spreads)
+
+
+def _on_line(draws: Draws, num_draws: int, p: float, batch_size: int | None) -> Result:
+    solve = jax.vmap(lambda index: on_line(draws, index, 0 * draws.u, p)[0])
+    return map_batches(solve, num_draws, batch_size or 16 * default_batch_size(draws))
+
+
+class _Stage(NamedTuple):
+    """The draws or, if ``pilot``, two problems: the rows alone, and the mean measure."""
+
+    draws: Draws
+    pilot: Array
+
+    def problem(self, index: Array) -> Problem:
+        x, masses = self.draws.mean_measure()
+        masses = jnp.where(
+            (index > 0) | (jnp.arange(len(masses)) < self.draws.x.shape[1]), masses, 0
+        )
+        drawn = self.draws.problem(index)
+        return Problem(
+            drawn.x if self.draws.prior is None else jnp.where(self.pilot, x, drawn.x),
+            jnp.where(self.pilot, masses / masses.max(), drawn.weights),
+            drawn.u,
+        )
+
+
+def _in_space(
+    draws: Draws, valid: Array, units: Array, num_draws: int, p: float, batch_size: int | None
+) -> tuple[Result, Result]:
+    """Draws at one direction, and the Newton solver's answer for the rows alone.
+
+    The pilot solves, which the fast path starts from, and the draws that it leaves over take
+    turns in one loop. The Newton solver, which is most of the program, then compiles only once.
+    """
+    size = min(default_batch_size(draws), batch_size or num_draws)
+    mean = 0 if draws.prior is None else 1
+    none = jnp.zeros(num_draws, bool)
+    centre = jnp.zeros((num_draws, len(units)), units.dtype)
+
+    def start(origin: Array) -> tuple[Array, Array]:
+        if len(origin) > secant.MAX_COLUMNS:
+            return origin[None] + centre, none
+        guide = secant.make_guide(Problem(*draws.mean_measure(), draws.u), origin, units, p)
+        return secant.solve(draws, guide, num_draws, p, batch_size)
+
+    def stage(number: Array, carry: tuple[Result, Result]) -> tuple[Result, Result]:
+        previous, pilot = carry[0], number == 0
+        origin = jnp.nan_to_num(previous.value[mean])
+        values, certified = lax.cond(pilot, lambda _: (centre, none), start, origin)
+        distance = jnp.max(units) * jnp.where(pilot, 1, lax.rsqrt(draws.mean_measure()[1].sum()))
+        pending = valid & ~certified & (~pilot | (jnp.arange(num_draws) <= mean))
+        states = begin(values, distance, pending)._replace(converged=certified)
+        result = finish(_Stage(draws, pilot), states, units, p, size)
+        return result, jax.tree.map(lambda a: a[0], previous)
+
+    blank = Result.of(begin(centre, units[0], none))
+    return lax.fori_loop(0, 2, stage, (blank, jax.tree.map(lambda a: a[0], blank)))
