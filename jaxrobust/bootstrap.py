@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust import checks
-from jaxrobust.results import static
+from jaxrobust.results import STATIC
 from jaxrobust_kernels.philox import seed_from
 from jaxrobust_kernels.weights import row_weights
 
@@ -35,7 +35,7 @@ class DirichletProcess:
         (4000, 2)
     """
 
-    concentration: float = static()
+    concentration: float = dataclasses.field(metadata=STATIC)
     base: Any
 
 
@@ -46,9 +46,7 @@ def checked_prior(prior: Any, k: int) -> DirichletProcess | None:
     from numpyro.distributions import Distribution
 
     if not isinstance(prior, DirichletProcess):
-        raise TypeError(
-            f"prior must be None or DirichletProcess(concentration, base), not {type(prior).__name__}."
-        )
+        raise TypeError(f"prior must be None or a DirichletProcess, not {type(prior).__name__}.")
     concentration = checks.real("concentration", prior.concentration)
     if not 0 < concentration <= MAX_CONCENTRATION:
         raise ValueError(

@@ -73,7 +73,7 @@ def data(x: Any) -> tuple[Values, tuple[str, ...] | None]:
     array = numbers("x", x)
     if array.ndim not in (1, 2):
         raise ValueError(
-            f"x must have shape (rows, columns), not {array.shape}; use jax.vmap for many data sets."
+            f"x must have shape (rows, columns), not {array.shape}; jax.vmap maps over data sets."
         )
     if array.size == 0:
         raise ValueError(f"x is empty, with shape {array.shape}; give at least one row and column.")

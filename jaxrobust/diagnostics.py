@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.results import Array, Posterior, Status, describe_failures, static
+from jaxrobust.results import STATIC, Array, Posterior, Status, describe_failures
 
 if TYPE_CHECKING:
     import pandas
@@ -32,8 +32,8 @@ class Summary:
     lower: Array
     upper: Array
     tally: Array
-    labels: tuple[str, ...] = static()
-    level: float = static()
+    labels: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    level: float = dataclasses.field(metadata=STATIC)
 
     @property
     def num_failed(self) -> Array:

@@ -19,10 +19,8 @@ __all__ = ["Posterior", "ReliabilityWarning", "Solution", "Status"]
 Array = Any
 """NumPy for host data in an untraced call, and JAX otherwise."""
 
-
-def static() -> Any:
-    """A dataclass field that is part of a pytree's structure, not one of its leaves."""
-    return dataclasses.field(metadata={"static": True})
+STATIC = {"static": True}
+"""Marks a dataclass field as part of a pytree's structure, not one of its leaves."""
 
 
 class ReliabilityWarning(UserWarning):
@@ -70,9 +68,9 @@ class Posterior:
     draws: dict[str, Array]
     status: Array
     model: Any
-    num_chains: int = static()
-    num_rows: int = static()
-    names: tuple[str, ...] | None = static()
+    num_chains: int = dataclasses.field(metadata=STATIC)
+    num_rows: int = dataclasses.field(metadata=STATIC)
+    names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
 
     @property
     def ok(self) -> Array:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxrobust import checks
 from jaxrobust.bootstrap import DirichletProcess, checked_prior, flat_mesh
 from jaxrobust.location.frame import Frame, condition, restore
-from jaxrobust.results import Array, Posterior, Status, static, warn_of_failures
+from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.location.measures import Prior, num_atoms
 from jaxrobust_kernels.location.posterior import sample
 
@@ -26,7 +26,6 @@ class LocationModel:
         estimate_status: Its ``Status`` at each direction.
         u: The directions; zero for a median.
         num_observations: The sum of the counts, or the number of rows.
-        centre: With ``scale``, the map that conditioned the data.
         concentration: The prior's; 0 for the Bayesian bootstrap.
     """
 
@@ -34,10 +33,8 @@ class LocationModel:
     estimate_status: Array
     u: Array
     num_observations: Array
-    centre: Array
-    scale: Array
-    p: float = static()
-    concentration: float = static()
+    p: float = dataclasses.field(metadata=STATIC)
+    concentration: float = dataclasses.field(metadata=STATIC)
 
 
 def sample_median(
@@ -149,12 +146,11 @@ def _sample(
     status = xp.where(invalid, np.int32(Status.INVALID_INPUT), status.max(axis=1))
     warn_of_failures(status, "draws")
     estimate, estimate_status = restore(frame, *pilot)
-    with np.errstate(over="ignore"):
-        given = [xp.asarray(a, values.dtype) for a in (u, size, frame.centre, frame.scale)]
     model = LocationModel(
         estimate.reshape(u.shape),
         estimate_status.reshape(u.shape[:-1]),
-        *given,
+        xp.asarray(u, values.dtype),
+        xp.asarray(size, values.dtype),
         p=p,
         concentration=0.0 if prior is None else prior.concentration,
     )

@@ -8,16 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Above this many columns, systems are solved without forming a k x k matrix.
-MAX_DENSE = 32
+from jaxrobust_kernels.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
+
 _MAX_UNROLLED = 4
 _LEAST_LOG_SCORE = -30.0
-
-matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def column_sum(a: Array) -> Array:
@@ -162,26 +159,6 @@ def hessian_solver(terms: Terms, diagonal: Array) -> Callable[[Array], Array]:
     def product(v: Array) -> Array:
         return (1 + 4 * info.eps) * v + scale * hessian_product(hollow, (scale * v)[:, None])
 
-    def solve(b: Array) -> Array:
-        v, _ = jax.scipy.sparse.linalg.cg(product, scale * b, tol=info.eps**0.7, maxiter=100)
-        return scale * v
-
-    return solve
-
-
-def invert(matrix: Array) -> Array:
-    """Invert a positive semidefinite matrix, treating what is below rounding as rounding."""
-    k, info = len(matrix), jnp.finfo(matrix.dtype)
-    index, ridge = jnp.arange(k), 4 * info.eps
-    on_diagonal = index[:, None] == index[None]
-    scale = lax.rsqrt(jnp.max(jnp.where(on_diagonal, matrix, 0), axis=1) + info.tiny / info.eps)
-    matrix = jnp.where(on_diagonal, 1 + ridge, scale[:, None] * matrix * scale[None])
-
-    def sweep(j: Array, a: Array) -> Array:
-        row, here = a[j], index == j
-        pivot = jnp.maximum(row[j], ridge)
-        row = jnp.where(here, -1, row)
-        return jnp.where(here[:, None] | here[None], 0, a) - row[:, None] * (row / pivot)[None]
-
-    inverse = -lax.fori_loop(0, k, sweep, matrix) if k <= MAX_DENSE else jnp.linalg.inv(matrix)
-    return scale[:, None] * inverse * scale[None]
+    return lambda b: (
+        scale * lax.custom_linear_solve(product, scale * b, conjugate_gradients, symmetric=True)
+    )

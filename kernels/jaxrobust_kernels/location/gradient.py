@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import even_size, on_cpu
-from jaxrobust_kernels.location.curvature import column_max, column_sum, matmul
+from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.weights import row_weights
 
@@ -138,8 +139,8 @@ def _tile_sums(x: Array, weights: Array, t: Array, p: float) -> Array:
     if p == 2:
         return _euclidean_sums(x, weights, t)
     if k > _MAX_UNROLLED or p > _MAX_UNSCALED_ORDER:
-        d = (x[:, None] - t.T[:, :, None]).reshape(k, -1)
-        return jnp.sum(weights[None] * _scores(d, p).reshape(k, *weights.shape), axis=2).T
+        scores = jax.vmap(_scores, (0, None))(x[None] - t[:, :, None], p)
+        return jnp.sum(weights[:, None] * scores, axis=2)
     d = [x[j][None] - t[:, j, None] for j in range(k)]
     slopes = [jnp.copysign(_power(jnp.abs(column), p - 1), column) for column in d]
     factor = weights * _power(functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1)

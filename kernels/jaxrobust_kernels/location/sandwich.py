@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.location.curvature import column_max, hessian, matmul, row_terms
+from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.location.curvature import column_max, hessian, row_terms
 from jaxrobust_kernels.location.newton import tolerance
 from jaxrobust_kernels.location.problem import lengths
 

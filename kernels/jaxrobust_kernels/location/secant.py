@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import map_batches, select
+from jaxrobust_kernels.linalg import invert, matmul
 from jaxrobust_kernels.location import gradient
-from jaxrobust_kernels.location.curvature import column_sum, hessian, invert, matmul, row_terms
+from jaxrobust_kernels.location.curvature import column_sum, hessian, row_terms
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem, shorten
 

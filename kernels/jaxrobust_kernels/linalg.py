@@ -1,0 +1,59 @@
+"""Linear algebra for Hessians that may be singular to within rounding."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Above this many columns, systems are solved without forming a k x k matrix.
+MAX_DENSE = 32
+_MAX_ITERATIONS = 100
+
+# Accelerators round the factors to 10 bits or fewer unless told otherwise.
+matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+def conjugate_gradients(product: Callable[[Array], Array], b: Array) -> Array:
+    """Solve a system with unit diagonal. Curvature below rounding ends the iteration."""
+    info = jnp.finfo(b.dtype)
+    size = jnp.maximum(jnp.max(jnp.abs(b)), info.tiny)
+    Carry = tuple[Array, Array, Array, Array]
+
+    def advance(carry: Carry) -> Carry:
+        left, v, residual, direction = carry
+        image, error = product(direction), jnp.sum(residual**2)
+        curvature, least = jnp.sum(direction * image), 4 * info.eps * jnp.sum(direction**2)
+        length = error / jnp.maximum(curvature, least)
+        residual -= length * image
+        following = residual + (jnp.sum(residual**2) / error) * direction
+        return (
+            jnp.where(curvature > least, left - 1, 0),
+            v + length * direction,
+            residual,
+            following,
+        )
+
+    def unfinished(carry: Carry) -> Array:
+        return (carry[0] > 0) & (jnp.max(jnp.abs(carry[2])) > info.eps**0.7)
+
+    start = jnp.int32(_MAX_ITERATIONS), jnp.zeros_like(b), b / size, b / size
+    return size * lax.while_loop(unfinished, advance, start)[1]
+
+
+def invert(matrix: Array) -> Array:
+    """Invert a positive semidefinite matrix, treating what is below rounding as rounding."""
+    k, info = len(matrix), jnp.finfo(matrix.dtype)
+    index, ridge = jnp.arange(k), 4 * info.eps
+    on_diagonal = index[:, None] == index[None]
+    scale = lax.rsqrt(jnp.max(jnp.where(on_diagonal, matrix, 0), axis=1) + info.tiny / info.eps)
+    matrix = jnp.where(on_diagonal, 1 + ridge, scale[:, None] * matrix * scale[None])
+
+    def sweep(j: Array, a: Array) -> Array:
+        row, here = a[j], index == j
+        pivot = jnp.maximum(row[j], ridge)
+        row = jnp.where(here, -1, row)
+        return jnp.where(here[:, None] | here[None], 0, a) - row[:, None] * (row / pivot)[None]
+
+    inverse = -lax.fori_loop(0, k, sweep, matrix) if k <= MAX_DENSE else jnp.linalg.inv(matrix)
+    return scale[:, None] * inverse * scale[None]
