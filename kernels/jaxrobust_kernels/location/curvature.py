@@ -14,6 +14,8 @@ from jax import Array, lax
 from jaxrobust_kernels.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
 
 _MAX_UNROLLED = 4
+# Above this order, a norm is close enough to the maximum norm to have ridges.
+MAX_ROUND_ORDER = 16
 _LEAST_LOG_SCORE = -30.0
 
 
@@ -56,15 +58,20 @@ def row_terms(
     p: float,
     unit: Array | float = 1.0,
     u: Array | None = None,
+    softness: Array | None = None,
 ) -> Terms:
     """The terms at differences ``d = x - t``; curvatures are multiplied by the length ``unit``.
 
     For large p, all scores of a narrow column can underflow. Where the direction ``u`` is given
     and is zero, only their ratios matter, and they are lifted into range together.
+
+    ``softness``, which must be proportional to ``smoothing``, is added to ``1 / p``. That rounds
+    off the ridges where two coordinates of a row are equally far.
     """
     weights = weights[None]
     if p == 2:
         return _euclidean_terms(d, weights, smoothing, unit)
+    order = p if softness is None else 1 / (1 / p + softness)
     longer = jnp.maximum(jnp.abs(d), smoothing)
     size = longer * jnp.sqrt(1 + (jnp.minimum(jnp.abs(d), smoothing) / longer) ** 2)
     cosine, blur = d / size, (smoothing / size) ** 2
@@ -73,26 +80,31 @@ def row_terms(
     leads = size == largest
     log_ratio = jnp.log(jnp.maximum(size / largest, jnp.finfo(d.dtype).tiny))
     log_ratio -= lax.stop_gradient(jnp.where(leads, log_ratio, 0))
-    power = jnp.exp(p * log_ratio)
+    power = jnp.exp(order * log_ratio)
     rest = column_sum(power - leads) + (column_sum(leads.astype(d.dtype)) - 1)
-    log_norm = jnp.log1p(rest) / p
+    log_norm = jnp.log1p(rest) / order
     distance = largest * jnp.exp(log_norm)
     complement = (rest + (1 - power)) / (1 + rest)
 
-    log_slope = (p - 1) * (log_ratio - log_norm)
+    log_slope = (order - 1) * (log_ratio - log_norm)
     if p > 2 and u is not None:
         top = jnp.max(jnp.where(weights > 0, log_slope, -jnp.inf), axis=1)
         lift = jnp.where(u == 0, jnp.maximum(_LEAST_LOG_SCORE - top, 0), 0)
         log_slope = jnp.minimum(log_slope + lax.stop_gradient(lift)[:, None], 0)
     slope = jnp.exp(log_slope)
     score = slope * cosine
+    drift = (order - 2) * blur - (order - 1) * column_sum(power * blur) / (1 + rest)
+    if softness is not None:
+        log_size = log_ratio - log_norm
+        mean_log = column_sum(power * log_size) / (1 + rest)
+        drift -= softness * order * (order * log_size - (order - 1) * mean_log)
     return Terms(
         score=score,
         shortfall=slope * blur / (1 + jnp.abs(cosine)) - jnp.expm1(log_slope),
-        diagonal=weights * (unit / size) * slope * ((p - 1) * cosine**2 * complement + blur),
-        coupling=(p - 1) * weights * (unit / distance),
-        drift=score * ((p - 2) * blur - (p - 1) * column_sum(power * blur) / (1 + rest)),
-        roughness=(abs(p - 2) + blur) * (smoothing / size) + p * (smoothing / distance),
+        diagonal=weights * (unit / size) * slope * ((order - 1) * cosine**2 * complement + blur),
+        coupling=(order - 1) * weights * (unit / distance),
+        drift=score * drift,
+        roughness=(abs(order - 2) + blur) * (smoothing / size) + order * (smoothing / distance),
         distance=distance,
     )
 

@@ -14,7 +14,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxrobust_kernels.batching import select
-from jaxrobust_kernels.location.curvature import column_max, hessian_solver, row_terms
+from jaxrobust_kernels.location.curvature import (
+    MAX_ROUND_ORDER,
+    column_max,
+    hessian_solver,
+    row_terms,
+)
 from jaxrobust_kernels.location.problem import Problem, dual_norm, reach
 
 MAX_STEPS = 1000
@@ -94,17 +99,20 @@ def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     value, remainder = select(
         state.probing, (problem.x[:, state.row], jnp.zeros_like(state.value)), point
     )
-    lengths = lengths + jnp.abs(value)
+    widest, lengths = jnp.max(lengths), lengths + jnp.abs(value)
     least_smoothing = tolerance(dtype) * jnp.finfo(dtype).eps * jnp.min(lengths)
     smoothing = jnp.where(state.probing, least_smoothing, state.smoothing)
-    local = _evaluate(problem, value, remainder, smoothing, lengths, p)
+    # Two roundings explain the noise in most gradients. A solve that drags on is granted more.
+    roundings = jnp.clip(2 * (state.num_steps.astype(dtype) / 40) ** 3, 2, max(128, 2 * p))
+    softness = smoothing / widest if p > MAX_ROUND_ORDER else None
+    local = _evaluate(problem, value, remainder, smoothing, softness, lengths, roundings, p)
 
     # Within the trusted distance the Hessian holds, so a shorter Newton step measures the error.
-    allowed = tolerance(dtype) * lengths
+    allowed, level = tolerance(dtype) * lengths, tolerance(dtype) * max(1, p / 24)
     centred = jnp.abs(local.newton) <= 0.5 * local.trusted
     sharp = jnp.maximum(smoothing, jnp.abs(local.bias)) <= allowed
     sharp |= smoothing <= least_smoothing
-    settled = (jnp.abs(local.newton) <= allowed) & (jnp.abs(local.pull) <= tolerance(dtype))
+    settled = (jnp.abs(local.newton) <= allowed) & (jnp.abs(local.pull) <= level)
     centred, sharp, settled = jnp.all(jnp.stack([centred, sharp, settled]), axis=1)
     converged = centred & sharp & settled
 
@@ -166,12 +174,19 @@ class _Local(NamedTuple):
 
 
 def _evaluate(
-    problem: Problem, value: Array, remainder: Array, smoothing: Array, lengths: Array, p: float
+    problem: Problem,
+    value: Array,
+    remainder: Array,
+    smoothing: Array,
+    softness: Array | None,
+    lengths: Array,
+    roundings: Array,
+    p: float,
 ) -> _Local:
     x, weights, u = problem
     info, total, unit = jnp.finfo(x.dtype), weights.sum(), jnp.max(lengths)
     d = (x - value[:, None]) - remainder[:, None]
-    terms = row_terms(d, weights, smoothing, p, unit, u)
+    terms = row_terms(d, weights, smoothing, p, unit, u, softness)
 
     # In a flat valley the whole parts of the scores cancel, and the fractions locate the minimum.
     whole = jnp.where(jnp.abs(terms.score) > 0.5, jnp.sign(d), 0)
@@ -182,13 +197,13 @@ def _evaluate(
     whole, fraction, magnitude, drift, coincident, diagonal, roughness = sums
 
     raw = (whole + total * u) + fraction
-    noise = info.eps * max(p, 2) * magnitude
+    noise = roundings * info.eps * magnitude
     pull = jnp.where(jnp.abs(raw) > noise, raw, 0)
     # This damping keeps each column's step near its length, and vanishes with the gradient.
     solve = hessian_solver(terms, diagonal + jnp.abs(pull) * (unit / lengths))
     newton, polish, bias = unit * jax.vmap(solve)(jnp.stack([pull, raw, drift]))
     trusted = smoothing * ((diagonal + info.tiny) / roughness)
-    strength, doubt = dual_norm(jnp.stack([raw, noise]), p)
+    strength, doubt = dual_norm(jnp.stack([raw, info.eps * max(p, 2) * magnitude]), p)
     distances = jnp.where(weights > 0, terms.distance[0], jnp.inf)
     nearest = jnp.argmin(distances).astype(jnp.int32)
     return _Local(

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxrobust_kernels.batching import map_batches
 from jaxrobust_kernels.location import secant
+from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.estimate import Estimate, settle
 from jaxrobust_kernels.location.measures import Directions, Draws, Prior
@@ -113,7 +114,7 @@ def _in_space(
     centre = jnp.zeros((num_draws, len(units)), units.dtype)
 
     def start(origin: Array) -> tuple[Array, Array]:
-        if len(origin) > secant.MAX_COLUMNS:
+        if len(origin) > secant.MAX_COLUMNS or p > MAX_ROUND_ORDER:
             return origin[None] + centre, none
         guide = secant.make_guide(Problem(*draws.mean_measure(), draws.u), origin, units, p)
         return secant.solve(draws, guide, num_draws, p, batch_size)

@@ -81,6 +81,8 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
 
     cases = jnp.stack([d, clear]), jnp.stack([weights, faded]), jnp.stack([wander, eps * wander])
     (preconditioner, sensitivity), (_, magnitude) = lax.map(inverse_hessian, cases)
+    # For large p the estimate may sit on ridges, whose curvature a draw leaves behind too.
+    sensitivity *= max(1, p / 4)
     rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
     rounding = jnp.linalg.norm(sensitivity * rounding[None], axis=1)
     # 3e-5 in float32, and less where the posterior itself is narrow.
