@@ -31,7 +31,7 @@ def solve(x, weights, u=None, p=2.0):
     centre, scale = np.median(x.reshape(-1, k), axis=0), spread(x)
     x = np.broadcast_to((x - centre) / scale, (*weights.shape, k))
     t = np.zeros((len(weights), k))
-    for smoothing in 10.0 ** -np.arange(11):
+    for smoothing in 10.0 ** -np.arange(13):
         active = np.arange(len(t))
         for _ in range(100):
             step = _step(x[active], weights[active], u, t[active], p, smoothing)

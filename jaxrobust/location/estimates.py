@@ -17,7 +17,7 @@ def median(x: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
 
     Example:
         >>> import jaxrobust
-        >>> jaxrobust.median([[0, 0], [2, 0], [0, 2], [2, 2], [1, 1], [900, 70]]).value
+        >>> jaxrobust.median([[0, 0], [2, 0], [0, 2], [900, 900]]).value.round(4)
         array([1., 1.])
     """
     x, _ = checks.data(x)

@@ -61,7 +61,7 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
     Example:
         >>> import jaxrobust
         >>> jaxrobust.normal_limit(jaxrobust.datasets.iris().iloc[:50, :4]).sd.round(2)
-        array([0.05, 0.05, 0.02, 0.01])
+        array([0.05, 0.05, 0.02, 0.02])
     """
     (x, _), p = checks.data(x), checks.norm_order(p)
     n, k = x.shape

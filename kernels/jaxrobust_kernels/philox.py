@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
@@ -21,16 +21,24 @@ def seed_from(key: Array) -> Array:
 def philox(key: tuple[int, int | Array], counter: Sequence[ArrayLike]) -> list[Array]:
     """Four words of random bits for each counter; its four words broadcast together."""
     a, b, c, d = jnp.broadcast_arrays(*(jnp.asarray(w).astype(jnp.uint32) for w in counter))
-    first, second = (np.uint32(w) if isinstance(w, int) else w.astype(jnp.uint32) for w in key)
+    first, second = (
+        np.array(w, np.uint32) if isinstance(w, int) else w.astype("uint32") for w in key
+    )
     for number in range(10):
         offset = number * _KEY_STEPS
         a, b, c, d = (
-            lax.mulhi(c, _MULTIPLIERS[1]) ^ b ^ (first + offset[0]),
+            _high_word(c, _MULTIPLIERS[1]) ^ b ^ (first + offset[0]),
             c * _MULTIPLIERS[1],
-            lax.mulhi(a, _MULTIPLIERS[0]) ^ d ^ (second + offset[1]),
+            _high_word(a, _MULTIPLIERS[0]) ^ d ^ (second + offset[1]),
             a * _MULTIPLIERS[0],
         )
     return [a, b, c, d]
+
+
+def _high_word(a: Array, multiplier: np.uint32) -> Array:
+    """``lax.mulhi``, which JAX 0.10 cannot compile for more than one device."""
+    with jax.enable_x64():
+        return (a.astype(jnp.uint64) * np.uint64(multiplier) >> np.uint64(32)).astype(jnp.uint32)
 
 
 def uniform(bits: Array, dtype: DTypeLike) -> Array:

@@ -51,7 +51,7 @@ def sandwich(
     variance = jnp.diag(covariance)
     sd = jnp.sqrt(jnp.where(variance == 0, 1, variance))
     correlation = jnp.where(
-        jnp.eye(u.size, dtype=bool), sd / sd[:, None], covariance / (sd[:, None] * sd[None])
+        jnp.eye(u.size, dtype=bool), jnp.diag(sd / sd), covariance / (sd[:, None] * sd[None])
     )
     sd = jnp.where(variance == 0, 0, sd).reshape(u.shape) * units.T / jnp.sqrt(size)
     return sd, correlation, stable
