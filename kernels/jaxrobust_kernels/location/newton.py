@@ -6,6 +6,7 @@ therefore never wait for one another's line searches. Those searches read slopes
 differences of the objective drown in rounding.
 """
 
+import enum
 from typing import NamedTuple
 
 import jax
@@ -24,6 +25,16 @@ from jaxrobust_kernels.location.problem import Problem, dual_norm, reach
 
 MAX_STEPS = 1000
 NO_ROW = -1
+
+
+class Mode(enum.IntEnum):
+    """What the next step does, or why there is none."""
+
+    SEARCHING = 0
+    PROBING = 1
+    STOPPED = 2
+    CONVERGED = 3
+    AT_ROW = 4
 
 
 class Search(NamedTuple):
@@ -48,8 +59,8 @@ class State(NamedTuple):
         direction: The Newton step from the base point.
         search: The ``Search`` along it, stacked, since each array in a loop adds to compile time.
         smoothing: The current smoothing length.
-        row: The row tested last. If ``at_row``, it is the minimiser.
-        probing: Whether the next step tests ``row``.
+        row: The row tested last, or to be tested next.
+        mode: A ``Mode``.
         residual: The dual norm of the mean gradient at the base point.
     """
 
@@ -59,12 +70,19 @@ class State(NamedTuple):
     search: Array
     smoothing: Array
     row: Array
-    probing: Array
-    at_row: Array
-    converged: Array
-    done: Array
+    mode: Array
     num_steps: Array
     residual: Array
+
+    @property
+    def done(self) -> Array:
+        """Whether the solve has ended, well or badly."""
+        return self.mode >= Mode.STOPPED
+
+    @property
+    def converged(self) -> Array:
+        """Whether ``value`` is the answer."""
+        return self.mode >= Mode.CONVERGED
 
 
 def tolerance(dtype: DTypeLike) -> float:
@@ -74,7 +92,7 @@ def tolerance(dtype: DTypeLike) -> float:
 
 def init(start: Array, smoothing: Array) -> State:
     """Begin at ``start``; ``smoothing`` should be about a tenth of the distance to the answer."""
-    zero, no = jnp.zeros((), start.dtype), jnp.array(False)
+    zero = jnp.zeros((), start.dtype)
     return State(
         value=start,
         remainder=jnp.zeros_like(start),
@@ -82,10 +100,7 @@ def init(start: Array, smoothing: Array) -> State:
         search=_new_search(zero, zero),
         smoothing=zero + smoothing,
         row=jnp.int32(NO_ROW),
-        probing=no,
-        at_row=no,
-        converged=no,
-        done=no,
+        mode=jnp.int32(Mode.SEARCHING),
         num_steps=jnp.int32(0),
         residual=zero + jnp.nan,
     )
@@ -94,14 +109,14 @@ def init(start: Array, smoothing: Array) -> State:
 def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     """Advance a solve that is not ``done``; ``lengths`` is the unit of error of each column."""
     dtype = problem.x.dtype
-    search = Search(*state.search)
+    search, probing = Search(*state.search), state.mode == Mode.PROBING
     point = _add(state.value, state.remainder + search.trial * state.direction)
     value, remainder = select(
-        state.probing, (problem.x[:, state.row], jnp.zeros_like(state.value)), point
+        probing, (problem.x[:, state.row], jnp.zeros_like(state.value)), point
     )
     widest, lengths = jnp.max(lengths), lengths + jnp.abs(value)
     least_smoothing = tolerance(dtype) * jnp.finfo(dtype).eps * jnp.min(lengths)
-    smoothing = jnp.where(state.probing, least_smoothing, state.smoothing)
+    smoothing = jnp.where(probing, least_smoothing, state.smoothing)
     # Two roundings explain the noise in most gradients. A solve that drags on is granted more.
     roundings = jnp.clip(2 * (state.num_steps.astype(dtype) / 40) ** 3, 2, max(128, 2 * p))
     softness = smoothing / widest if p > MAX_ROUND_ORDER else None
@@ -121,30 +136,27 @@ def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     shrink = jnp.where(sharpen, jnp.clip((smoothing / jnp.min(local.trusted)) ** 2, 1e-4, 0.1), 1)
     direction = local.newton - (1 - shrink) * local.bias
     stride = jnp.max(jnp.abs(direction))
-    probing = (local.nearest != state.row) & (local.gap <= 4 * (stride + smoothing))
+    tempting = (local.nearest != state.row) & (local.gap <= 4 * (stride + smoothing))
     moved = state._replace(
         value=jnp.where(converged, value + (remainder + local.polish), value),
         remainder=remainder,
         direction=direction,
         search=_new_search(jnp.where(sharpen, 0, jnp.sum(local.pull * direction)), stride),
         smoothing=smoothing * shrink,
-        row=jnp.where(probing, local.nearest, state.row),
-        probing=probing,
-        converged=converged,
+        row=jnp.where(tempting, local.nearest, state.row),
+        mode=jnp.where(converged, Mode.CONVERGED, jnp.where(tempting, Mode.PROBING, state.mode)),
         residual=local.residual,
     )
     narrowed, accepted = _advance(search, jnp.sum(local.pull * state.direction))
     searched = select(accepted, moved, state._replace(search=narrowed))
 
-    found = state._replace(
-        value=value, at_row=local.held, converged=local.held, residual=jnp.zeros((), dtype)
-    )
-    probed = select(local.held, found, state)._replace(probing=jnp.array(False))
+    found = state._replace(value=value, mode=jnp.int32(Mode.AT_ROW), residual=jnp.zeros((), dtype))
+    probed = select(local.held, found, state._replace(mode=jnp.int32(Mode.SEARCHING)))
 
-    state = select(state.probing, probed, searched)
-    num_steps = state.num_steps + 1
-    stopped = state.converged | (num_steps >= MAX_STEPS) | jnp.isnan(local.residual)
-    return state._replace(num_steps=num_steps, done=stopped)
+    state, num_steps = select(probing, probed, searched), state.num_steps + 1
+    stopped = ~state.converged & ((num_steps >= MAX_STEPS) | jnp.isnan(local.residual))
+    mode = jnp.where(stopped, Mode.STOPPED, state.mode).astype(jnp.int32)
+    return state._replace(num_steps=num_steps, mode=mode)
 
 
 class _Local(NamedTuple):

@@ -125,7 +125,7 @@ def _in_space(
         values, certified = lax.cond(pilot, lambda _: (centre, none), start, origin)
         distance = jnp.max(units) * jnp.where(pilot, 1, lax.rsqrt(draws.mean_measure()[1].sum()))
         pending = valid & ~certified & (~pilot | (jnp.arange(num_draws) <= mean))
-        states = begin(values, distance, pending)._replace(converged=certified)
+        states = begin(values, distance, pending, certified)
         result = finish(_Stage(draws, pilot), states, units, p, size)
         return result, jax.tree.map(lambda a: a[0], previous)
 

@@ -29,7 +29,7 @@ class Result(NamedTuple):
     @staticmethod
     def of(states: newton.State) -> "Result":
         """The outcome of finished Newton solves."""
-        row = jnp.where(states.at_row, states.row, newton.NO_ROW)
+        row = jnp.where(states.mode == newton.Mode.AT_ROW, states.row, newton.NO_ROW)
         failure = jnp.where(jnp.isnan(states.residual), Status.INVALID_INPUT, Status.NOT_CONVERGED)
         status = jnp.where(states.converged, Status.OK, failure).astype(jnp.int32)
         rows = jnp.stack([row, row], axis=-1)
@@ -42,9 +42,16 @@ def default_batch_size(source: Source) -> int:
     return max(1, min(128, 2**13 // x.size) if on_cpu() else 2**22 // x.size)
 
 
-def begin(values: Array, distance: Array, pending: Array) -> newton.State:
-    """Stacked states at ``values``, about ``distance`` from their answers; the rest are done."""
-    return jax.vmap(newton.init, (0, None))(values, 0.1 * distance)._replace(done=~pending)
+def begin(
+    values: Array, distance: Array, pending: Array, certified: Array | bool = False
+) -> newton.State:
+    """Stacked states at ``values``, about ``distance`` from their answers.
+
+    Those not ``pending`` are done from the start: converged if ``certified``, and else invalid.
+    """
+    mode = jnp.where(certified, newton.Mode.CONVERGED, newton.Mode.STOPPED)
+    mode = jnp.where(pending, newton.Mode.SEARCHING, mode).astype(jnp.int32)
+    return jax.vmap(newton.init, (0, None))(values, 0.1 * distance)._replace(mode=mode)
 
 
 def finish(

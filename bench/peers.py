@@ -1,0 +1,45 @@
+"""Other ways to draw the Bayesian bootstrap of the spatial median, weights included."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def geomad_weights(seed, num_draws, n):
+    return np.random.default_rng(seed).standard_exponential((num_draws, n), np.float32)
+
+
+def geomad_loop(seed, x, num_draws):
+    """One call of geomad, which is compiled and single-threaded, for each draw."""
+    from geomad import nangeomedian_pcm
+
+    cube = np.ascontiguousarray(x.T[None, None], np.float32)
+    return np.array(
+        [
+            nangeomedian_pcm(cube, weight=w, eps=1e-6, num_threads=1, nocheck=True)[0, 0]
+            for w in geomad_weights(seed, num_draws, len(x))
+        ]
+    )
+
+
+def plain_weights(seed, num_draws, n):
+    return jax.random.exponential(jax.random.key(seed), (num_draws, n))
+
+
+@functools.partial(jax.jit, static_argnames="num_draws")
+def plain_vmap(seed, x, num_draws):
+    """Weiszfeld's iteration from the mean, until a step below 1e-5 or 200 steps."""
+
+    def solve(w):
+        def advance(state):
+            t, _, count = state
+            a = w / jnp.maximum(jnp.linalg.norm(x - t[None], axis=1), 1e-12)
+            following = jnp.matmul(a, x, precision="highest") / a.sum()
+            return following, jnp.linalg.norm(following - t), count + 1
+
+        start = jnp.matmul(w, x, precision="highest") / w.sum(), jnp.inf, 0
+        return jax.lax.while_loop(lambda s: (s[1] >= 1e-5) & (s[2] < 200), advance, start)[0]
+
+    return jax.vmap(solve)(plain_weights(seed, num_draws, len(x)))
