@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxrobust_kernels.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
 
-_MAX_UNROLLED = 4
+_MAX_UNROLLED = 16
 # Above this order, a norm is close enough to the maximum norm to have ridges.
 MAX_ROUND_ORDER = 16
 _LEAST_LOG_SCORE = -30.0

@@ -25,7 +25,8 @@ class Tiles(NamedTuple):
     Attributes:
         x: ``(tiles, k, size)``.
         counts: ``(tiles, 1, size)``, or None.
-        scores: The scores at the origin over a row of ones, ``(tiles, k + 1, size)``.
+        scores: The scores at the origin over a row of ones, ``(tiles, k + 1, size)``. Both
+            are zero for padding.
     """
 
     x: Array
@@ -34,7 +35,7 @@ class Tiles(NamedTuple):
 
 
 def _tile_size(n: int) -> int:
-    return even_size(n, 2**14 if on_cpu() else 2**15)
+    return even_size(n, (2**14 if n <= 2**14 else 2**13) if on_cpu() else 2**15)
 
 
 def default_batch_size(draws: Draws, p: float) -> int:
@@ -53,7 +54,8 @@ def tile(draws: Draws, local: Callable[[Array], Array], p: float) -> Tiles:
     rows = jnp.arange(-(-n // size) * size).reshape(-1, size)
     x = jnp.take(local(draws.x), rows, axis=1, mode="clip").swapaxes(0, 1)
     counts = None if draws.counts is None else jnp.take(draws.counts, rows[:, None], mode="clip")
-    return Tiles(x, counts, jax.vmap(_scores_and_ones, (0, None))(x, p))
+    scores = jax.vmap(_scores_and_ones, (0, None))(x, p)
+    return Tiles(x, counts, jnp.where(rows[:, None] < n, scores, 0))
 
 
 class Batch(NamedTuple):
@@ -79,14 +81,13 @@ def load(
     draws: Draws, tiles: Tiles, local: Callable[[Array], Array], indices: Array, p: float
 ) -> tuple[Batch, Array]:
     """Make a batch's measures. Also returns their ``pull`` at the origin, which is cheaper."""
-    (k, n), numbers = draws.x.shape, draws.first + indices
+    k, numbers = len(draws.x), draws.first + indices
 
     rows = jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
     # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
     weights = -row_weights(draws.seed, numbers[None, :, None], rows, tiles.counts, tiles.x.dtype)
-    if rows.size > n:
-        weights = jnp.where(rows < n, weights, 0)
-    sums, atoms, sticks = matmul(weights, tiles.scores.swapaxes(1, 2)).sum(0), None, None
+    sums = lax.map(lambda part: matmul(part[0], part[1].T), (weights, tiles.scores)).sum(0)
+    atoms, sticks = None, None
     if draws.prior is not None:
         atoms, sticks = jax.vmap(draws.prior.measure, (None, 0))(draws.seed, numbers)
         atoms, sticks = jax.vmap(local)(atoms), -sticks
@@ -99,10 +100,13 @@ def pull(tiles: Tiles, batch: Batch, u: Array, t: Array, p: float) -> Array:
 
     # Each tile is fetched a turn ahead. XLA would otherwise fuse the slicing into the loops
     # that read it, and then not vectorise them.
-    def turn(x: Array, job: tuple[Array, Array]) -> tuple[Array, Array]:
-        return tiles.x[(job[0] + 1) % len(tiles.x)], _tile_sums(x, job[1], t, p)
+    parts, count = (tiles.x, tiles.scores[:, -1:], batch.weights), len(tiles.x)
 
-    sums = lax.scan(turn, tiles.x[0], (jnp.arange(len(tiles.x)), batch.weights))[1].sum(0)
+    def turn(part: list[Array], following: Array) -> tuple[list[Array], Array]:
+        x, present, weights = part
+        return [a[following] for a in parts], _tile_sums(x, weights * present, t, p)
+
+    sums = lax.scan(turn, [a[0] for a in parts], (jnp.arange(count) + 1) % count)[1].sum(0)
     if batch.atoms is not None and batch.sticks is not None:
         sums += _atom_sums(batch.atoms - t[:, :, None], batch.sticks, p)[:, :-1]
     return sums / batch.total + u[None]

@@ -85,8 +85,7 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
     sensitivity *= max(1, p / 4)
     rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
     rounding = jnp.linalg.norm(sensitivity * rounding[None], axis=1)
-    # 3e-5 in float32, and less where the posterior itself is narrow.
-    tolerance = eps**0.65 * jnp.clip(100 / jnp.sqrt(size), 0.1, 1)
+    tolerance = eps**0.65  # 3e-5 in float32. The step taken after the test gains more.
     return Guide(origin, unit, preconditioner, sensitivity, radius, tolerance * lengths - rounding)
 
 
