@@ -71,7 +71,7 @@ def row_terms(
     weights = weights[None]
     if p == 2:
         return _euclidean_terms(d, weights, smoothing, unit)
-    order = p if softness is None else 1 / (1 / p + softness)
+    order: Array | float = p if softness is None else 1 / (1 / p + softness)
     longer = jnp.maximum(jnp.abs(d), smoothing)
     size = longer * jnp.sqrt(1 + (jnp.minimum(jnp.abs(d), smoothing) / longer) ** 2)
     cosine, blur = d / size, (smoothing / size) ** 2
@@ -104,7 +104,7 @@ def row_terms(
         diagonal=weights * (unit / size) * slope * ((order - 1) * cosine**2 * complement + blur),
         coupling=(order - 1) * weights * (unit / distance),
         drift=score * drift,
-        roughness=(abs(order - 2) + blur) * (smoothing / size) + order * (smoothing / distance),
+        roughness=(jnp.abs(order - 2) + blur) * (smoothing / size) + order * (smoothing / distance),
         distance=distance,
     )
 

@@ -14,6 +14,9 @@ from jaxrobust_kernels.weights import Stream, row_weights, stick_weights
 
 _NEGLIGIBLE_MASS = 1e-7
 
+Measure = tuple[Array, Array]
+"""Points, ``(k, n)``, and their weights."""
+
 
 class Directions(NamedTuple):
     """One weighted data set and ``(m, k)`` directions."""
@@ -57,7 +60,7 @@ class Prior:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
         return self.base.sample(key, (self.num_atoms,)).reshape(self.num_atoms, -1).T
 
-    def measure(self, seed: Array, draw: Array) -> tuple[Array, Array]:
+    def measure(self, seed: Array, draw: Array) -> Measure:
         """One draw's conditioned atoms, and their weights on the scale of the rows' weights."""
         dtype = self.centre.dtype
         atoms = self.sample(seed, draw) - self.centre[0, :, None]
@@ -92,7 +95,7 @@ class Draws(NamedTuple):
             x, weights = jnp.concatenate([x, atoms], axis=1), jnp.concatenate([weights, sticks])
         return Problem(x, weights if self.counts is None else weights / self.counts.max(), self.u)
 
-    def mean_measure(self) -> tuple[Array, Array]:
+    def mean_measure(self) -> Measure:
         """Points and expected weights; one fixed set of atoms stands in for the base measure."""
         counts = jnp.ones_like(self.x[0]) if self.counts is None else self.counts
         if self.prior is None:

@@ -13,7 +13,7 @@ from jaxrobust_kernels.location import secant
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.estimate import Estimate, settle
-from jaxrobust_kernels.location.measures import Directions, Draws, Prior
+from jaxrobust_kernels.location.measures import Directions, Draws, Measure, Prior
 from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
 from jaxrobust_kernels.location.solve import (
     Result,
@@ -45,11 +45,14 @@ def sample(
     the draws among its devices.
     """
     draws = Draws(data.x, lax.stop_gradient(counts), data.u[0], prior, seed_from(key), jnp.int32(0))
-    spreads = column_spreads(*lax.stop_gradient(draws).mean_measure())
+    mean = lax.stop_gradient(draws).mean_measure()
+    spreads = column_spreads(*mean)
     valid = is_valid(Problem(*lax.stop_gradient(data)), p)
     share = max(2, num_draws if mesh is None else -(-num_draws // mesh.size))
 
-    def run(draws: Draws, u: Array, valid: Array, units: Array) -> tuple[Result, Result | None]:
+    def run(
+        draws: Draws, mean: Measure, u: Array, valid: Array, units: Array
+    ) -> tuple[Result, Result | None]:
         if mesh is not None:
             draws = draws._replace(first=share * lax.axis_index(mesh.axis_names))
 
@@ -59,7 +62,7 @@ def sample(
             if len(units) == 1:
                 result, pilot = _on_line(fixed, share, p, batch_size), None
             else:
-                result, pilot = _in_space(fixed, direction[1], units, share, p, batch_size)
+                result, pilot = _in_space(fixed, mean, direction[1], units, share, p, batch_size)
             result = flag(result, direction[1], fixed.x, fixed.u, p)
             return result._replace(value=attach(source, result.value, result.rows, units, p)), pilot
 
@@ -72,7 +75,7 @@ def sample(
     if mesh is not None:
         whole = PartitionSpec()
         run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    result, pilot = run(draws, data.u, valid, lengths(spreads))
+    result, pilot = run(draws, mean, data.u, valid, lengths(spreads))
     return result, Estimate(settle(data, pilot, lengths(spreads), resolution, p), spreads)
 
 
@@ -85,10 +88,11 @@ class _Stage(NamedTuple):
     """The draws or, if ``pilot``, two problems: the rows alone, and the mean measure."""
 
     draws: Draws
+    mean: Measure
     pilot: Array
 
     def problem(self, index: Array) -> Problem:
-        x, masses = self.draws.mean_measure()
+        x, masses = self.mean
         masses = jnp.where(
             (index > 0) | (jnp.arange(len(masses)) < self.draws.x.shape[1]), masses, 0
         )
@@ -101,7 +105,13 @@ class _Stage(NamedTuple):
 
 
 def _in_space(
-    draws: Draws, valid: Array, units: Array, num_draws: int, p: float, batch_size: int | None
+    draws: Draws,
+    mean: Measure,
+    valid: Array,
+    units: Array,
+    num_draws: int,
+    p: float,
+    batch_size: int | None,
 ) -> tuple[Result, Result]:
     """Draws at one direction, and the Newton solver's answer for the rows alone.
 
@@ -109,24 +119,24 @@ def _in_space(
     turns in one loop. The Newton solver, which is most of the program, then compiles only once.
     """
     size = min(default_batch_size(draws), batch_size or num_draws)
-    mean = 0 if draws.prior is None else 1
+    last_pilot = 0 if draws.prior is None else 1
     none = jnp.zeros(num_draws, bool)
     centre = jnp.zeros((num_draws, len(units)), units.dtype)
 
     def start(origin: Array) -> tuple[Array, Array]:
         if len(origin) > secant.MAX_COLUMNS or p > MAX_ROUND_ORDER:
             return origin[None] + centre, none
-        guide = secant.make_guide(Problem(*draws.mean_measure(), draws.u), origin, units, p)
+        guide = secant.make_guide(Problem(*mean, draws.u), origin, units, p)
         return secant.solve(draws, guide, num_draws, p, batch_size)
 
     def stage(number: Array, carry: tuple[Result, Result]) -> tuple[Result, Result]:
         previous, pilot = carry[0], number == 0
-        origin = jnp.nan_to_num(previous.value[mean])
+        origin = jnp.nan_to_num(previous.value[last_pilot])
         values, certified = lax.cond(pilot, lambda _: (centre, none), start, origin)
-        distance = jnp.max(units) * jnp.where(pilot, 1, lax.rsqrt(draws.mean_measure()[1].sum()))
-        pending = valid & ~certified & (~pilot | (jnp.arange(num_draws) <= mean))
+        distance = jnp.max(units) * jnp.where(pilot, 1, lax.rsqrt(mean[1].sum()))
+        pending = valid & ~certified & (~pilot | (jnp.arange(num_draws) <= last_pilot))
         states = begin(values, distance, pending, certified)
-        result = finish(_Stage(draws, pilot), states, units, p, size)
+        result = finish(_Stage(draws, mean, pilot), states, units, p, size)
         return result, jax.tree.map(lambda a: a[0], previous)
 
     blank = Result.of(begin(centre, units[0], none))
