@@ -159,3 +159,16 @@ def test_init_and_step_run_in_a_callers_scan():
     state, _ = jax.lax.scan(advance, newton.init(jnp.zeros(3), 0.1), length=30)
     assert state.converged
     assert_allclose(state.value, oracle.solve(X, np.ones((1, 20)))[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("convert", "distance"), [(np.asarray, 1e200), (jnp.asarray, 1e20)])
+def test_repeated_rows_do_not_let_outliers_set_the_scale(convert, distance):
+    """Most rows away from the centre are remote, though most rows are not."""
+    rng = np.random.default_rng(9)
+    x, u = np.zeros((20, 3)), np.full(3, 0.15)
+    x[7:12] = rng.uniform(1, 2, (5, 3))
+    rays = np.concatenate([X[:4], -X[:4]])
+    x[12:] = 1e9 * rays
+    expected = oracle.solve(x, np.ones((1, 20)), u)[0]
+    x[12:] = distance * rays
+    assert_allclose(jaxrobust.quantile(convert(x), u).value, expected, atol=1e-4)

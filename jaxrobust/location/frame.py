@@ -65,10 +65,7 @@ def condition(x: Values, weights: Values | None) -> Frame:
     centre = np.array([_lower_median(column, given) for column in columns])
     d = columns / 2 - centre[:, None] / 2  # Halved, so that no difference overflows.
     sizes = np.abs(d).max(axis=0)
-    apart = (sizes > 0) if given is None else (sizes > 0) & (given > 0)
-    half = (
-        _lower_median(sizes[apart], None if given is None else given[apart]) if apart.any() else 0.5
-    )
+    half = _typical_size(sizes, given) or 0.5
     half = np.ldexp(0.5, min(np.frexp(half)[1], 1023))
     d /= np.maximum(half, sizes / reach(dtype))
     given = np.ones(len(x)) if given is None else given
@@ -80,6 +77,14 @@ def condition(x: Values, weights: Values | None) -> Frame:
 
 def _lower_median(values: NDArray[Any], weights: NDArray[Any] | None) -> Any:
     return np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
+
+
+def _typical_size(sizes: NDArray[Any], weights: NDArray[Any] | None) -> Any:
+    """As ``order.typical_size``, but unrounded."""
+    if median := _lower_median(sizes, weights):
+        return median
+    weights = (sizes > 0) * (1.0 if weights is None else weights)
+    return _lower_median(sizes, weights) if weights.any() else 0.0
 
 
 def _rescale(xp: Any, weights: Array) -> Array:

@@ -42,7 +42,12 @@ def lower_quantile(
 
 
 def typical_size(sizes: Array, weights: Array) -> Array:
-    """The weighted median of the nonzero ``sizes``, rounded down to a power of two; else 0."""
-    weights = jnp.where(sizes > 0, jnp.broadcast_to(weights, sizes.shape), 0)
+    """The weighted median of ``sizes``, rounded down to a power of two.
+
+    Where that is zero, it is the median of the other sizes, if there are any.
+    """
+    weights = jnp.broadcast_to(weights, sizes.shape)
+    mostly_zero = excess_above(sizes, weights, jnp.zeros_like(sizes[..., 0])) <= 0
+    weights = jnp.where(mostly_zero[..., None] & (sizes == 0), 0, weights)
     median = lower_quantile(sizes, weights, num_bits=1 + jnp.finfo(sizes.dtype).nexp)
     return jnp.where(median > 0, median, 0)
