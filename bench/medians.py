@@ -136,12 +136,12 @@ def fresh_processes():
         compiling, running, peak = figures[n, k, on_device] = json.loads(output)
         label = f"n = {n}, k = {k}, {'JAX' if on_device else 'NumPy'} data"
         print(f"  {label:34}{compiling:10.1f}{running:9.3f}{peak:9.2f}", flush=True)
-    small, large = figures[10**5, 10, 0], figures[10**6, 10, 0]
+    small, large = figures[10**4, 10, 0], figures[10**6, 10, 0]
     return all(
         [
             verdict("compile seconds", max(figures[job][0] for job in jobs), MAX_COMPILE_SECONDS),
             verdict("GB at a million rows", large[2], MAX_GIGABYTES),
-            verdict("cost of ten times the rows", large[1] / small[1], MAX_GROWTH),
+            verdict("cost of ten times the rows", (large[1] / small[1]) ** 0.5, MAX_GROWTH),
         ]
     )
 

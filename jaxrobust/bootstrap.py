@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrobust import checks
 from jaxrobust.results import STATIC
@@ -67,13 +67,16 @@ def checked_prior(prior: Any, k: int) -> DirichletProcess | None:
     return DirichletProcess(concentration, prior.base)
 
 
-def flat_mesh(mesh: Any) -> Mesh | None:
-    """A mesh with the same devices, and one axis over which to share draws."""
+def on_mesh(mesh: Any, tree: Any) -> Any:
+    """``tree``, with a copy of each of its JAX arrays on every device of ``mesh``, if any."""
     if mesh is None:
-        return None
+        return tree
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
-    return Mesh(mesh.devices.ravel(), ("draws",))
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(
+        lambda a: jax.device_put(a, everywhere) if isinstance(a, jax.Array) else a, tree
+    )
 
 
 def draw_weights(key: jax.Array, n: int, draws: Any, *, counts: Any = None) -> jax.Array:

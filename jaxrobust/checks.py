@@ -43,6 +43,10 @@ def numbers(name: str, value: Any) -> Values:
     else:
         array = value  # type: ignore[assignment]
     require_size(f"The number of entries of {name}", array.size)
+    if array.dtype.kind in "mM":
+        raise TypeError(f"{name} holds times; subtract an origin and divide by a unit of time.")
+    if array.dtype == object and any(isinstance(entry, str) for entry in array.flat):
+        raise TypeError(f"{name} must hold real numbers, not text; convert or drop it.")
     if not (array.dtype == object or array.dtype.kind in "biu" or _is_float(array)):
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}; convert or drop it.")
     if isinstance(value, jax.Array):
@@ -85,6 +89,19 @@ def data(x: Any) -> tuple[Values, tuple[str, ...] | None]:
             f"({_describe(np.asarray(array)[row, column])}); drop or impute that row."
         )
     return array, names
+
+
+def require_aligned(x: Any, **arguments: Any) -> None:
+    """Refuse pandas arguments that carry the labels of ``x`` in another order."""
+    for name, value in arguments.items():
+        if not (hasattr(x, "axes") and hasattr(value, "axes")):
+            continue
+        ours, theirs = x.axes[-1 if name == "u" else 0], value.axes[-1]
+        if not ours.equals(theirs) and set(ours) == set(theirs):
+            raise ValueError(
+                f"{name} has the labels of x in another order, and would be matched by position; "
+                "reindex it, or pass an array."
+            )
 
 
 def _describe(value: Any) -> str:

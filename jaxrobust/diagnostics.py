@@ -101,12 +101,14 @@ def summary(posterior: Posterior, *, level: float = 0.95) -> Summary:
     lower, median, upper = xp.quantile(draws, levels, axis=-2)
     # Moments are taken in units of the widest deviation, so that squares stay in range.
     deviations = draws - median[..., None, :]
-    unit = xp.maximum(xp.abs(deviations).max(axis=-2), xp.finfo(draws.dtype).tiny)
+    widest = xp.abs(deviations if xp is np else jax.lax.stop_gradient(deviations)).max(axis=-2)
+    unit = xp.where(widest == 0, 1, widest)
     deviations = deviations / unit[..., None, :]
+    variance = xp.where(widest == 0, 1, deviations.var(axis=-2, ddof=min(1, shape[-1] - 1)))
     return Summary(
         median=median,
         mean=median + unit * deviations.mean(axis=-2),
-        sd=unit * deviations.std(axis=-2, ddof=min(1, shape[-1] - 1)),
+        sd=widest * xp.sqrt(variance),
         lower=lower,
         upper=upper,
         tally=xp.stack([(posterior.status == status).sum(axis=-1) for status in Status], axis=-1),

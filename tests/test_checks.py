@@ -37,7 +37,7 @@ ENTRIES = {
         (np.ma.masked_equal(X, 9), ValueError, "row 1, column 1"),
         ([[1, 2], [3, None]], ValueError, "row 1, column 1"),
         (pd.DataFrame({"a": [1, 2], "b": [1, None]}, dtype="Int64"), ValueError, "column 'b'"),
-        (pd.DataFrame({"a": [1, 2], "b": ["u", "v"]}), TypeError, "Column 'b' of x must hold real"),
+        (pd.DataFrame({"a": [1, 2], "b": ["1", "2"]}), TypeError, "Column 'b' of x must hold real"),
         (pd.DataFrame(X, columns=["a", "a"]), ValueError, "repeated column names"),
         (pd.DataFrame({"t": pd.to_datetime(["2020-01-01"])}), TypeError, "Column 't'"),
         (X + 1j, TypeError, "real numbers"),
@@ -136,6 +136,14 @@ def test_traced_options(name, call):
 def test_concrete_input_is_checked_inside_jit():
     with pytest.raises(ValueError, match="x is not finite in row 0"):
         jax.jit(lambda key: sample_median(key, [[np.nan, 1.0]]))(KEY)
+
+
+def test_pandas_labels_in_another_order():
+    x = pd.DataFrame(X, columns=["a", "b"])
+    with pytest.raises(ValueError, match="u has the labels of x in another order"):
+        quantile(x, pd.Series({"b": 0.5, "a": 0}))
+    with pytest.raises(ValueError, match="counts has the labels of x in another order"):
+        sample_median(KEY, x, counts=x["a"].sort_values(ascending=False))
 
 
 def test_other_bad_arguments():

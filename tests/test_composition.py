@@ -117,10 +117,31 @@ def test_new_data_of_the_same_shape_do_not_compile(caplog):
     assert "Compiling" in caplog.text
 
 
-@pytest.mark.parametrize("options", ["batch_size", "mesh"])
-def test_a_draw_depends_on_its_key_and_number_alone(options):
-    chosen = {"batch_size": 7, "mesh": jax.make_mesh((jax.device_count(),), ("devices",))}
-    assert_allclose(draws(X, num_draws=50, **{options: chosen[options]}), draws(X)[:50], atol=1e-5)
+def test_a_draw_depends_on_its_key_and_number_alone():
+    mesh = jax.make_mesh((1, jax.device_count()), ("hosts", "devices"))
+    expected = draws(X)[:50]
+    assert_allclose(draws(X, num_draws=50, batch_size=7), expected, atol=1e-5)
+    with jax.set_mesh(mesh):
+        assert_allclose(draws(X, num_draws=50, mesh=mesh), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_device_data_are_copied_to_the_mesh(kind):
+    mesh = jax.make_mesh((jax.device_count(),), ("devices",), axis_types=(kind,))
+    x = jax.device_put(X, jax.devices()[0])
+    assert_allclose(draws(x, mesh=mesh), draws(X), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_caller_shards_keys():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
+    keys, split = jax.random.split(KEY, mesh.size), jax.P("devices")
+    run, expected = jax.vmap(lambda key: draws(X, key)), [draws(X, key) for key in keys]
+    manual = jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    for function in (run, manual):
+        found = jax.jit(function)(jax.device_put(keys, jax.NamedSharding(mesh, split)))
+        assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ def test_derivatives_are_finite_and_follow_a_shift_on_awkward_data(p):
         assert_allclose(by_x.sum(axis=1), np.eye(3), atol=1e-3, err_msg=kind)
 
     x, weights, u = problem(4, p, n=16)
+    assert_allclose(jacobian(1e-25 * x, weights, u)[0], jacobian(x, weights, u)[0], atol=1e-4)
     x[1], weights[:2] = x[0], (30, 10)
     by_x, by_weights, by_u = jacobian(x, weights, u)
     shares = np.r_[0.75, 0.25, np.zeros(14)]

@@ -47,8 +47,10 @@ def test_counts_constant_columns_and_batches():
     assert_allclose(batch.covariance, [limit.covariance, 4 * limit.covariance], atol=1e-6)
 
 
-def test_a_limit_that_ties_or_a_line_decide_is_flagged():
+def test_a_limit_that_ties_a_line_or_a_gap_decide_is_flagged():
     rng = np.random.default_rng(4)
-    for x, p in (rng.integers(1, 6, (200, 3)), 1.2), (student(rng, 200, 1) * [1, 2, 3], 2):
+    tied, line = rng.integers(1, 6, (200, 3)), student(rng, 200, 1) * [1, 2, 3]
+    split = rng.normal(size=200) + 40 * (np.arange(200) % 2)
+    for x, p in (tied, 1.2), (line, 2), (split, 2), (tied[:, 0], 2):
         with pytest.warns(ReliabilityWarning, match="UNSTABLE"):
             assert jaxrobust.normal_limit(x, p=p).status == Status.UNSTABLE

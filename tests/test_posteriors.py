@@ -24,7 +24,11 @@ def assert_draws_solve_their_weights(x, u, p, num_draws, counts=None, label=""):
     allowed = (1e-3 if oracle.norm(u, p / (p - 1)) > 0.9 else 1e-4) * oracle.spread(x)
     expected = oracle.solve(x, weights, u, p)
     assert posterior.ok.all(), label
-    assert_allclose(posterior.draws["quantile"], expected, rtol=0, atol=allowed, err_msg=label)
+    errors = np.abs(posterior.draws["quantile"] - expected).max(axis=1)
+    for i in np.flatnonzero(~(errors <= allowed)):
+        # Float32 cannot be closer than two of its roundings of u move the exact answer.
+        moved = [oracle.solve(x, weights[i][None], u * (1 + h), p) for h in (2**-23, -(2**-23))]
+        assert errors[i] <= allowed + np.abs(np.array(moved) - expected[i]).max(), label
 
 
 @pytest.mark.parametrize(
@@ -137,3 +141,31 @@ def test_counts_stand_for_repeated_rows():
     repeated = jaxrobust.sample_median(jax.random.key(1), x.repeat(counts, 0), num_draws=20000)
     assert stats.ks_2samp(counted.draws["median"], repeated.draws["median"]).pvalue.min() > 1e-4
     assert counted.model.num_observations == counts.sum()
+
+
+def test_one_column_resolves_a_tight_cluster_far_from_its_centre():
+    x = np.r_[np.zeros(60), 1.7e9 + 10 * np.random.default_rng(8).normal(size=40)]
+    posterior = jaxrobust.sample_quantile(KEY, x, [0.8], num_draws=200)
+    weights = np.asarray(jaxrobust.draw_weights(KEY, 100, range(200)))
+    exact = [np.quantile(x, 0.9, weights=w, method="inverted_cdf") for w in weights]
+    assert_allclose(posterior.draws["quantile"][:, 0], exact, rtol=0, atol=1e-6)
+    traced = jax.jit(lambda key: jaxrobust.sample_quantile(key, x, [0.8], num_draws=200))(KEY)
+    assert (traced.status == Status.LOW_PRECISION).all()
+
+
+def test_a_posterior_that_rounding_collapses_is_flagged_and_a_tied_one_is_not():
+    x = student(np.random.default_rng(9), 20, 2)
+    x[:8, 0] += 1e7
+    counts, u = np.full(20, 100), [0.6, 0]
+    with pytest.warns(ReliabilityWarning, match="LOW_PRECISION"):
+        assert not jaxrobust.sample_quantile(KEY, x, u, counts=counts, num_draws=100).ok.any()
+    x[:8] = x[0]
+    posterior = jaxrobust.sample_quantile(KEY, x, u, counts=counts, num_draws=100)
+    assert (posterior.draws["quantile"] == x[0]).all()
+
+
+@slow
+def test_a_wide_prior_leaves_the_sample_estimate_exact(rank_promotion):
+    x, base = student(np.random.default_rng(10), 30, 2), dist.Normal(jnp.zeros(2), 1e6)
+    posterior = jaxrobust.sample_median(KEY, x, prior=DirichletProcess(50, base), num_draws=20)
+    assert_allclose(posterior.model.estimate, oracle.solve(x, np.ones((1, 30)))[0], atol=1e-5)

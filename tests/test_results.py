@@ -68,3 +68,13 @@ def test_column_names_reach_the_table_and_arviz():
     tree = posterior().to_arviz()
     assert tree.posterior["quantile"].dims == ("chain", "draw", "direction", "column")
     assert_array_equal(tree.posterior["quantile"].sel(column="b")[0], DRAWS[..., 1])
+
+
+def test_a_constant_column_leaves_derivatives_finite():
+    def statistics(draws):
+        table = summary(posterior(draws))
+        return table.mean.sum() + table.sd.sum()
+
+    gradient = jax.jit(jax.grad(statistics))(DRAWS * [1, 1, 0])
+    assert_allclose(gradient.sum(axis=0), 1, atol=1e-4)
+    assert summary(posterior(DRAWS * [1, 1, 0])).sd[2] == 0

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.location.frame import condition, restore
+from jaxrobust.location.frame import condition
+from jaxrobust.location.restore import restore
 from jaxrobust.results import Solution, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
 
@@ -20,6 +21,7 @@ def median(x: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
         >>> jaxrobust.median([[0, 0], [2, 0], [0, 2], [900, 900]]).value.round(4)
         array([1., 1.])
     """
+    checks.require_aligned(x, weights=weights)
     x, _ = checks.data(x)
     return _solve(x, np.zeros(x.shape[1]), weights, checks.norm_order(p))
 
@@ -46,6 +48,7 @@ def quantile(x: Any, u: Any, *, weights: Any = None, p: float = 2.0) -> Solution
         array([[2.],
                [4.]])
     """
+    checks.require_aligned(x, u=u, weights=weights)
     (x, _), p = checks.data(x), checks.norm_order(p)
     return _solve(x, checks.directions(u, x.shape[1], p), weights, p)
 

@@ -1,9 +1,8 @@
-"""Move data into coordinates that float32 can solve in, and move the answers back.
+"""Move data into coordinates that float32 can solve in.
 
 One robust centre and one scale serve all columns, because the norm ties their units together.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +12,9 @@ from jax import lax
 from numpy.typing import NDArray
 
 from jaxrobust.checks import Values, is_traced
-from jaxrobust.results import Array, Status
+from jaxrobust.results import Array
 from jaxrobust_kernels.location.measures import Directions
 from jaxrobust_kernels.location.problem import reach, shorten
-from jaxrobust_kernels.location.solve import Result
 from jaxrobust_kernels.order import lower_quantile, typical_size
 
 
@@ -25,12 +23,14 @@ class Frame(NamedTuple):
 
     Attributes:
         rows: The data as given, ``(n, k)``.
+        low: Digits of the data that ``rows`` had no room for, or zero.
         x: ``(rows - centre) / scale`` as ``(k, n)``, in the dtype of the solve.
         weights: Row weights, scaled so that the largest is of order one.
         resolution: The spacing of the given data at the centre, in units of ``scale``.
     """
 
     rows: Array
+    low: Array
     centre: Array
     scale: Array
     x: Array
@@ -68,10 +68,20 @@ def condition(x: Values, weights: Values | None) -> Frame:
     half = _typical_size(sizes, given) or 0.5
     half = np.ldexp(0.5, min(np.frexp(half)[1], 1023))
     d /= np.maximum(half, sizes / reach(dtype))
+    rounded = d.astype(dtype) if len(d) > 1 else _keep_apart(d[0].astype(dtype), x[:, 0])[None]
     given = np.ones(len(x)) if given is None else given
     resolution = np.minimum(np.spacing(np.abs(centre)) / 2, half) / half
-    return Frame(
-        x, centre, 2 * half, d.astype(dtype), given.astype(dtype), resolution.astype(dtype)
+    return Frame(x, 0.0, centre, 2 * half, rounded, given.astype(dtype), resolution.astype(dtype))
+
+
+def _keep_apart(rounded: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
+    """Step rounded values up by ulps until their order, which picks a quantile, is exact."""
+    _, first, ranks = np.unique(exact, return_index=True, return_inverse=True)
+    integers, steps = f"int{8 * rounded.itemsize}", np.arange(len(first))
+    ordered = np.abs(rounded[first]).view(integers) * np.sign(rounded[first]).astype(integers)
+    ordered = np.maximum.accumulate(ordered - steps) + steps
+    return np.copysign(np.abs(ordered).astype(integers).view(rounded.dtype), ordered)[ranks].astype(
+        rounded.dtype
     )
 
 
@@ -108,7 +118,8 @@ def _condition_on_device(x: jax.Array, low: jax.Array | None, weights: jax.Array
             x = x - x % 2048
     exact = low is not None
     high = x.astype(dtype)
-    low = jnp.zeros_like(high) if low is None else low
+    # The barrier keeps XLA from adding two constant parts up before the centre is subtracted.
+    low = jnp.zeros_like(high) if low is None else lax.optimization_barrier(low)
     rows = high + low
     weights = jnp.ones(len(x), dtype) if weights is None else _rescale(jnp, weights.astype(dtype))
     fixed = lax.stop_gradient(weights)
@@ -117,67 +128,12 @@ def _condition_on_device(x: jax.Array, low: jax.Array | None, weights: jax.Array
     scale = typical_size(lax.stop_gradient(jnp.max(jnp.abs(d), axis=0)), fixed)
     scale = jnp.where(scale > 0, scale, 1)
     resolution = jnp.finfo(dtype).eps ** (2 if exact else 1) * jnp.abs(centre) / scale
-    return Frame(rows, centre, scale, shorten(d, scale, reach(dtype)), weights, resolution)
-
-
-def restore(
-    frame: Frame,
-    result: Result,
-    spreads: Array,
-    size: Array | None = None,
-    atom_spacing: float = 0.0,
-) -> tuple[Array, Array]:
-    """Values in the data's units, and their statuses. NumPy float64 if the frame allows it.
-
-    Args:
-        frame: The frame that ``result`` was solved in.
-        result: Solutions, with draws first if they are draws.
-        spreads: The data's column spreads in that frame.
-        size: The number of observations, if ``result`` holds posterior draws.
-        atom_spacing: The relative spacing of the dtype of a base measure's atoms.
-    """
-    if isinstance(frame.rows, np.ndarray) and not is_traced(result):
-        result, spreads, size = jax.device_get((result, spreads, size))
-        result = result._replace(value=result.value.astype(np.float64))
-        with np.errstate(all="ignore"):
-            return _restore(
-                np, frame.rows, frame.centre, frame.scale, result, spreads, size, atom_spacing
-            )
-    with np.errstate(over="ignore"):
-        given = map(frame.cast, (frame.rows, frame.centre, frame.scale))
-        return _restore_on_device(*given, result, spreads, size, atom_spacing)
-
-
-def _restore(
-    xp: Any,
-    rows: Array,
-    centre: Array,
-    scale: Array,
-    result: Result,
-    spreads: Array,
-    size: Array | None,
-    atom_spacing: Array,
-) -> tuple[Array, Array]:
-    hold = (lambda a: a) if xp is np else lax.stop_gradient
-    t, first, second = result.value, result.rows[..., 0], result.rows[..., 1]
-    value = xp.broadcast_to(centre, t.shape) + scale * t
-    # An answer that sits on rows is given with all of their digits.
-    on_rows = (first >= 0) & (xp.maximum(first, second) < len(rows))
-    exact = sum(xp.take(rows, i, axis=0, mode="clip") / 2 for i in (first, second))
-    value = xp.where(on_rows[..., None], hold(exact) + scale * (t - hold(t)), value)
-
-    t = xp.nan_to_num(hold(t))
-    spread = xp.broadcast_to(spreads, t.shape) + xp.abs(t)
-    if size is not None:
-        deviation = xp.abs(t - t.mean(axis=0, keepdims=True)).mean(axis=0, keepdims=True)
-        spread = xp.maximum(1.25 * deviation, 0.1 * spread / xp.sqrt(size))
-    # The power of two at or below each value, times the relative spacing.
-    magnitude = xp.abs(hold(value))
-    spacing = magnitude / (2 * xp.maximum(xp.frexp(magnitude)[0], 0.5))
-    spacing *= xp.maximum(xp.finfo(value.dtype).eps, atom_spacing)
-    coarse = ((spread > 0) & ~(100 * spacing < scale * spread)) | ~xp.isfinite(value)
-    coarse = coarse.any(axis=-1) & (result.status == Status.OK)
-    return value, xp.where(coarse, np.int32(Status.LOW_PRECISION), result.status)
-
-
-_restore_on_device = jax.jit(functools.partial(_restore, jnp))
+    return Frame(
+        rows,
+        (high - rows) + low,
+        centre,
+        scale,
+        shorten(d, scale, reach(dtype)),
+        weights,
+        resolution,
+    )

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.location.frame import condition, restore
+from jaxrobust.location.frame import condition
+from jaxrobust.location.restore import restore
 from jaxrobust.results import Array, Status, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.sandwich import sandwich
@@ -63,6 +64,7 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
         >>> jaxrobust.normal_limit(jaxrobust.datasets.iris().iloc[:50, :4]).sd.round(2)
         array([0.05, 0.05, 0.02, 0.02])
     """
+    checks.require_aligned(x, u=u, counts=counts)
     (x, _), p = checks.data(x), checks.norm_order(p)
     n, k = x.shape
     u = np.zeros(k) if u is None else checks.directions(u, k, p)

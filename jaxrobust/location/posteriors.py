@@ -9,8 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess, checked_prior, flat_mesh
-from jaxrobust.location.frame import Frame, condition, restore
+from jaxrobust.bootstrap import DirichletProcess, checked_prior, on_mesh
+from jaxrobust.location.frame import Frame, condition
+from jaxrobust.location.restore import restore
 from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.location.measures import Prior, num_atoms
 from jaxrobust_kernels.location.posterior import sample
@@ -98,6 +99,7 @@ def sample_quantile(
         >>> jaxrobust.sample_quantile(jax.random.key(0), x, [0.5, 0.0])
         Posterior(draws={'quantile': (4000, 2)}, num_chains=1, num_rows=50)
     """
+    checks.require_aligned(x, u=u)
     u = checks.numbers("u", u)
     return _sample("quantile", key, x, u, p, prior, num_draws, counts, batch_size, mesh)
 
@@ -114,16 +116,18 @@ def _sample(
     batch_size: int | None,
     mesh: Mesh | None,
 ) -> Posterior:
+    checks.require_aligned(x, counts=counts)
     key, (x, names), p = checks.key(key), checks.data(x), checks.norm_order(p)
     n, k = x.shape
     u = np.zeros(k) if u is None else checks.directions(u, k, p)
-    prior, counts, mesh = checked_prior(prior, k), checks.counts(counts, n), flat_mesh(mesh)
+    prior, counts = checked_prior(prior, k), checks.counts(counts, n)
     num_draws = checks.positive_integer("num_draws", num_draws)
     checks.require_size("num_draws times the size of one draw", num_draws * u.size)
     if batch_size is not None:
         batch_size = checks.positive_integer("batch_size", batch_size)
         checks.require_size("batch_size times the number of rows", min(batch_size, num_draws) * n)
 
+    key, x, u, prior = on_mesh(mesh, (key, x, u, prior))
     frame = condition(x, counts)
     # Counts can leave a single observation, and the truncation must not depend on their values.
     truncated = None if prior is None else _truncate(prior, frame, n if counts is None else 1)

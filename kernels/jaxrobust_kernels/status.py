@@ -23,8 +23,8 @@ _ADVICE = {
     Status.OK: "the optimality conditions hold",
     Status.NOT_CONVERGED: "the solver ran out of steps; enable jax_enable_x64",
     Status.INVALID_INPUT: (
-        "an input or an atom of the base measure was not finite or out of range; "
-        "repeat the call outside jit and vmap to have a bad argument named"
+        "traced input was bad (an untraced call names the argument), or the data or the atoms of "
+        "the base measure overflow the dtype (rescale them)"
     ),
     Status.LOW_PRECISION: (
         "the dtype is too coarse for the spread of the result, the base measure or a direction "

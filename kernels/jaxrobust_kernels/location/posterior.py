@@ -41,17 +41,18 @@ def sample(
 ) -> tuple[Result, Estimate]:
     """Joint posterior draws, stacked as ``(num_draws, m)``, and the sample estimate.
 
-    The weights of ``data`` are proportional to ``counts``. ``mesh`` has one axis, which shares
-    the draws among its devices.
+    The weights of ``data`` are proportional to ``counts``. All devices of ``mesh`` share the draws.
     """
     draws = Draws(data.x, lax.stop_gradient(counts), data.u[0], prior, seed_from(key), jnp.int32(0))
     mean = lax.stop_gradient(draws).mean_measure()
-    spreads = column_spreads(*mean)
+    spreads = column_spreads(*lax.stop_gradient(data)[:2])
+    # Errors are measured against the rows for their own estimate, and with the atoms for draws.
+    units = lengths(spreads), lengths(spreads if prior is None else column_spreads(*mean))
     valid = is_valid(Problem(*lax.stop_gradient(data)), p)
     share = max(2, num_draws if mesh is None else -(-num_draws // mesh.size))
 
     def run(
-        draws: Draws, mean: Measure, u: Array, valid: Array, units: Array
+        draws: Draws, mean: Measure, u: Array, valid: Array, units: tuple[Array, Array]
     ) -> tuple[Result, Result | None]:
         if mesh is not None:
             draws = draws._replace(first=share * lax.axis_index(mesh.axis_names))
@@ -59,12 +60,14 @@ def sample(
         def one(direction: tuple[Array, Array]) -> tuple[Result, Result | None]:
             source = draws._replace(u=direction[0])
             fixed = lax.stop_gradient(source)
-            if len(units) == 1:
+            if len(fixed.u) == 1:
                 result, pilot = _on_line(fixed, share, p, batch_size), None
             else:
                 result, pilot = _in_space(fixed, mean, direction[1], units, share, p, batch_size)
             result = flag(result, direction[1], fixed.x, fixed.u, p)
-            return result._replace(value=attach(source, result.value, result.rows, units, p)), pilot
+            return result._replace(
+                value=attach(source, result.value, result.rows, units[1], p)
+            ), pilot
 
         result, pilot = lax.map(one, (u, valid))
         result = jax.tree.map(lambda a: a.swapaxes(0, 1), result)
@@ -75,8 +78,8 @@ def sample(
     if mesh is not None:
         whole = PartitionSpec()
         run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    result, pilot = run(draws, mean, data.u, valid, lengths(spreads))
-    return result, Estimate(settle(data, pilot, lengths(spreads), resolution, p), spreads)
+    result, pilot = run(draws, mean, data.u, valid, units)
+    return result, Estimate(settle(data, pilot, units[0], resolution, p), spreads)
 
 
 def _on_line(draws: Draws, num_draws: int, p: float, batch_size: int | None) -> Result:
@@ -108,7 +111,7 @@ def _in_space(
     draws: Draws,
     mean: Measure,
     valid: Array,
-    units: Array,
+    units: tuple[Array, Array],
     num_draws: int,
     p: float,
     batch_size: int | None,
@@ -121,23 +124,24 @@ def _in_space(
     size = min(default_batch_size(draws), batch_size or num_draws)
     last_pilot = 0 if draws.prior is None else 1
     none = jnp.zeros(num_draws, bool)
-    centre = jnp.zeros((num_draws, len(units)), units.dtype)
+    centre = jnp.zeros((num_draws, len(draws.u)), draws.u.dtype)
 
     def start(origin: Array) -> tuple[Array, Array]:
         if len(origin) > secant.MAX_COLUMNS or p > MAX_ROUND_ORDER:
             return origin[None] + centre, none
-        guide = secant.make_guide(Problem(*mean, draws.u), origin, units, p)
+        guide = secant.make_guide(Problem(*mean, draws.u), origin, units[1], p)
         return secant.solve(draws, guide, num_draws, p, batch_size)
 
     def stage(number: Array, carry: tuple[Result, Result]) -> tuple[Result, Result]:
         previous, pilot = carry[0], number == 0
         origin = jnp.nan_to_num(previous.value[last_pilot])
         values, certified = lax.cond(pilot, lambda _: (centre, none), start, origin)
-        distance = jnp.max(units) * jnp.where(pilot, 1, lax.rsqrt(mean[1].sum()))
+        unit = jnp.where(pilot, jnp.minimum(*units), units[1])
+        distance = jnp.max(unit) * jnp.where(pilot, 1, lax.rsqrt(mean[1].sum()))
         pending = valid & ~certified & (~pilot | (jnp.arange(num_draws) <= last_pilot))
         states = begin(values, distance, pending, certified)
-        result = finish(_Stage(draws, mean, pilot), states, units, p, size)
+        result = finish(_Stage(draws, mean, pilot), states, unit, p, size)
         return result, jax.tree.map(lambda a: a[0], previous)
 
-    blank = Result.of(begin(centre, units[0], none))
+    blank = Result.of(begin(centre, centre[0, 0], none))
     return lax.fori_loop(0, 2, stage, (blank, jax.tree.map(lambda a: a[0], blank)))

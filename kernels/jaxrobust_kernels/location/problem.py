@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxrobust_kernels.order import typical_size
@@ -50,7 +50,8 @@ def reach(dtype: DTypeLike) -> float:
 
 def shorten(x: Array, scale: Array | float, limit: float) -> Array:
     """``x / scale``, with no entry above ``limit`` and the direction of each column kept."""
-    return x / jnp.maximum(scale, jnp.max(jnp.abs(x), axis=0, keepdims=True) / limit)
+    divisor = jnp.maximum(scale, jnp.max(jnp.abs(x), axis=0, keepdims=True) / limit)
+    return x / lax.stop_gradient(divisor)
 
 
 def column_spreads(x: Array, weights: Array) -> Array:

@@ -10,6 +10,7 @@ from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, hessian, row_terms
 from jaxrobust_kernels.location.newton import tolerance
 from jaxrobust_kernels.location.problem import lengths
+from jaxrobust_kernels.order import lower_quantile
 
 
 @functools.partial(jax.jit, static_argnames="p")
@@ -18,8 +19,8 @@ def sandwich(
 ) -> tuple[Array, Array, Array]:
     """Standard errors and correlations of the flattened ``values``, and which rows are stable.
 
-    A direction is stable if its standard errors stay within a factor of two when the norm is
-    smoothed over the distance that the posterior spans.
+    A direction is stable if its standard errors stay within a factor of two when the curvature
+    is averaged over the distance that the posterior spans.
     """
     size = counts.sum()
     weights, units = counts / size, lengths(spreads)[:, None]
@@ -38,10 +39,10 @@ def sandwich(
         width = units * size ** (-1 / 3 if len(x) == 1 else -1 / 2)
         blurred = hessian(row_terms(d, weights, width, p))
         if len(x) == 1:
-            plug_in, blurred = blurred, hessian(row_terms(d, weights, 3 * width, p))
+            plug_in, other = blurred, _secant(x[0], weights, direction[0], size)
         else:
-            plug_in = hessian(terms)
-        influence, other = (_solve(a, scores, spreads, direction) for a in (plug_in, blurred))
+            plug_in, other = hessian(terms), blurred
+        influence, other = (_solve(a, scores, spreads, direction) for a in (plug_in, other))
         errors, others = (jnp.linalg.norm(a / units, axis=1) for a in (influence, other))
         return influence / units, jnp.all((errors <= 2 * others) & (others <= 2 * errors))
 
@@ -55,6 +56,14 @@ def sandwich(
     )
     sd = jnp.where(variance == 0, 0, sd).reshape(u.shape) * units.T / jnp.sqrt(size)
     return sd, correlation, stable
+
+
+def _secant(x: Array, weights: Array, u: Array, size: Array) -> Array:
+    """One column's curvature, from the quantiles two standard errors to either side of ``u``."""
+    ends = u + jnp.array([-2, 2], u.dtype) * jnp.sqrt((1 - u**2) / size)
+    ends = jnp.clip(ends, 1 / size - 1, 1 - 1 / size)
+    low, high = lower_quantile(lax.stop_gradient(jnp.stack([x, x])), weights, -ends)
+    return ((ends[1] - ends[0]) / (high - low)).reshape(1, 1)
 
 
 def _solve(matrix: Array, scores: Array, spreads: Array, direction: Array) -> Array:
