@@ -64,7 +64,7 @@ def _is_float(array: Values) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
-def data(x: Any) -> tuple[Values, tuple[str, ...] | None]:
+def data(x: Any, name: str = "x") -> tuple[Values, tuple[str, ...] | None]:
     """Finite ``(n, k)`` data and its column names. A vector is one column."""
     names = None
     if hasattr(x, "to_frame") and getattr(x, "name", None) not in (None, ""):
@@ -72,20 +72,26 @@ def data(x: Any) -> tuple[Values, tuple[str, ...] | None]:
     if hasattr(x, "columns") and len(x.columns):
         names = tuple(map(str, x.columns))
         if len(set(names)) < len(names):
-            raise ValueError(f"x has repeated column names {names}; rename or drop the copies.")
-        x = np.stack([numbers(f"Column {str(c)!r} of x", x[c]) for c in x.columns], axis=1)
-    array = numbers("x", x)
+            raise ValueError(
+                f"{name} has repeated column names {names}; rename or drop the copies."
+            )
+        x = np.stack([numbers(f"Column {str(c)!r} of {name}", x[c]) for c in x.columns], axis=1)
+    array = numbers(name, x)
     if array.ndim not in (1, 2):
         raise ValueError(
-            f"x must have shape (rows, columns), not {array.shape}; jax.vmap maps over data sets."
+            f"{name} must have shape (rows, columns), not {array.shape}; "
+            "jax.vmap maps over data sets."
         )
     if array.size == 0:
-        raise ValueError(f"x is empty, with shape {array.shape}; give at least one row and column.")
+        raise ValueError(
+            f"{name} is empty, with shape {array.shape}; give at least one row and column."
+        )
     array = array[:, None] if array.ndim == 1 else array
     if not is_traced(array) and not (finite := np.isfinite(np.asarray(array))).all():
         row, column = np.argwhere(~finite)[0]
         raise ValueError(
-            f"x is not finite in row {row}, column {repr(names[column]) if names else column} "
+            f"{name} is not finite in row {row}, column "
+            f"{repr(names[column]) if names else column} "
             f"({_describe(np.asarray(array)[row, column])}); drop or impute that row."
         )
     return array, names

@@ -1,6 +1,7 @@
 """Summaries of a posterior."""
 
 import dataclasses
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.results import STATIC, Array, Posterior, Status, describe_failures
+from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, describe_failures
 
 if TYPE_CHECKING:
     import pandas
@@ -94,9 +95,9 @@ def summary(posterior: Posterior, *, level: float = 0.95) -> Summary:
     if not 0 < level < 1:
         raise ValueError(f"level must lie strictly between 0 and 1, not {level}; 0.95 is 95%.")
     shape = posterior.status.shape
-    variables = sorted(posterior.draws.items())
-    xp: Any = np if all(isinstance(a, np.ndarray) for _, a in variables) else jnp
-    draws = xp.concatenate([a.reshape(*shape, -1) for _, a in variables], axis=-1)
+    variables = posterior.variables()
+    xp: Any = np if all(isinstance(a, np.ndarray) for a, _ in variables.values()) else jnp
+    draws = xp.concatenate([a.reshape(*shape, -1) for a, _ in variables.values()], axis=-1)
     levels = xp.asarray([(1 - level) / 2, 0.5, (1 + level) / 2], draws.dtype)
     lower, median, upper = xp.quantile(draws, levels, axis=-2)
     # Moments are taken in units of the widest deviation, so that squares stay in range.
@@ -114,18 +115,16 @@ def summary(posterior: Posterior, *, level: float = 0.95) -> Summary:
         tally=xp.stack([(posterior.status == status).sum(axis=-1) for status in Status], axis=-1),
         labels=tuple(
             label
-            for name, a in variables
-            for label in _labels(name, a.shape[len(shape) :], posterior.names)
+            for name, (a, axes) in variables.items()
+            for label in _labels(name, a.shape[len(shape) :], axes)
         ),
         level=level,
     )
 
 
-def _labels(name: str, shape: tuple[int, ...], columns: tuple[str, ...] | None) -> list[str]:
-    return [
-        f"{name}[{', '.join([*map(str, outer), columns[last] if columns else str(last)])}]"
-        for *outer, last in np.ndindex(shape)
-    ]
+def _labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> list[str]:
+    ticks = [axis.labels or map(str, range(size)) for axis, size in zip(axes, shape, strict=True)]
+    return [f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*ticks)]
 
 
 def _plain(text: str) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -51,39 +51,64 @@ class Solution:
         return self.status == Status.OK
 
 
+class Axis(NamedTuple):
+    """An axis of a variable: its name in ArviZ, and labels for its entries or None."""
+
+    name: str
+    labels: tuple[str, ...] | None = None
+
+
+class Variable(NamedTuple):
+    """The draws of one variable, and the axes that follow the draw axis."""
+
+    draws: Array
+    axes: tuple[Axis, ...]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Posterior:
     """Posterior draws. ``vmap`` puts batch axes in front of the draw axis.
 
     Attributes:
-        draws: Arrays by variable, with one leading draw axis, chain after chain.
+        draws: A dict of arrays by variable, or a user's pytree. Each array has one leading draw
+            axis, chain after chain.
         status: A ``Status`` code for each draw.
         model: A pytree of what was fitted, such as the sample estimate.
         num_chains: 1 for independent draws.
         num_rows: Rows of the data.
-        names: The data's column names, which label the last axis of each variable, or None.
+        names: The data's column names, or None.
+        axes: Pairs of a variable's name and its axes, in the order that tables show them.
     """
 
-    draws: dict[str, Array]
+    draws: Any
     status: Array
     model: Any
     num_chains: int = dataclasses.field(metadata=STATIC)
     num_rows: int = dataclasses.field(metadata=STATIC)
     names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
+    axes: tuple[tuple[str, tuple[Axis, ...]], ...] = dataclasses.field(default=(), metadata=STATIC)
 
     @property
     def ok(self) -> Array:
         """Whether each draw can be trusted."""
         return self.status == Status.OK
 
-    def by_chain(self) -> dict[str, Array]:
+    def by_chain(self) -> Any:
         """``draws``, with the draw axis split into ``(chain, draw)``."""
-        axis = self.status.ndim - 1
-        return {
-            name: a.reshape(*a.shape[:axis], self.num_chains, -1, *a.shape[axis + 1 :])
-            for name, a in self.draws.items()
-        }
+        *batch, total = self.status.shape
+        shape = (*batch, self.num_chains, total // self.num_chains)
+        return jax.tree.map(lambda a: a.reshape(shape + a.shape[len(batch) + 1 :]), self.draws)
+
+    def variables(self) -> dict[str, Variable]:
+        """The leaves of ``draws`` by name. Nested keys are joined by dots."""
+        leaves, declared = _by_name(self.draws), dict(self.axes)
+
+        def axes(name: str) -> tuple[Axis, ...]:
+            rank = leaves[name].ndim - self.status.ndim
+            return declared.get(name) or tuple(Axis(f"{name}_dim_{i}") for i in range(rank))
+
+        return {name: Variable(leaves[name], axes(name)) for name in {**declared, **leaves}}
 
     def to_arviz(self) -> "xarray.DataTree":
         """The draws and their statuses in ArviZ's layout."""
@@ -97,21 +122,30 @@ class Posterior:
         status = np.asarray(self.status).reshape(self.num_chains, -1)
         axes = ("chain", "draw")
         coords = {axis: np.arange(size) for axis, size in zip(axes, status.shape, strict=True)}
-        variables = {
-            name: (axes + ("direction", "column")[4 - a.ndim :], np.asarray(a))
-            for name, a in self.by_chain().items()
-        }
-        columns = {"column": list(self.names)} if self.names else {}
+        variables = {}
+        labels: dict[str, list[str]] = {}
+        for name, (draws, own) in self.variables().items():
+            values = np.asarray(draws).reshape(status.shape + draws.shape[1:])
+            variables[name] = (*axes, *(axis.name for axis in own)), values
+            labels |= {axis.name: list(axis.labels) for axis in own if axis.labels}
         return xarray.DataTree.from_dict(
             {
-                "posterior": xarray.Dataset(variables, {**coords, **columns}),
+                "posterior": xarray.Dataset(variables, {**coords, **labels}),
                 "sample_stats": xarray.Dataset({"status": (axes, status)}, coords),
             }
         )
 
     def __repr__(self) -> str:
-        shapes = {name: getattr(a, "shape", a) for name, a in self.draws.items()}
+        shapes = {name: getattr(a, "shape", a) for name, a in _by_name(self.draws).items()}
         return f"Posterior(draws={shapes}, num_chains={self.num_chains}, num_rows={self.num_rows})"
+
+
+def _by_name(draws: Any) -> dict[str, Array]:
+    leaves = jax.tree.leaves_with_path(draws)
+    named = {jax.tree_util.keystr(p, simple=True, separator=".") or "value": a for p, a in leaves}
+    if len(named) < len(leaves):
+        raise ValueError("Two leaves of draws have the same dotted name; rename one of them.")
+    return named
 
 
 def describe_failures(tally: Array, noun: str) -> list[str]:

@@ -6,13 +6,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrobust
 from jaxrobust import Posterior, Status, summary
+from jaxrobust.results import Axis
 
 DRAWS = np.random.default_rng(0).normal(size=(1000, 2, 3))
 
 
 def posterior(draws=DRAWS, status=None, names=("a", "b", "c")):
     status = np.zeros(draws.shape[:-2], np.int32) if status is None else status
-    return Posterior({"quantile": draws}, status, None, 1, 10, names)
+    axes = Axis("direction"), Axis("column", names)
+    return Posterior({"quantile": draws}, status, None, 1, 10, names, (("quantile", axes),))
 
 
 def test_statistics_are_numpys():
@@ -51,6 +53,14 @@ def test_a_batch_is_not_mistaken_for_draws():
         assert "2000 draws, 0 failed" in str(table)
     with pytest.raises(ValueError, match="batch"):
         batch.to_arviz()
+
+
+def test_any_pytree_of_draws_gets_names():
+    tree = {"layer": {"bias": DRAWS[:, 0, 0]}, "pair": (DRAWS[:, 0, :2], DRAWS[:, 1, 0])}
+    drawn = Posterior(tree, np.zeros(1000, np.int32), None, 1, 10, None)
+    assert summary(drawn).labels == ("layer.bias", "pair.0[0]", "pair.0[1]", "pair.1")
+    assert drawn.to_arviz().posterior["pair.0"].dims == ("chain", "draw", "pair.0_dim_0")
+    assert drawn.by_chain()["pair"][0].shape == (1, 1000, 2)
 
 
 def test_names_stay_text():

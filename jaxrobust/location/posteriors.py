@@ -12,7 +12,7 @@ from jaxrobust import checks
 from jaxrobust.bootstrap import DirichletProcess, checked_prior, on_mesh
 from jaxrobust.location.frame import Frame, condition
 from jaxrobust.location.restore import restore
-from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
+from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.location.measures import Prior, num_atoms
 from jaxrobust_kernels.location.posterior import sample
 
@@ -158,7 +158,9 @@ def _sample(
         p=p,
         concentration=0.0 if prior is None else prior.concentration,
     )
-    return Posterior({name: values.reshape(num_draws, *u.shape)}, status, model, 1, n, names)
+    axes = (Axis("direction"), Axis("column", names))[-u.ndim :]
+    draws = {name: values.reshape(num_draws, *u.shape)}
+    return Posterior(draws, status, model, 1, n, names, ((name, axes),))
 
 
 def _truncate(prior: DirichletProcess, frame: Frame, num_observations: int) -> Prior:

@@ -36,7 +36,8 @@ def restore(
     with np.errstate(all="ignore"):
         if isinstance(frame.rows, np.ndarray):
             if not is_traced(result):
-                return _restore(np, frame, *jax.device_get((result, spreads, size)), atom_spacing)
+                result, spreads, size = jax.device_get((result, spreads, size))
+                return _restore(np, frame, result, spreads, size, atom_spacing)
             rows, centre, scale = map(frame.cast, (frame.rows, frame.centre, frame.scale))
             low = frame.cast(frame.rows - rows)
             frame = frame._replace(rows=rows, low=low, centre=centre, scale=scale)
