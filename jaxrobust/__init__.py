@@ -8,16 +8,41 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxrobust import datasets as datasets
+    from jaxrobust import distributions as distributions
+    from jaxrobust import samplers as samplers
     from jaxrobust.bootstrap import DirichletProcess as DirichletProcess
     from jaxrobust.bootstrap import draw_weights as draw_weights
-    from jaxrobust.diagnostics import Summary as Summary
-    from jaxrobust.diagnostics import summary as summary
+    from jaxrobust.diagnostics.convergence import ess_bulk as ess_bulk
+    from jaxrobust.diagnostics.convergence import ess_tail as ess_tail
+    from jaxrobust.diagnostics.convergence import nested_rhat as nested_rhat
+    from jaxrobust.diagnostics.convergence import rhat as rhat
+    from jaxrobust.diagnostics.table import Summary as Summary
+    from jaxrobust.diagnostics.table import summary as summary
     from jaxrobust.location.estimates import median as median
     from jaxrobust.location.estimates import quantile as quantile
     from jaxrobust.location.limit import NormalLimit as NormalLimit
     from jaxrobust.location.limit import normal_limit as normal_limit
     from jaxrobust.location.posteriors import sample_median as sample_median
     from jaxrobust.location.posteriors import sample_quantile as sample_quantile
+    from jaxrobust.regression.families import ExponentialPower as ExponentialPower
+    from jaxrobust.regression.families import Normal as Normal
+    from jaxrobust.regression.families import StudentT as StudentT
+    from jaxrobust.regression.likelihood import RegressionFit as RegressionFit
+    from jaxrobust.regression.likelihood import fit_regression as fit_regression
+    from jaxrobust.regression.posterior import sample_regression as sample_regression
+    from jaxrobust.regression.predictive import log_likelihood as log_likelihood
+    from jaxrobust.regression.predictive import outlier_weights as outlier_weights
+    from jaxrobust.regression.predictive import predict as predict
+    from jaxrobust.regression.problem import RegressionProblem as RegressionProblem
+    from jaxrobust.regression.problem import prepare_regression as prepare_regression
+    from jaxrobust.regression.theory import convert_scale as convert_scale
+    from jaxrobust.regression.theory import fisher_information as fisher_information
+    from jaxrobust.regression.theory import influence as influence
+    from jaxrobust.regression.theory import kurtosis as kurtosis
+    from jaxrobust.regression.theory import mixture_influence as mixture_influence
+    from jaxrobust.regression.validation import Loo as Loo
+    from jaxrobust.regression.validation import compare as compare
+    from jaxrobust.regression.validation import loo as loo
     from jaxrobust.results import Posterior as Posterior
     from jaxrobust.results import ReliabilityWarning as ReliabilityWarning
     from jaxrobust.results import Solution as Solution
@@ -27,20 +52,45 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "DirichletProcess": "bootstrap",
+    "ExponentialPower": "regression.families",
+    "Loo": "regression.validation",
+    "Normal": "regression.families",
     "NormalLimit": "location.limit",
     "Posterior": "results",
+    "RegressionFit": "regression.likelihood",
+    "RegressionProblem": "regression.problem",
     "ReliabilityWarning": "results",
     "Solution": "results",
     "Status": "results",
-    "Summary": "diagnostics",
+    "StudentT": "regression.families",
+    "Summary": "diagnostics.table",
+    "compare": "regression.validation",
+    "convert_scale": "regression.theory",
     "datasets": "datasets",
+    "distributions": "distributions",
     "draw_weights": "bootstrap",
+    "ess_bulk": "diagnostics.convergence",
+    "ess_tail": "diagnostics.convergence",
+    "fisher_information": "regression.theory",
+    "fit_regression": "regression.likelihood",
+    "influence": "regression.theory",
+    "kurtosis": "regression.theory",
+    "log_likelihood": "regression.predictive",
+    "loo": "regression.validation",
     "median": "location.estimates",
+    "mixture_influence": "regression.theory",
+    "nested_rhat": "diagnostics.convergence",
     "normal_limit": "location.limit",
+    "outlier_weights": "regression.predictive",
+    "predict": "regression.predictive",
+    "prepare_regression": "regression.problem",
     "quantile": "location.estimates",
+    "rhat": "diagnostics.convergence",
     "sample_median": "location.posteriors",
     "sample_quantile": "location.posteriors",
-    "summary": "diagnostics",
+    "sample_regression": "regression.posterior",
+    "samplers": "samplers",
+    "summary": "diagnostics.table",
 }
 
 if not TYPE_CHECKING:

@@ -97,15 +97,15 @@ def data(x: Any, name: str = "x") -> tuple[Values, tuple[str, ...] | None]:
     return array, names
 
 
-def require_aligned(x: Any, **arguments: Any) -> None:
+def require_aligned(x: Any, /, **arguments: Any) -> None:
     """Refuse pandas arguments that carry the labels of ``x`` in another order."""
     for name, value in arguments.items():
         if not (hasattr(x, "axes") and hasattr(value, "axes")):
             continue
-        ours, theirs = x.axes[-1 if name == "u" else 0], value.axes[-1]
+        ours, theirs = (a.axes[-1 if name == "u" else 0] for a in (x, value))
         if not ours.equals(theirs) and set(ours) == set(theirs):
             raise ValueError(
-                f"{name} has the labels of x in another order, and would be matched by position; "
+                f"{name} has the same labels in another order, and would be matched by position; "
                 "reindex it, or pass an array."
             )
 
@@ -194,6 +194,19 @@ def real(name: str, value: Any) -> float:
     return float(value)
 
 
+def level(value: Any) -> float:
+    """A static probability for an interval or region to hold."""
+    if not 0 < (share := real("level", value)) < 1:
+        raise ValueError(f"level must lie strictly between 0 and 1, not {share}; 0.95 is 95%.")
+    return share
+
+
+def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    """Refuse an option that is not one of ``choices``."""
+    if not (isinstance(value, str | bool | np.bool_) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
 def norm_order(value: Any) -> float:
     """A static ``p`` with 1 < p < inf."""
     p = real("p", value)
@@ -202,13 +215,13 @@ def norm_order(value: Any) -> float:
     return p
 
 
-def positive_integer(name: str, value: Any) -> int:
-    """A static count of at least one."""
+def positive_integer(name: str, value: Any, least: int = 1) -> int:
+    """A static count of at least ``least``."""
     _require_static(name, value)
     if np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
         raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)
 
 

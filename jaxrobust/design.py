@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
+from jaxrobust.arrays import namespace
 from jaxrobust.results import Array
-from jaxrobust_kernels.linalg import matmul
 
 MAX_COEFFICIENTS = 2000
 INTERCEPT = "intercept"
@@ -37,12 +37,6 @@ class Design(NamedTuple):
         centred = dot(whitened, self.mixing.T)
         first = centred[..., :1] - dot(centred, self.centre[:, None])
         return xp.concatenate([first, centred[..., 1:]], axis=-1)
-
-
-def namespace(*arrays: Any) -> tuple[Any, Any]:
-    """NumPy if no array is JAX's, and otherwise ``jax.numpy``; with its matrix product."""
-    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays))
-    return (jnp, matmul) if on_device else (np, np.matmul)
 
 
 def response(y: Any) -> checks.Values:

@@ -24,7 +24,7 @@ STATIC = {"static": True}
 
 
 class ReliabilityWarning(UserWarning):
-    """Part of a result is not ``ok``."""
+    """Part of a result is not ``ok``, or the data forced a change of prior."""
 
 
 @jax.tree_util.register_dataclass
@@ -79,6 +79,8 @@ class Posterior:
         num_rows: Rows of the data.
         names: The data's column names, or None.
         axes: Pairs of a variable's name and its axes, in the order that tables show them.
+        markov: Whether the draws come from Markov chains, and so need R-hat and ESS.
+        without_mean: The variables whose posterior mean may not exist.
     """
 
     draws: Any
@@ -88,6 +90,8 @@ class Posterior:
     num_rows: int = dataclasses.field(metadata=STATIC)
     names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
     axes: tuple[tuple[str, tuple[Axis, ...]], ...] = dataclasses.field(default=(), metadata=STATIC)
+    markov: bool = dataclasses.field(default=False, metadata=STATIC)
+    without_mean: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
 
     @property
     def ok(self) -> Array:
@@ -128,10 +132,13 @@ class Posterior:
             values = np.asarray(draws).reshape(status.shape + draws.shape[1:])
             variables[name] = (*axes, *(axis.name for axis in own)), values
             labels |= {axis.name: list(axis.labels) for axis in own if axis.labels}
+        facts = {"status": (axes, status)}
+        if self.markov:
+            facts["diverging"] = axes, status == Status.DIVERGED
         return xarray.DataTree.from_dict(
             {
                 "posterior": xarray.Dataset(variables, {**coords, **labels}),
-                "sample_stats": xarray.Dataset({"status": (axes, status)}, coords),
+                "sample_stats": xarray.Dataset(facts, coords),
             }
         )
 
@@ -158,12 +165,17 @@ def describe_failures(tally: Array, noun: str) -> list[str]:
 
 
 def warn_of_failures(status: Array, noun: str) -> None:
-    """Warn, at the line that called the package, if a concrete ``status`` holds failures."""
+    """Warn if a concrete ``status`` holds failures."""
     if isinstance(status, jax.core.Tracer):
         return
     tally = np.bincount(np.asarray(status).ravel(), minlength=len(Status))
     if failures := describe_failures(tally, noun):
-        level, frame, package = 1, sys._getframe(), os.path.dirname(__file__) + os.sep
-        while frame.f_back and frame.f_code.co_filename.startswith(package):
-            level, frame = level + 1, frame.f_back
-        warnings.warn(" ".join(failures), ReliabilityWarning, stacklevel=level)
+        warn(" ".join(failures))
+
+
+def warn(message: str) -> None:
+    """Raise a ``ReliabilityWarning`` at the line that called the package."""
+    level, frame, package = 1, sys._getframe(), os.path.dirname(__file__) + os.sep
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ReliabilityWarning, stacklevel=level)

@@ -140,9 +140,9 @@ def test_concrete_input_is_checked_inside_jit():
 
 def test_pandas_labels_in_another_order():
     x = pd.DataFrame(X, columns=["a", "b"])
-    with pytest.raises(ValueError, match="u has the labels of x in another order"):
+    with pytest.raises(ValueError, match="u has the same labels in another order"):
         quantile(x, pd.Series({"b": 0.5, "a": 0}))
-    with pytest.raises(ValueError, match="counts has the labels of x in another order"):
+    with pytest.raises(ValueError, match="counts has the same labels in another order"):
         sample_median(KEY, x, counts=x["a"].sort_values(ascending=False))
 
 

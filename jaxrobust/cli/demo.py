@@ -6,7 +6,7 @@ import time
 import jax
 
 from jaxrobust.datasets import iris
-from jaxrobust.diagnostics import summary
+from jaxrobust.diagnostics.table import summary
 from jaxrobust.location.posteriors import sample_median
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrobust import arrays
 from jaxrobust.checks import is_traced
 from jaxrobust.location.frame import Frame
 from jaxrobust.results import Array, Status
@@ -58,9 +59,7 @@ def _restore(
     frame, fixed, distance = hold(frame), hold(value), scale * xp.abs(hold(t))
     if xp is jnp:  # XLA would otherwise add constant rows to their low digits, and lose those.
         frame = lax.optimization_barrier(frame)
-    # The power of two at or below each value, times the relative spacing.
-    spacing = xp.abs(fixed) / (2 * xp.maximum(xp.frexp(xp.abs(fixed))[0], 0.5))
-    spacing *= xp.maximum(xp.finfo(value.dtype).eps, atom_spacing)
+    spacing = arrays.spacing(xp, fixed) * xp.maximum(1, atom_spacing / xp.finfo(value.dtype).eps)
     spread = scale * xp.broadcast_to(spreads, t.shape) + distance
     varies = (xp.broadcast_to(spreads, t.shape) > 0) | (t != 0)
     coarse = ~xp.isfinite(fixed)

@@ -46,7 +46,7 @@ def map_batches(function: Callable[[Array], Tree], total: int, batch_size: int) 
     """
     size = even_size(total, batch_size)
     indices = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
-    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:total], lax.map(function, indices))
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:total], lax.map(function, indices))
 
 
 def drain(

@@ -12,6 +12,10 @@ class Status(enum.IntEnum):
     LOW_PRECISION = 3
     OUT_OF_RANGE = 4
     UNSTABLE = 5
+    NOT_MIXED = 6
+    DIVERGED = 7
+    COLLAPSED = 8
+    INFLUENTIAL = 9
 
     @property
     def advice(self) -> str:
@@ -35,5 +39,19 @@ _ADVICE = {
     ),
     Status.UNSTABLE: (
         "ties, collinearity or a single row decide the plug-in curvature; use the posterior"
+    ),
+    Status.NOT_MIXED: (
+        "the chains disagree or are too short; raise num_warmup and num_draws, or use "
+        'sampler="gibbs". If that fails, outlying predictors may have split the posterior in two'
+    ),
+    Status.DIVERGED: 'NUTS lost its trajectory, so a region may be missed; use sampler="gibbs"',
+    Status.COLLAPSED: (
+        "the scale falls to zero around rows that are fitted to within the dtype's precision; "
+        "centre y, raise df_min, give its rounding, or drop the columns of scale_x that single "
+        "those rows out"
+    ),
+    Status.INFLUENTIAL: (
+        "leaving the row out changes the posterior too much for importance sampling; refit "
+        "without it"
     ),
 }

@@ -22,6 +22,9 @@ class Stream(enum.IntEnum):
     STICKS = 2
     PRIOR_MASS = 3
     ATOMS = 4
+    CHAIN_UNIFORMS = 32
+    CHAIN_GAMMAS = 33
+    CHAIN_KEYS = 34
 
 
 def exponentials(seed: Array, draw: Array, rows: Array, stream: Stream, dtype: DTypeLike) -> Array:
@@ -42,7 +45,7 @@ def row_weights(
     single = exponentials(seed, draw, rows, Stream.ROWS, dtype)
     if counts is None:
         return single
-    several = _gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)
+    several = gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)
     return jnp.where(counts > 1, several, single * counts)
 
 
@@ -53,14 +56,14 @@ def stick_weights(
     variables = exponentials(seed, draw, jnp.arange(num_atoms + 1), Stream.STICKS, dtype)
     # Gamma(M) is Gamma(M + 1) times a Beta(M, 1) variable, as is what each break leaves.
     losses = variables / concentration
-    boosted = _gamma(
+    boosted = gamma(
         seed, draw, jnp.array(0), jnp.array(concentration + 1, dtype), Stream.PRIOR_MASS
     )
     left = boosted * jnp.exp(-jnp.cumsum(losses[:-1]))
     return left * (-jnp.expm1(-losses[1:])).at[-1].set(1)
 
 
-def _gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) -> Array:
+def gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) -> Array:
     """Gamma variables of shape at least 1, by Marsaglia and Tsang's rejection method."""
     d = lax.stop_gradient(shape) - 1 / 3
 

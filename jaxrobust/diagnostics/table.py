@@ -1,19 +1,22 @@
-"""Summaries of a posterior."""
+"""The summary table of a posterior."""
 
 import dataclasses
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
+from jaxrobust.arrays import anywhere, namespace
+from jaxrobust.diagnostics import convergence, marginals
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, describe_failures
 
 if TYPE_CHECKING:
     import pandas
+
+_DIAGNOSTICS = {"rhat": ".3f", "nested_rhat": ".3f", "ess_bulk": ".0f", "ess_tail": ".0f"}
 
 
 @jax.tree_util.register_dataclass
@@ -22,19 +25,29 @@ class Summary:
     """A table of a posterior, one entry for each of ``labels``. Print it to read it.
 
     Attributes:
-        lower: The lower end of the equal-tailed interval that holds ``level``.
+        mean: NaN, like ``sd``, for a variable that has no posterior mean.
+        mode: The peak of a kernel estimate of each marginal density.
+        lower: The lower end of the interval that holds ``level``.
         upper: Its upper end.
         tally: How many draws have each ``Status``.
+        rhat: Like ``ess_bulk`` and ``ess_tail``, None for independent draws.
+        nested_rhat: None for independent draws, and for fewer than 32 chains.
     """
 
     median: Array
     mean: Array
     sd: Array
+    mode: Array
     lower: Array
     upper: Array
     tally: Array
     labels: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     level: float = dataclasses.field(metadata=STATIC)
+    interval: str = dataclasses.field(metadata=STATIC)
+    rhat: Array = None
+    nested_rhat: Array = None
+    ess_bulk: Array = None
+    ess_tail: Array = None
 
     @property
     def num_failed(self) -> Array:
@@ -53,13 +66,18 @@ class Summary:
 
     def _columns(self) -> dict[str, Array]:
         low, high = (f"{50 * (1 + side * self.level):.10g}%" for side in (-1, 1))
-        return {
+        if self.interval == "hpd":
+            low, high = (f"hpd{100 * self.level:.10g}_{end}" for end in ("lower", "upper"))
+        columns = {
             "median": self.median,
+            "mode": None if self.rhat is None else self.mode,
             "mean": self.mean,
             "sd": self.sd,
             low: self.lower,
             high: self.upper,
+            **{name: getattr(self, name) for name in _DIAGNOSTICS},
         }
+        return {name: a for name, a in columns.items() if a is not None}
 
     def __repr__(self) -> str:
         if checks.is_traced(self) or not isinstance(self.median, np.ndarray | jax.Array):
@@ -68,20 +86,38 @@ class Summary:
         if host.median.ndim > 1:
             return f"{host.to_frame()}\n{_footer(host.tally.reshape(-1, len(Status)).sum(axis=0))}"
         columns = host._columns()
-        rows = [["", *columns]]
-        for i, label in enumerate(host.labels):
+
+        def cell(name: str, i: int) -> str:
+            value = columns[name][i]
+            if np.isnan(value) and not np.isnan(host.median[i]):
+                return "-"
+            if name in _DIAGNOSTICS:
+                return format(value, _DIAGNOSTICS[name])
             width = float(host.upper[i]) - float(host.lower[i])
-            rows.append([_plain(label), *(_number(a[i], width) for a in columns.values())])
+            # A long tail must not take the digits of the side where the mass is.
+            return _number(value, min(width, 10 * float(host.median[i] - host.lower[i]) or width))
+
+        rows = [["", *columns]]
+        rows += [
+            [_plain(s), *(cell(name, i) for name in columns)] for i, s in enumerate(host.labels)
+        ]
         first, *widths = (max(map(len, cells)) for cells in zip(*rows, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
         return "\n".join([*lines, _footer(host.tally)])
 
 
-def summary(posterior: Posterior, *, level: float = 0.95) -> Summary:
-    """Median, mean, standard deviation and equal-tailed interval of everything drawn.
+def summary(
+    posterior: Posterior, *, level: float = 0.95, interval: str = "equal-tailed"
+) -> Summary:
+    """Centre, spread and interval of everything drawn, with R-hat and ESS for Markov chains.
 
     Failed draws are counted and not dropped, so a NaN draw gives NaN statistics. A batch of
     posteriors, as ``vmap`` returns, is summarised one by one.
+
+    Args:
+        posterior: What a sampler returned.
+        level: The share of the draws that each interval holds.
+        interval: "equal-tailed", or "hpd" for the shortest.
 
     Example:
         >>> import jax, jaxrobust
@@ -91,34 +127,34 @@ def summary(posterior: Posterior, *, level: float = 0.95) -> Summary:
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must be a Posterior, not {type(posterior).__name__}.")
-    level = checks.real("level", level)
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie strictly between 0 and 1, not {level}; 0.95 is 95%.")
-    shape = posterior.status.shape
-    variables = posterior.variables()
-    xp: Any = np if all(isinstance(a, np.ndarray) for a, _ in variables.values()) else jnp
+    level = checks.level(level)
+    checks.require_choice("interval", interval, ("equal-tailed", "hpd"))
+    return _summarise(dataclasses.replace(posterior, model=None), level, interval)
+
+
+@anywhere("level", "interval")
+def _summarise(posterior: Posterior, level: float, interval: str) -> Summary:
+    shape, variables = posterior.status.shape, posterior.variables()
+    xp = namespace(posterior.draws)[0]
     draws = xp.concatenate([a.reshape(*shape, -1) for a, _ in variables.values()], axis=-1)
-    levels = xp.asarray([(1 - level) / 2, 0.5, (1 + level) / 2], draws.dtype)
-    lower, median, upper = xp.quantile(draws, levels, axis=-2)
-    # Moments are taken in units of the widest deviation, so that squares stay in range.
-    deviations = draws - median[..., None, :]
-    widest = xp.abs(deviations if xp is np else jax.lax.stop_gradient(deviations)).max(axis=-2)
-    unit = xp.where(widest == 0, 1, widest)
-    deviations = deviations / unit[..., None, :]
-    variance = xp.where(widest == 0, 1, deviations.var(axis=-2, ddof=min(1, shape[-1] - 1)))
+    draws = xp.moveaxis(draws, -1, -2).astype(xp.result_type(draws, 1.0))
+    labels = {
+        name: _labels(name, a.shape[len(shape) :], axes) for name, (a, axes) in variables.items()
+    }
+    statistics = marginals.describe(draws, level, interval)
+    meanless = np.array([name in posterior.without_mean for name in labels for _ in labels[name]])
+    for name in "mean", "sd":
+        statistics[name] = xp.where(meanless, xp.nan, statistics[name])
+    if posterior.markov:
+        statistics |= convergence.describe(
+            draws.reshape(*draws.shape[:-1], posterior.num_chains, -1)
+        )
     return Summary(
-        median=median,
-        mean=median + unit * deviations.mean(axis=-2),
-        sd=widest * xp.sqrt(variance),
-        lower=lower,
-        upper=upper,
+        **statistics,
         tally=xp.stack([(posterior.status == status).sum(axis=-1) for status in Status], axis=-1),
-        labels=tuple(
-            label
-            for name, (a, axes) in variables.items()
-            for label in _labels(name, a.shape[len(shape) :], axes)
-        ),
+        labels=tuple(itertools.chain(*labels.values())),
         level=level,
+        interval=interval,
     )
 
 

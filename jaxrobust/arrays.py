@@ -1,0 +1,95 @@
+"""Write a computation once, for NumPy float64 on the host and for JAX on a device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrobust_kernels.batching import even_size, map_batches
+from jaxrobust_kernels.linalg import matmul
+
+Tree = TypeVar("Tree")
+Arguments = ParamSpec("Arguments")
+
+
+def namespace(*arrays: Any) -> tuple[Any, Any]:
+    """NumPy if no array is JAX's, and otherwise ``jax.numpy``; with its matrix product."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays))
+    return (jnp, matmul) if on_device else (np, np.matmul)
+
+
+def anywhere(
+    *static: str,
+) -> Callable[[Callable[Arguments, Tree]], Callable[Arguments, Tree]]:
+    """Compile a function when it is given JAX arrays, and otherwise let NumPy run it.
+
+    Either way, overflow and NaN are values to be checked afterwards, not warnings.
+    """
+
+    def decorate(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
+        compiled = jax.jit(function, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
+            with np.errstate(all="ignore"):
+                return (function if namespace(args, kwargs)[0] is np else compiled)(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def special(xp: Any) -> Any:
+    """The special functions that go with ``xp``."""
+    import jax.scipy.special
+    import scipy.special
+
+    return scipy.special if xp is np else jax.scipy.special
+
+
+def each(function: Callable[[Any], Tree], items: Any) -> Tree:
+    """Map over the leading axis of a pytree, and stack the results."""
+    if namespace(items)[0] is jnp:
+        return jax.vmap(function)(items)
+    leaves, structure = jax.tree.flatten(items)
+    results = [function(structure.unflatten(item)) for item in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+
+
+def in_batches(xp: Any, function: Callable[[Any], Tree], total: int, size: int) -> Tree:
+    """Apply ``function`` to equal batches of the indices below ``total``, and join the results."""
+    if xp is jnp:
+        return map_batches(function, total, size)
+    size = even_size(total, size)
+    parts = [function(np.minimum(i + np.arange(size), total - 1)) for i in range(0, total, size)]
+    return jax.tree.map(lambda *a: np.concatenate(a)[:total], *parts)
+
+
+def iterate(xp: Any, step: Callable[[Tree], tuple[Tree, Any]], state: Tree, limit: int) -> Tree:
+    """Apply ``step``, which returns a state and whether it is final, at most ``limit`` times."""
+    if xp is jnp:
+        return lax.while_loop(
+            lambda carry: (carry[0] < limit) & ~carry[2],
+            lambda carry: (carry[0] + 1, *step(carry[1])),
+            (0, state, False),
+        )[1]
+    for _ in range(limit):
+        state, final = step(state)
+        if final:
+            break
+    return state
+
+
+def spacing(xp: Any, values: Any) -> Any:
+    """The distance from each of ``values`` to the next number of its dtype."""
+    size = xp.abs(values)
+    return size / (2 * xp.maximum(xp.frexp(size)[0], 0.5)) * xp.finfo(values.dtype).eps
+
+
+def is_coarse(values: Any, spread: Any) -> Any:
+    """Where the spacing of the dtype at ``values`` is above 1% of their ``spread``."""
+    return ~(100 * spacing(namespace(values)[0], values) < spread)

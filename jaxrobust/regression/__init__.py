@@ -1,0 +1,1 @@
+"""Linear regression with Student-t, exponential-power or normal errors."""

@@ -1,0 +1,164 @@
+"""The range of shapes over which the posterior exists."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrobust.arrays import namespace
+from jaxrobust.checks import is_traced
+from jaxrobust.regression.families import (
+    ExponentialPower,
+    Family,
+    StudentT,
+    is_free,
+    is_jeffreys_rule,
+)
+from jaxrobust.results import Array, warn
+
+# The samplers' coordinates need finite ends. The posterior mass beyond these is negligible.
+LEAST_DF = 1e-3
+MOST_SHAPE = 1e12
+
+
+class Bounds(NamedTuple):
+    """The least and greatest df or power, and False if traced input leaves no posterior."""
+
+    least: Array
+    most: Array
+    valid: Array
+
+    def coordinates(self, law: str) -> tuple[Array, Array]:
+        """The lower and upper end in the kernels' coordinate."""
+        if law == "normal":
+            return 0.0, 0.0
+        xp, order = namespace(self)[0], 1 if law == "t" else 2
+        ends = xp.clip(xp.asarray([self.most, self.least]), LEAST_DF, MOST_SHAPE**order)
+        lower, upper = ends ** (-1 / order)
+        return lower, upper
+
+
+def _require(condition: Array, message: Any) -> Array:
+    """Raise on a concrete failure; ``message`` makes the text."""
+    if not is_traced(condition) and not condition:
+        raise ValueError(message())
+    return condition
+
+
+def shape_bounds(family: Family, n: int, k: int, ties: Array) -> Bounds:
+    """Bounds for ``n`` rows and ``k`` coefficients, when one fit passes through ``ties`` rows."""
+    if isinstance(family, StudentT):
+        return _df_bounds(family, n, k, ties)
+    if isinstance(family, ExponentialPower):
+        return _power_bounds(family)
+    return Bounds(math.inf, math.inf, np.True_)
+
+
+def _support(prior: Any) -> tuple[Array, Array]:
+    support = getattr(prior, "support", None)
+    support = getattr(support, "base_constraint", support)
+    ends = getattr(support, "lower_bound", 0.0), getattr(support, "upper_bound", math.inf)
+    least, most = (
+        a.reshape(()) if is_traced(a) else np.asarray(a, float).reshape(()) for a in ends
+    )
+    return least, most
+
+
+def _has_range(name: str, prior: Any, least: Array, most: Array) -> Array:
+    if type(prior).__name__ == "ImproperUniform":
+        _require(
+            most < math.inf,
+            lambda: (
+                f"The posterior does not exist: the likelihood levels off as {name} grows, "
+                "and the prior is flat. Give the prior a finite upper bound."
+            ),
+        )
+    return _require(
+        (least < most) & (least < MOST_SHAPE),
+        lambda: (
+            f"The prior leaves no room for {name}, which must lie above {least:g} and below "
+            f"{min(most, MOST_SHAPE):g}."
+        ),
+    )
+
+
+def _df_bounds(family: StudentT, n: int, k: int, ties: Array) -> Bounds:
+    low, most = _support(family.prior)
+    xp = namespace(ties, family.df, family.df_min, low, most)[0]
+    critical = (ties - k * (not is_jeffreys_rule(family))) / xp.maximum(n - ties, 1)
+
+    def cause() -> str:
+        if ties > k:
+            return f"{ties} of the {n} rows can be fitted exactly"
+        return f"the Jeffreys-rule prior, with {k} coefficients and {n} rows, favours small scales"
+
+    def hint() -> str:
+        return " If y is rounded, pass its step as StudentT(rounding=...)." * bool(ties > k)
+
+    def exists(name: str, value: Array) -> Array:
+        return _require(
+            (value > critical) | (critical == 0),
+            lambda: (
+                f"The posterior does not exist at {name} = {value:g}, because {cause()}; "
+                f"{name} must be above {critical:.4g}, and {2 * critical:.4g} is safe.{hint()}"
+            ),
+        )
+
+    if family.df is not None:
+        allowed = _require(
+            family.df >= (0 if family.df_min is None else family.df_min),
+            lambda: f"df is fixed at {family.df:g}, below df_min; drop df_min.",
+        )
+        return Bounds(family.df, family.df, exists("df", family.df) & allowed)
+    wanted = xp.maximum(1, 2 * critical) if family.df_min is None else family.df_min
+    least = xp.maximum(wanted, low)
+    if family.df_min is None and not is_traced(least) and least > max(1, low):
+        warn(f"df_min was raised to {least:.4g} to keep the posterior proper: {cause()}.{hint()}")
+    return Bounds(
+        least, most, exists("df_min", least) & _has_range("df", family.prior, least, most)
+    )
+
+
+def _power_bounds(family: ExponentialPower) -> Bounds:
+    cap = math.inf if family.power_max is None else family.power_max
+    if family.power is not None:
+        allowed = _require(
+            family.power <= cap,
+            lambda: f"power is fixed at {family.power:g}, above power_max; drop power_max.",
+        )
+        return Bounds(family.power, family.power, allowed)
+    if isinstance(family.prior, str) and family.prior != "reference" and family.power_max is None:
+        raise ValueError(
+            f"The posterior does not exist under prior={family.prior!r}: the likelihood levels off "
+            "as power grows, and that prior has infinite mass there. Any finite power_max, such "
+            'as 10, makes it exist; prior="reference" needs none.'
+        )
+    low, high = _support(family.prior)
+    xp = namespace(cap, low, high)[0]
+    least, most = xp.maximum(low, 1), xp.minimum(high, cap)
+    return Bounds(least, most, _has_range("power", family.prior, least, most))
+
+
+def likelihood_bounds(
+    family: Family, n: int, ties: Array, least: Array, most: Array, cap: float
+) -> Bounds:
+    """Narrow the prior's range to one on which the likelihood has a maximum."""
+    xp, valid = namespace(family, ties, least, most)[0], np.True_
+    if isinstance(family, StudentT):
+        critical = ties / xp.maximum(n - ties, 1)
+        if family.df is None and family.df_min is None:
+            least = xp.maximum(least, 2 * critical)
+        valid = _require(
+            least > critical,
+            lambda: (
+                f"The likelihood is unbounded at df = {least:g}, because {ties} of the {n} "
+                f"rows can be fitted exactly; df must be above {critical:.4g}."
+            ),
+        )
+    if is_free(family):
+        most = xp.minimum(most, cap)
+        valid &= _require(
+            least < most,
+            lambda: f"shape_max must be above {least:g}, the least {family.shape_name}.",
+        )
+    return Bounds(least, most, valid)

@@ -1,0 +1,172 @@
+"""Move a regression into coordinates where float32 can sample it.
+
+A first frame removes offsets and units. The second centres on the pilot fit, and whitens the
+predictors under the pilot's weights, so that outliers use up no digits.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.arrays import anywhere, namespace
+from jaxrobust.design import Design
+from jaxrobust.regression import pilot
+from jaxrobust.regression.families import Family
+from jaxrobust.results import Array
+from jaxrobust_kernels.regression.target import Parameters
+
+REACH = 1e12
+"""Rows further than this many scales from the pilot fit are shortened along their direction."""
+
+
+class Frame(NamedTuple):
+    """Data without offsets and units, and the way back.
+
+    Attributes:
+        columns: The map from coefficients of ``rows.x`` to those of the predictors as given.
+        centre: What was subtracted from the responses.
+        size: What they were then divided by.
+        rotation: The principal axes of the standardised scale predictors.
+        num_equal: How many equal responses a constant fit can pass through.
+    """
+
+    rows: pilot.Rows
+    columns: Design
+    centre: Array
+    size: Array
+    rotation: Array
+    scale_centre: Array
+    scale_sd: Array
+    num_equal: Array
+
+
+class Units(NamedTuple):
+    """The affine maps from conditioned parameters back to the data's units."""
+
+    coef: Array
+    mixing: Array
+    scale: Array
+    tilt: Array
+    rotation: Array
+
+
+def frame(x: Any, y: Any, z: Any, family: Family, intercept: bool, dtype: Any) -> Frame:
+    """Standardise each array, in float64 unless it is traced."""
+    (x, x_eps), (y, y_eps), (z, _) = (_widen(a, dtype) for a in (x, y, z))
+    traced = checks.is_traced(x, y, z)
+    columns, x_error = _predictors(x, x_eps, intercept, rotate=traced and not checks.is_traced(x))
+    standard, centre, size, y_error, num_equal = _responses(y, y_eps, intercept, family.law == "t")
+    z, *scales = _scale_predictors(z)
+    step = getattr(family, "rounding", None)
+    half = 0.0 if step is None or (checks.is_traced(step) and not traced) else step / 2 / size
+    rows = pilot.Rows(columns.basis, standard, z, y_error, x_error, half)
+    if traced:
+        rows = pilot.Rows(*(jnp.asarray(a, dtype) for a in rows))
+        eps = jnp.finfo(dtype).eps
+        rows = rows._replace(y_error=rows.y_error + eps, x_error=rows.x_error + eps * abs(rows.x))
+    return Frame(rows, columns._replace(basis=None), centre, size, *scales, num_equal)
+
+
+def _widen(a: checks.Values, dtype: Any) -> tuple[Array, float]:
+    """Concrete values in float64 and traced ones in ``dtype``, and their relative rounding."""
+    wide = a.astype(dtype) if checks.is_traced(a) else np.asarray(a, np.float64)
+    given = a.dtype if jnp.issubdtype(a.dtype, jnp.floating) else wide.dtype
+    return wide, max(float(jnp.finfo(given).eps), float(jnp.finfo(wide.dtype).eps))
+
+
+def _standardise(a: Array, centred: bool) -> tuple[Array, Array, Array]:
+    """``a`` less its median if ``centred``, over its typical size; with that centre and size."""
+    xp = namespace(a)[0]
+    centre = xp.sort(a, axis=0)[(len(a) - 1) // 2] * centred
+    size = pilot.nonzero_median(xp.abs(a - centre[None]), 0, 1)
+    return (a - centre[None]) / size[None], centre, size
+
+
+@anywhere("eps", "intercept", "rotate")
+def _predictors(x: Array, eps: float, intercept: bool, rotate: bool) -> tuple[Design, Array]:
+    """Centred and scaled columns, and their rounding.
+
+    A rotation protects nearly collinear columns that are about to be rounded to JAX's dtype.
+    """
+    xp, dot = namespace(x)
+    columns, centre, size = _standardise(x, intercept)
+    ones = xp.ones((len(x), int(intercept)), x.dtype)
+    columns, error = (xp.concatenate([ones, a], axis=1) for a in (columns, abs(x) / size[None]))
+    mixing = xp.diag(1 / xp.concatenate([ones[0], size]))
+    if rotate:
+        capped = columns / xp.maximum(1, abs(columns).max(axis=1, keepdims=True))
+        inverse = xp.linalg.inv(xp.linalg.qr(capped, mode="r")) * len(x) ** 0.5
+        columns, error, mixing = (
+            dot(columns, inverse),
+            dot(error, abs(inverse)),
+            dot(mixing, inverse),
+        )
+    return Design(columns, xp.concatenate([0 * ones[0], centre]), mixing, True), eps * error
+
+
+@anywhere("eps", "intercept", "robust")
+def _responses(y: Array, eps: float, intercept: bool, robust: bool) -> tuple[Array, ...]:
+    """Standardised responses, their centre, size and rounding, and how many of them are equal."""
+    xp = namespace(y)[0]
+    standard, centre, size = _standardise(y, intercept)
+    if robust:  # The dtype's largest number is a common stand-in for a missing value.
+        limit = xp.finfo(y.dtype).max / 1e8
+        standard = xp.where(xp.isfinite(y), xp.clip(standard, -limit, limit), xp.nan)
+    ordered, place = xp.sort(y), xp.arange(len(y))
+    first = xp.maximum.accumulate(xp.where(ordered != xp.roll(ordered, 1), place, 0))
+    num_equal = (place - first).max() + 1 if intercept else (y == 0).sum()
+    return standard, centre, size, eps * (abs(standard + centre / size) + 0.5), num_equal
+
+
+@anywhere()
+def _scale_predictors(z: Array) -> tuple[Array, Array, Array, Array]:
+    """The principal components of the standardised columns, their axes, the means and the sds."""
+    xp, dot = namespace(z)
+    rough, centre, size = _standardise(z, True)
+    mean, largest = rough.mean(axis=0), xp.abs(rough).max(axis=0)
+    sd = largest * (rough / largest[None]).std(axis=0)
+    standard = (rough - mean[None]) / sd[None]
+    axes = xp.linalg.eigh(dot(standard.T, standard))[1]
+    return dot(standard, axes), axes, centre + size * mean, size * sd
+
+
+@anywhere()
+def around(frame: Frame, modes: pilot.Mode) -> tuple[dict[str, Any], Units, Array]:
+    """The arrays of a ``Target`` centred on the best mode, the way back, and if that collapsed.
+
+    The array ``half`` is for a rounding step of one.
+    """
+    rows, best = frame.rows, pilot.Mode(*(a[0] for a in modes))
+    xp, dot = namespace(rows)
+    roots, _, logs = pilot.root_weights(rows, best)
+    factor = rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
+    inverse, scale = xp.linalg.inv(factor), xp.exp(best.log_scale)
+    residuals, scales = rows.y - dot(rows.x, best.coef), scale * xp.exp(logs)
+    excess = xp.maximum(0, xp.log(abs(residuals) / REACH) - xp.log(scales))
+    divisors = scales * xp.exp(excess)
+    starts = Parameters(
+        dot(modes.coef - best.coef[None], factor.T) / scale,
+        modes.tilt - best.tilt[None],
+        modes.log_scale - best.log_scale,
+        modes.shape,
+    )
+    data = {
+        "w": dot(inverse.T, rows.x.T * (scale / divisors)[None]),
+        "y": residuals / divisors,
+        "z": rows.z.T,
+        "tilt_mean": -best.tilt,
+        "half": 0.5 / divisors / frame.size,
+        "excess": excess.sum(),
+        "starts": starts,
+    }
+    offset = frame.centre * (xp.arange(len(best.coef)) == 0)
+    units = Units(
+        offset + frame.size * frame.columns.coefficients(best.coef[None])[0],
+        frame.size * scale * frame.columns.coefficients(inverse.T).T,
+        frame.size * scale,
+        best.tilt,
+        frame.rotation,
+    )
+    return data, units, ((scales < rows.tolerance(best.coef) / 4) & (roots > 0.5)).any()

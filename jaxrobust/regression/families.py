@@ -1,0 +1,156 @@
+"""The laws of the errors, with the priors of their shapes."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from jaxrobust import checks
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def _register(cls: _Class) -> _Class:
+    """Make a family a pytree whose prior is static if it is a name, and a child otherwise."""
+    fields = [field.name for field in dataclasses.fields(cls)]
+
+    def flatten(family: Any) -> tuple[list[Any], str | None]:
+        name = family.prior if isinstance(family.prior, str) else None
+        return [None if name and f == "prior" else getattr(family, f) for f in fields], name
+
+    def unflatten(name: str | None, children: Any) -> Any:
+        values = dict(zip(fields, children, strict=True))
+        return cls(**{**values, "prior": name or values["prior"]})
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
+
+
+@_register
+@dataclasses.dataclass(frozen=True)
+class StudentT:
+    """Student-t errors, which resist outliers of any size. ``scale`` is sigma, not the sd.
+
+    Attributes:
+        df: The degrees of freedom, or None to estimate them.
+        prior: "independence" or "jeffreys-rule" (Fonseca, Ferreira and Migon, 2008), or a NumPyro
+            distribution of df.
+        df_min: Where the prior is cut off. The default is 1, or more if ties call for it.
+        rounding: The step to which the responses were rounded, if they were.
+    """
+
+    df: Any = None
+    prior: Any = "independence"
+    df_min: Any = None
+    rounding: Any = None
+
+    law: ClassVar[str] = "t"
+    shape_name: ClassVar[str] = "df"
+
+
+@_register
+@dataclasses.dataclass(frozen=True)
+class ExponentialPower:
+    """Errors from Laplace (power 1) through normal (2) to uniform. They resist only mild outliers.
+
+    The density is proportional to ``exp(-|r / scale| ** power / power)``.
+
+    Attributes:
+        power: At least 1, or None to estimate it.
+        prior: "reference", "independence" or "jeffreys-rule", or a NumPyro distribution of power.
+        power_max: Where the prior is cut off. Both Jeffreys priors need it.
+    """
+
+    power: Any = None
+    prior: Any = "reference"
+    power_max: Any = None
+
+    law: ClassVar[str] = "ep"
+    shape_name: ClassVar[str] = "power"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Normal:
+    """Normal errors, under the prior ``1 / scale``."""
+
+    law: ClassVar[str] = "normal"
+    shape_name: ClassVar[str] = ""
+    prior: ClassVar[str] = "independence"
+
+
+Family: TypeAlias = StudentT | ExponentialPower | Normal
+
+_PRIORS = {
+    "t": ("independence", "jeffreys-rule"),
+    "ep": ("reference", "independence", "jeffreys-rule"),
+}
+# Each number's least value, whether it may equal that, and what to do instead.
+_RANGES = {
+    "df": (1e-3, True, "use None to estimate it, or Normal() for its limit"),
+    "df_min": (0.0, True, "None chooses a safe one"),
+    "rounding": (0.0, False, "use None if the responses are not rounded"),
+    "power": (1.0, True, "for heavier tails use StudentT"),
+    "power_max": (1.0, False, "the prior starts at 1; None leaves it uncut"),
+}
+
+
+def fixed_shape(family: Family) -> Any:
+    """The family's df or power, or None if that is to be estimated or there is none."""
+    return getattr(family, family.shape_name, None)
+
+
+def is_free(family: Family) -> bool:
+    """Whether the family has a shape to estimate."""
+    return bool(family.shape_name) and fixed_shape(family) is None
+
+
+def is_jeffreys_rule(family: Family) -> bool:
+    """Whether the scale's prior is ``scale ** -(k + 1)`` rather than ``1 / scale``."""
+    return isinstance(family.prior, str) and family.prior == "jeffreys-rule"
+
+
+def checked(family: Any) -> tuple[Family, Any]:
+    """A family whose concrete numbers are in range, and whether its traced ones are."""
+    if not isinstance(family, Family):
+        raise TypeError(
+            f"family must be StudentT(), ExponentialPower() or Normal(), not {family!r}."
+        )
+    valid, numbers = np.True_, {}
+    for name, (least, closed, remedy) in _RANGES.items():
+        if (value := getattr(family, name, None)) is None:
+            continue
+        if checks.is_traced(value) and np.ndim(value):
+            raise TypeError(f"{name} must be one real number; use jax.vmap for many.")
+        numbers[name] = value = value * 1.0 if checks.is_traced(value) else checks.real(name, value)
+        good = ((value >= least) if closed else (value > least)) & (value < math.inf)
+        if good is False:
+            raise ValueError(
+                f"{name} must be finite and {'at least' if closed else 'above'} {least:g}, "
+                f"not {value}; {remedy}."
+            )
+        valid = valid & good
+    if not isinstance(family.prior, str):
+        _check_distribution(family)
+    elif family.law in _PRIORS:
+        checks.require_choice("prior", family.prior, _PRIORS[family.law])
+    return dataclasses.replace(family, **numbers), valid
+
+
+def _check_distribution(family: Family) -> None:
+    from numpyro.distributions import Distribution
+
+    prior: Any = family.prior
+    if not isinstance(prior, Distribution):
+        raise TypeError(f"prior must be a name or a NumPyro distribution, not {prior!r}.")
+    if not is_free(family):
+        raise ValueError(
+            f"{family.shape_name} is fixed, so it takes no prior; give one or the other."
+        )
+    if math.prod(prior.shape()) != 1 or prior.support.is_discrete:
+        raise ValueError(f"prior must be a continuous distribution of one {family.shape_name}.")
+    for leaf in jax.tree.leaves(prior):
+        if not checks.is_traced(leaf) and np.isnan(np.asarray(leaf)).any():
+            raise ValueError("prior has a NaN parameter.")

@@ -1,0 +1,141 @@
+"""Maximum-likelihood fits with Wald intervals, to set beside the posterior."""
+
+import dataclasses
+import functools
+import statistics
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.arrays import is_coarse, namespace
+from jaxrobust.regression import families, theory
+from jaxrobust.regression.bounds import likelihood_bounds
+from jaxrobust.regression.families import Family, StudentT
+from jaxrobust.regression.problem import prepare_regression
+from jaxrobust.results import STATIC, Array, Status, warn_of_failures
+from jaxrobust_kernels.linalg import invert, matmul
+from jaxrobust_kernels.regression.maximum import Fit, maximise
+from jaxrobust_kernels.regression.target import Target
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RegressionFit:
+    """A maximum-likelihood fit.
+
+    Attributes:
+        estimate: "coef", "scale", and "df" or "power" unless that is fixed.
+        standard_error: The same entries, from the expected information at the estimate.
+        at_floor: Whether df or power is at its least value.
+        at_cap: Whether it is at ``shape_max``. At either end, its Wald interval means little.
+        coef_names: A label for each coefficient.
+    """
+
+    estimate: dict[str, Array]
+    standard_error: dict[str, Array]
+    log_likelihood: Array
+    at_floor: Array
+    at_cap: Array
+    status: Array
+    coef_names: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+
+    @property
+    def ok(self) -> Array:
+        """Whether the maximum was found."""
+        return self.status == Status.OK
+
+    def interval(self, level: float = 0.95) -> dict[str, tuple[Array, Array]]:
+        """The lower and upper Wald limits of each entry of ``estimate``."""
+        z = statistics.NormalDist().inv_cdf((1 + checks.level(level)) / 2)
+        reach = {name: z * error for name, error in self.standard_error.items()}
+        return {name: (a - reach[name], a + reach[name]) for name, a in self.estimate.items()}
+
+
+def fit_regression(
+    x: Any,
+    y: Any,
+    *,
+    family: Family = StudentT(),
+    intercept: bool = True,
+    shape_max: float = 100.0,
+    scale_form: str = "moment",
+) -> RegressionFit:
+    """Maximise the likelihood of the model that ``sample_regression`` describes.
+
+    Args:
+        x: ``(n, k)`` predictors, or None.
+        y: ``(n,)`` responses.
+        family: The law of the errors. Its bounds apply, and its prior does not.
+        intercept: Whether to add a column of ones in front of ``x``.
+        shape_max: The cap on df or power, whose estimates can be infinite; static.
+        scale_form: Which EP scale to report, as in ``convert_scale``.
+    """
+    family, _ = families.checked(family)
+    if getattr(family, "rounding", None) is not None:
+        raise ValueError("Only sample_regression fits rounded responses; drop rounding.")
+    if not 1 < (shape_max := checks.real("shape_max", shape_max)) <= 1e4:
+        raise ValueError(f"shape_max must be above 1 and at most 10000, not {shape_max}.")
+    checks.require_choice("scale_form", scale_form, theory.SCALE_FORMS)
+    if family.shape_name:
+        family = dataclasses.replace(family, prior=type(family).prior)  # type: ignore[call-arg]
+    problem = prepare_regression(x, y, family=family, intercept=intercept)
+    model, n, dtype = problem.model, len(problem.target.y), problem.target.y.dtype
+    bounds = likelihood_bounds(
+        family, n, model.num_ties, model.shape_min, model.shape_max, shape_max
+    )
+    lower, upper = (jnp.asarray(a, dtype) for a in bounds.coordinates(family.law))
+    target = dataclasses.replace(problem.target, lower=lower, upper=upper)
+    found = _fit(target, scale_form if family.law == "ep" else "moment"), lower, upper
+    if isinstance(problem.units.coef, np.ndarray) and not checks.is_traced(found):
+        found = jax.device_get(found)
+    (fit, root, errors), lower, upper = found
+
+    xp, dot = namespace(fit, problem.units)
+    estimate, shape = problem.draws(fit.parameters), fit.parameters.shape
+    at_floor, at_cap = target.free & (shape >= upper), target.free & (shape <= lower)
+    if target.free:
+        value = xp.where(at_floor, bounds.least, estimate[family.shape_name])
+        estimate[family.shape_name] = xp.where(at_cap, bounds.most, value)
+    coef_errors = dot(problem.units.mixing / problem.units.scale, root)
+    largest = xp.abs(coef_errors).max(axis=1)
+    coef_errors = largest * xp.sqrt(((coef_errors / largest[:, None]) ** 2).sum(axis=1))
+    estimate["scale"] = estimate["scale"] * errors["ratio"]
+    standard_error = {
+        "coef": estimate["scale"] * coef_errors,
+        "scale": estimate["scale"] * errors["scale"],
+    }
+    if target.free:
+        standard_error[family.shape_name] = errors["shape"].astype(largest.dtype)
+    status = xp.where(fit.converged, Status.OK, Status.NOT_CONVERGED)
+    status = xp.where(
+        is_coarse(estimate["coef"], standard_error["coef"]).any(), Status.LOW_PRECISION, status
+    )
+    status = xp.where(problem.status == Status.OK, status, problem.status)
+    status = xp.where(bounds.valid, status, Status.INVALID_INPUT).astype("int32")
+    warn_of_failures(status, "fits")
+    numbers = estimate, standard_error, fit.log_likelihood - n * xp.log(problem.units.scale)
+    numbers = jax.tree.map(lambda a: xp.where(status == Status.INVALID_INPUT, xp.nan, a), numbers)
+    return RegressionFit(*numbers, at_floor, at_cap, status, model.coef_names)
+
+
+@functools.partial(jax.jit, static_argnames="scale_form")
+def _fit(target: Target, scale_form: str) -> tuple[Fit, jax.Array, dict[str, jax.Array]]:
+    """The fit, a root of the coefficients' covariance at scale one, and the other errors.
+
+    The scale's error is relative, and "ratio" is the reported scale over the moment one.
+    """
+    fit, n = maximise(target), len(target.y)
+    coordinate = fit.parameters.shape
+    shape = {"t": 1 / coordinate, "ep": coordinate**-2, "normal": 2 + coordinate}[target.law]
+    at = theory.information(target.law, shape, scale_form)
+    root = jnp.linalg.cholesky(invert(matmul(target.w, target.w.T)) / at.location)
+    variance = 1 / at.shape if target.free else 0
+    errors = {
+        "scale": jnp.sqrt((1 / at.scale + at.slope**2 * variance) / n),
+        "shape": jnp.sqrt(variance / n),
+        "ratio": theory.convert_scale(1.0, shape, scale_form),
+    }
+    return fit, root, errors

@@ -1,0 +1,204 @@
+"""Rough fits that find the posterior, and the rows that one fit can pass through exactly.
+
+They run in NumPy float64 on concrete data, and in JAX on traced data.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxrobust.arrays import anywhere, each, iterate, namespace
+from jaxrobust.results import Array
+
+_NUM_SUBSETS = 3000
+_NUM_TRACED_SUBSETS = 64
+_NUM_SCORED_ROWS = 1000
+_RIVAL = 5  # A mode within this many log units of the best holds mass that matters.
+
+
+class Rows(NamedTuple):
+    """A regression with its offsets removed, and typical entries of order one.
+
+    Attributes:
+        x: ``(n, k)``.
+        z: ``(n, q)`` orthogonal predictors of the log scale.
+        y_error: ``(n,)``: the rounding in each response.
+        x_error: ``(n, k)``: the rounding in each predictor.
+        half: Half the step of rounded responses, or zero.
+    """
+
+    x: Array
+    y: Array
+    z: Array
+    y_error: Array
+    x_error: Array
+    half: Array
+
+    def sizes(self, coef: Array) -> Array:
+        """The absolute residuals."""
+        return abs(self.y - namespace(self)[1](self.x, coef))
+
+    def tolerance(self, coef: Array) -> Array:
+        """How far from zero rounding alone can put each residual."""
+        return 4 * (self.y_error + namespace(self)[1](self.x_error, abs(coef)))
+
+    def typical(self, coef: Array) -> Array:
+        """The median of the residuals that are clearly not zero."""
+        sizes, tolerance = self.sizes(coef), self.tolerance(coef)
+        return nonzero_median(sizes, 8 * tolerance, tolerance.max())
+
+    def factor(self, roots: Array) -> Array:
+        """The triangular factor of the predictors, with each row multiplied by its root weight."""
+        xp = namespace(self)[0]
+        r = xp.linalg.qr(self.x * roots[:, None], mode="r")
+        return r + xp.diag(xp.diagonal(r) == 0) * xp.finfo(r.dtype).eps
+
+    def leverages(self, roots: Array) -> Array:
+        """The share of each row's weighted residual that the fit absorbs."""
+        xp, dot = namespace(self)
+        return (dot(self.x * roots[:, None], xp.linalg.inv(self.factor(roots))) ** 2).sum(axis=1)
+
+    def refit(self, coef: Array, roots: Array) -> Array:
+        """A weighted least-squares fit. A remote response enters only times its weight."""
+        xp, dot = namespace(self)
+        roots = roots / roots.max()
+        inverse = xp.linalg.inv(self.factor(roots))
+        score = dot((self.y - dot(self.x, coef)) * roots * roots, self.x)
+        change = dot(inverse, dot(score, inverse))
+        return coef + xp.where(xp.isfinite(change).all(), change, 0)
+
+
+class Mode(NamedTuple):
+    """A local peak of the posterior at a fixed ``shape``, which is 1 / df, and its log mass."""
+
+    coef: Array
+    tilt: Array
+    log_scale: Array
+    shape: Array
+    log_mass: Array
+
+
+def nonzero_median(sizes: Array, zero: Array, default: Array) -> Array:
+    """The lower median, along the first axis, of the ``sizes`` above ``zero``."""
+    xp, count = namespace(sizes)[0], (sizes > zero).sum(axis=0, keepdims=True)
+    ordered = xp.sort(xp.where(sizes > zero, sizes, math.inf), axis=0)
+    middle = xp.take_along_axis(ordered, xp.maximum(count - 1, 0) // 2, axis=0)
+    return xp.where(count > 0, middle, default)[0]
+
+
+@anywhere()
+def least_squares(rows: Rows) -> tuple[Array, Array]:
+    """The least-squares fit, and whether it is exact."""
+    xp = namespace(rows)[0]
+    ones, zeros = xp.ones_like(rows.y), xp.zeros_like(rows.x[0])
+    coef = iterate(xp, lambda coef: (rows.refit(coef, ones), xp.asarray(False)), zeros, 3)
+    tolerance = rows.tolerance(coef)
+    # A remote response spreads its rounding over all rows, but the median row does not have it.
+    return coef, (rows.sizes(coef) <= tolerance + xp.median(tolerance)).all()
+
+
+@anywhere()
+def robust_starts(rows: Rows) -> tuple[list[Array], Array]:
+    """Fits that resist outliers, and the most rows found to lie exactly on one fit."""
+    xp = namespace(rows)[0]
+    least = _reweigh(rows, xp.zeros_like(rows.x[0]), 0.5, 1e-3)
+    snapped = _reweigh(rows, least, 1.0, 0.0)
+    tolerance = rows.tolerance(snapped) + 1e-9 * rows.typical(snapped)
+    spread, tied = _subset_fits(rows, tolerance, rows.sizes(least))
+    counts = [(rows.sizes(coef) <= tolerance).sum() for coef in (snapped, tied)]
+    return [least, spread], xp.maximum(xp.maximum(*counts), rows.x.shape[1])
+
+
+def _reweigh(rows: Rows, coef: Array, order: float, smoothing: float) -> Array:
+    """Refit with root weights ``|r| ** -order``.
+
+    Order 1/2 leads to the least absolute deviations, and order 1 to a nearby exact fit.
+    """
+    xp = namespace(rows)[0]
+
+    def step(coef: Array) -> tuple[Array, Array]:
+        sizes, tolerance = rows.sizes(coef), rows.tolerance(coef)
+        typical = xp.exp(xp.log(sizes + tolerance).mean())
+        floor = tolerance + max(smoothing, xp.finfo(sizes.dtype).eps ** 0.25) * typical
+        following = rows.refit(coef, (sizes + floor) ** -order)
+        moved = xp.log((rows.sizes(following) + floor) / (sizes + floor)).mean()
+        return following, abs(moved) < 0.003
+
+    return iterate(xp, step, coef, 25)
+
+
+def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, Array]:
+    """Of exact fits through random rows, the closest to all rows, and the one that meets most.
+
+    These resist outlying predictors, which least absolute deviations do not. Every other subset
+    comes from the third of the rows with the smallest ``sizes``.
+    """
+    (xp, dot), (n, k) = namespace(rows), rows.x.shape
+    count = max(2, min(_NUM_SUBSETS if xp is np else _NUM_TRACED_SUBSETS, 10**8 // k**3))
+    generator = np.random.default_rng(0)  # The bound on df must not depend on the user's key.
+    pools = np.resize([n, max(n // 3, k)], (count, 1))
+    # Sorted draws from a pool that is k - 1 short, spread apart, are distinct.
+    ranks = np.sort(generator.integers(pools - k + 1, size=(count, k))) + np.arange(k)
+    subsets = xp.argsort(sizes)[ranks]
+    systems = rows.x[subsets]
+    singular = ~xp.isfinite(xp.linalg.slogdet(systems)[1])[:, None, None]
+    systems = xp.where(singular, xp.eye(k, dtype=systems.dtype)[None], systems)
+    fits = xp.nan_to_num(xp.linalg.solve(systems, rows.y[subsets][..., None])[..., 0])
+    scored = np.sort(generator.permutation(n)[:_NUM_SCORED_ROWS])
+    misses = xp.abs(rows.y[scored][None] - dot(fits, rows.x[scored].T)) / tolerance[scored][None]
+    closeness = xp.nan_to_num(xp.log1p(misses).sum(axis=1), nan=math.inf)
+    return fits[closeness.argmin()], fits[(misses <= 1).sum(axis=1).argmax()]
+
+
+def root_weights(rows: Rows, mode: Mode) -> tuple[Array, Array, Array]:
+    """The roots of the latent precisions, the standardised residuals, and the log scale factors."""
+    xp, dot = namespace(rows)
+    logs = dot(rows.z, mode.tilt)
+    u = xp.hypot(rows.sizes(mode.coef), rows.half / 3**0.5) * xp.exp(-mode.log_scale - logs)
+    u = xp.minimum(u, xp.finfo(u.dtype).max / 1e4)
+    return xp.sqrt(1 + mode.shape) / xp.hypot(1, xp.sqrt(mode.shape) * u), u, logs
+
+
+@anywhere("df")
+def modes(rows: Rows, starts: list[Array], shapes: list[Array], df: int) -> Mode:
+    """The best mode, stacked on its most distant rival, or on itself if it has none.
+
+    Each start is refined by EM at each shape; ``df`` is the scale's degrees of freedom.
+    """
+    xp, dot = namespace(rows)
+    dtype, n = rows.y.dtype, len(rows.y)
+    information = (rows.z**2).sum(axis=0)
+
+    def step(mode: Mode) -> tuple[Mode, Array]:
+        roots, u, logs = root_weights(rows, mode)
+        coef = rows.refit(mode.coef, roots * xp.exp(-logs))
+        roots, v, _ = root_weights(rows, mode._replace(coef=coef))
+        spent = rows.leverages(roots * xp.exp(-logs)) if len(information) else 0
+        squares = (roots * v) ** 2
+        growth = xp.log(squares.sum() / df + xp.finfo(dtype).eps) / 2
+        score = dot(squares * xp.exp(-2 * growth) + spent - 1, rows.z) - mode.tilt
+        turn = score / (1 + 2 * information)
+        turn /= xp.maximum(1, xp.abs(dot(rows.z, turn)).max() / 3)
+        moved = (xp.log((1 + v) / (1 + u)) ** 2).mean() + growth**2 + (turn**2).sum()
+        return Mode(coef, mode.tilt + turn, mode.log_scale + growth, *mode[3:]), n * moved < 0.01
+
+    def climb(job: tuple[Array, Array]) -> Mode:
+        coef, x = job
+        size = xp.where(x > 0, rows.typical(coef), rows.sizes(coef).max()) + rows.half
+        mode = iterate(xp, step, Mode(coef, 0 * information, xp.log(size), x, 0 * x), 60)
+        roots, _, logs = root_weights(rows, mode)
+        # Within 0.02 of the log of the density at zero, up to a constant, for df from 1 up.
+        height = -0.23 * x + (1 + 1 / xp.maximum(x, 1e-6)) * xp.log(roots / xp.sqrt(1 + x))
+        volume = -xp.log(xp.abs(xp.diagonal(rows.factor(roots * xp.exp(-logs))))).sum()
+        log_mass = height.sum() + volume - df * mode.log_scale - (mode.tilt**2).sum() / 2
+        return mode._replace(log_mass=xp.nan_to_num(log_mass, nan=-xp.finfo(dtype).max))
+
+    jobs = xp.stack(starts * len(shapes)), xp.repeat(xp.asarray(shapes, dtype), len(starts))
+    found = each(climb, jobs)
+    best = found.log_mass.argmax()
+    roots, _, logs = root_weights(rows, Mode(*(a[best] for a in found)))
+    shifts = xp.abs(dot(found.coef - found.coef[best][None], rows.x.T))
+    distance = (shifts * (roots * xp.exp(-logs))[None]).mean(axis=1)
+    rival = xp.where(found.log_mass >= found.log_mass[best] - _RIVAL, distance, -1).argmax()
+    return Mode(*(a[xp.stack([best, rival])] for a in found))

@@ -1,0 +1,135 @@
+"""Posteriors of regressions, by Markov chains."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.arrays import anywhere, is_coarse, namespace
+from jaxrobust.diagnostics.convergence import have_mixed
+from jaxrobust.regression.conditioning import REACH
+from jaxrobust.regression.families import Family, StudentT
+from jaxrobust.regression.problem import RegressionProblem, prepare_regression
+from jaxrobust.results import Array, Axis, Posterior, Status, warn_of_failures
+from jaxrobust_kernels.regression import chains
+from jaxrobust_kernels.regression.target import Parameters
+
+_COLLAPSE = math.log(1e-5)
+
+
+def sample_regression(
+    key: jax.Array,
+    x: Any,
+    y: Any,
+    *,
+    family: Family = StudentT(),
+    intercept: bool = True,
+    scale_x: Any = None,
+    sampler: str = "gibbs",
+    num_chains: int = 4,
+    num_warmup: int = 1000,
+    num_draws: int = 1000,
+    batch_size: int | None = None,
+) -> Posterior:
+    """Draw from the posterior of a linear regression under an objective prior.
+
+    Args:
+        key: A JAX PRNG key.
+        x: ``(n, k)`` predictors: an array, list or data frame. None fits location and scale.
+        y: ``(n,)`` responses.
+        family: The law of the errors and the prior of its shape.
+        intercept: Whether to add a column of ones in front of ``x``.
+        scale_x: ``(n, q)`` predictors of the log scale, without a constant.
+        sampler: "gibbs", "mixture" or "nuts".
+        num_chains: Static, like the other counts.
+        num_warmup: Steps that each chain tunes itself for, and then discards.
+        num_draws: Draws kept from each chain.
+        batch_size: Chains in memory at once. The default suits the device.
+
+    Returns:
+        A ``Posterior`` whose ``draws`` are "coef", "scale", "df" or "power" unless that is fixed,
+        and "scale_coef" if there is a ``scale_x``.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> school = jaxrobust.datasets.school().dropna()
+        >>> jaxrobust.sample_regression(jax.random.key(0), school.income, school.expenditure)
+        Posterior(draws={'coef': (4000, 2), 'df': (4000,), 'scale': (4000,)}, num_chains=4, num_rows=50)
+    """  # noqa: E501
+    key = checks.key(key)
+    checks.require_choice("sampler", sampler, tuple(chains.SAMPLERS))
+    num_chains = checks.positive_integer("num_chains", num_chains)
+    num_draws = checks.positive_integer("num_draws", num_draws)
+    num_warmup = checks.positive_integer("num_warmup", num_warmup, 0)
+    checks.require_size("num_warmup", num_warmup, 10**9)
+    problem = prepare_regression(x, y, family=family, intercept=intercept, scale_x=scale_x)
+    target, model = problem.target, problem.model
+    size = len(target.w) + len(target.z) + 2
+    checks.require_size("The number of entries of all draws", num_chains * num_draws * size)
+    if batch_size is not None:
+        batch_size = checks.positive_integer("batch_size", batch_size)
+        checks.require_size(
+            "batch_size times the size of x", min(batch_size, num_chains) * target.w.size
+        )
+
+    run = chains.run(
+        key,
+        target,
+        sampler=sampler,
+        num_chains=num_chains,
+        num_warmup=num_warmup,
+        num_draws=num_draws,
+        batch_size=batch_size,
+    )
+    if isinstance(problem.units.coef, np.ndarray) and not checks.is_traced(run):
+        run, problem = jax.device_get((run, problem))
+    draws, status = _judge(problem, *run)
+    warn_of_failures(status, "draws")
+    axes = {
+        "coef": (Axis("coefficient", model.coef_names),),
+        "scale": (),
+        family.shape_name: (),
+        "scale_coef": (Axis("scale_column", model.scale_names),),
+    }
+    return Posterior(
+        draws,
+        status,
+        model,
+        num_chains,
+        len(target.y),
+        model.names,
+        tuple((name, own) for name, own in axes.items() if name in draws),
+        markov=True,
+        without_mean=("df", "power"),
+    )
+
+
+@anywhere()
+def _judge(
+    problem: RegressionProblem, parameters: Parameters, diverging: Array
+) -> tuple[dict[str, Array], Array]:
+    """The ``(chain, draw)`` parameters in the data's units, and a status for each draw."""
+    xp, target, shape = namespace(problem, parameters)[0], problem.target, diverging.shape
+    draws = {name: a.reshape(-1, *a.shape[2:]) for name, a in problem.draws(parameters).items()}
+    table = xp.concatenate([a.reshape(len(a), -1).T for a in draws.values()])
+    deviations = table - table[:, :1]
+    spread = 1.25 * xp.abs(deviations - deviations.mean(axis=1, keepdims=True)).mean(axis=1)
+    coarse = is_coarse(table[:, 0], spread)[: len(target.w)].any() & (len(table.T) > 9)
+    # Past a few million rows, the rounding of a float32 log likelihood decides acceptances.
+    coarse |= len(target.y) * xp.finfo(target.y.dtype).eps > 0.5
+    reach = (xp.abs(parameters.tilt) * xp.abs(target.z).max(axis=1)[None, None]).max(-1, initial=0)
+    fallen = (parameters.log_scale < _COLLAPSE) | (reach > -2 * _COLLAPSE)
+    faults = {
+        Status.NOT_MIXED: ~have_mixed(table.reshape(-1, *shape)),
+        Status.DIVERGED: diverging,
+        Status.LOW_PRECISION: coarse | ~xp.isfinite(table).all(axis=0).reshape(shape),
+        Status.OUT_OF_RANGE: (target.excess > 0) & (parameters.log_scale > math.log(REACH / 1e4)),
+        Status.COLLAPSED: fallen.mean(axis=1, keepdims=True) > 0.01,
+    }
+    status = xp.zeros(shape, "int32")
+    for fault, found in faults.items():
+        status = xp.where(found, np.int32(fault), status)
+    status = xp.where(problem.status == Status.OK, status, problem.status)
+    return dict(sorted(draws.items())), status.ravel()

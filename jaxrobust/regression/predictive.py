@@ -1,0 +1,204 @@
+"""What a regression's posterior says about rows: predictions, likelihoods and outlier weights."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import checks, design
+from jaxrobust.arrays import Tree, in_batches, namespace
+from jaxrobust.regression.families import fixed_shape
+from jaxrobust.regression.problem import RegressionModel
+from jaxrobust.results import Array, Posterior, warn
+from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.regression import densities
+from jaxrobust_kernels.regression.noise import Noise
+
+_BATCH_ENTRIES = 2**21
+
+
+class Rows(NamedTuple):
+    """Checked rows and the draws to judge them by; NumPy float64 if both allow it.
+
+    Attributes:
+        x: With the intercept's ones.
+        z: Standardised as in the fit.
+        shape: df or power, for each draw.
+    """
+
+    x: Array
+    y: Array
+    z: Array
+    draws: dict[str, Array]
+    shape: Array
+    rounding: Array
+
+    @property
+    def xp(self) -> Any:
+        """NumPy or ``jax.numpy``."""
+        return namespace(self)[0]
+
+    def errors(self, index: Array) -> tuple[Array, Array]:
+        """Residuals and scales of some rows, as ``(rows, draws)``. NaN where rounding spoils them."""
+        (xp, dot), coef = namespace(self), self.draws["coef"]
+        residuals = self.y[index, None] - dot(self.x[index], coef.T)
+        scales = xp.broadcast_to(self.draws["scale"], residuals.shape)
+        if self.z.size:
+            scales = scales * xp.exp(dot(self.z[index], self.draws["scale_coef"].T))
+        blur = xp.finfo(coef.dtype).eps * dot(abs(self.x[index]), abs(coef[0]))
+        spoilt = blur > 0.05 * (scales + abs(residuals)).mean(axis=1)
+        return xp.where(spoilt[:, None], xp.nan, residuals), scales
+
+    def map(self, function: Callable[[Array], Tree]) -> Tree:
+        """Join what ``function`` gives for batches of row numbers."""
+        with np.errstate(all="ignore"):
+            return in_batches(self.xp, function, len(self.y), _BATCH_ENTRIES // len(self.shape))
+
+    def settle(self, values: Array) -> Array:
+        """``values`` in the dtype and place of the draws, with a warning if any is NaN."""
+        if checks.is_traced(values):
+            return values
+        if np.isnan(values).any():
+            warn(
+                "Some results are NaN: either draws failed, or their dtype is too coarse for the "
+                "fitted values. Centre x and y, or fit them as NumPy arrays outside jit."
+            )
+        return self.xp.asarray(values, self.shape.dtype)
+
+
+def _columns(name: str, given: Any, names: tuple[str, ...] | None, width: int) -> Array:
+    """New predictors, with a frame's columns put in the order of the fit."""
+    if (given is None) != (width == 0):
+        raise ValueError(f"{name} must be {'given' if width else 'None'}, as it was in the fit.")
+    if given is None:
+        return None
+    if names and hasattr(given, "columns"):
+        columns = {str(column): column for column in given.columns}
+        if missing := [column for column in names if column not in columns]:
+            raise ValueError(f"{name} lacks the column {missing[0]!r}, which the fit used.")
+        given = given[[columns[column] for column in names]]
+    array, _ = checks.data(given, name)
+    if array.shape[1] != width:
+        raise ValueError(
+            f"{name} must have shape (rows, {width}), as in the fit, not {array.shape}; leave out "
+            "the intercept's column."
+        )
+    return array
+
+
+def checked_rows(
+    posterior: Posterior, x: Any, y: Any, scale_x: Any, *, responses: bool = True
+) -> Rows:
+    """Rows that suit ``posterior``. Without ``responses``, ``y`` is ignored and set to zero."""
+    if not isinstance(model := getattr(posterior, "model", None), RegressionModel):
+        raise TypeError("posterior must come from sample_regression.")
+    if posterior.status.ndim > 1:
+        raise ValueError(
+            f"This is a batch of {posterior.status.shape[:-1]} posteriors; use jax.vmap."
+        )
+    checks.require_aligned(y, x=x, scale_x=scale_x)
+    x = _columns("x", x, model.names, len(model.coef_names) - model.intercept)
+    z = _columns("scale_x", scale_x, model.scale_names, len(model.scale_sd))
+    y = (
+        design.response(y)
+        if responses
+        else np.zeros(max(len(a) for a in (x, z, [0]) if a is not None))
+    )
+    (x, _), (z, _) = design.predictors("x", x, len(y)), design.predictors("scale_x", z, len(y))
+    family, draws = model.family, posterior.draws
+    shape = draws.get(family.shape_name, fixed_shape(family))
+    xp = namespace(x, y, z, draws, family if checks.is_traced(shape) else None)[0]
+    x = namespace(x)[0].concatenate([np.ones((len(y), int(model.intercept)), x.dtype), x], axis=1)
+    z = (z - model.scale_centre[None]) / model.scale_sd[None]
+    shape = xp.broadcast_to(math.inf if shape is None else shape, draws["scale"].shape)
+    rows = Rows(x, y, z, draws, shape, getattr(family, "rounding", None))
+    dtype = np.float64 if xp is np else jnp.result_type(draws["scale"])
+    return jax.tree.map(lambda a: xp.asarray(a, dtype), rows)
+
+
+def predict(
+    key: jax.Array, posterior: Posterior, x: Any = None, *, scale_x: Any = None, noise: bool = True
+) -> Array:
+    """New responses at each row of ``x``, one for each draw, as ``(draws, rows)``.
+
+    They are not rounded. With ``noise=False`` they are the fitted values, without errors. A fit
+    that has no predictors gives one column.
+    """
+    key, rows = checks.key(key), checked_rows(posterior, x, None, scale_x, responses=False)
+    checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
+    law = posterior.model.family.law
+
+    def some(index: Array) -> Array:
+        residuals, scales = rows.errors(index)
+        if not noise:
+            return -residuals
+        errors = _errors(key, index, rows.shape, law)
+        return scales * (errors if checks.is_traced(errors) else np.asarray(errors)) - residuals
+
+    return rows.settle(rows.map(some).T)
+
+
+@functools.partial(jax.jit, static_argnames="law")
+def _errors(key: jax.Array, index: jax.Array, shape: jax.Array, law: str) -> jax.Array:
+    def row(i: jax.Array) -> jax.Array:
+        noise = Noise(seed_from(jax.random.fold_in(key, i)), shape.dtype)
+        return noise.errors(law, shape, len(shape))
+
+    return jax.vmap(row)(index)
+
+
+def pointwise(rows: Rows, law: str, index: Array) -> Array:
+    """The log likelihood of some rows, as ``(rows, draws)``."""
+    (residuals, scales), xp = rows.errors(index), rows.xp
+    z = residuals / scales
+    log_z = xp.log(xp.maximum(abs(z), xp.finfo(z.dtype).tiny ** 0.9))
+    if rows.rounding is not None:
+        return _log_mass(xp.clip(z, -1e30, 1e30), log_z, rows.rounding / 2 / scales, rows.shape)
+    density = _log_density(log_z, rows.shape, law)
+    return (density if checks.is_traced(density) else np.asarray(density)) - xp.log(scales)
+
+
+@functools.partial(jax.jit, static_argnames="law")
+def _log_density(log_z: jax.Array, shape: jax.Array, law: str) -> jax.Array:
+    if law == "t":
+        return densities.t_log_density(log_z, 1 / shape[None])
+    return densities.ep_log_density(log_z, shape[None] if law == "ep" else jnp.full_like(log_z, 2))
+
+
+@jax.jit
+def _log_mass(z: jax.Array, log_z: jax.Array, half: jax.Array, df: jax.Array) -> jax.Array:
+    return densities.t_log_mass(z, log_z, half, 1 / df[None])
+
+
+def log_likelihood(posterior: Posterior, x: Any, y: Any, *, scale_x: Any = None) -> Array:
+    """The log density of each response under each draw, as ``(draws, rows)``.
+
+    For a fit with ``rounding`` it is the log probability of the response's cell.
+    """
+    rows = checked_rows(posterior, x, y, scale_x)
+    checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
+    return rows.settle(rows.map(functools.partial(pointwise, rows, posterior.model.family.law)).T)
+
+
+def outlier_weights(posterior: Posterior, x: Any, y: Any, *, scale_x: Any = None) -> Array:
+    """A weight for each row, which is small for an outlier.
+
+    Under Student-t it is the posterior mean of the row's latent precision,
+    ``(df + 1) / (df + z ** 2)``. Under EP it is one over that of its latent width,
+    ``1 + |z| ** power / power``. Under normal errors it is one.
+    """
+    rows = checked_rows(posterior, x, y, scale_x)
+    law, shape = posterior.model.family.law, rows.shape[None]
+
+    def some(index: Array) -> Array:
+        residuals, scales = rows.errors(index)
+        z = abs(residuals / scales)
+        if law == "ep":
+            return 1 / (1 + z**shape / shape).mean(axis=1)
+        return ((1 + 1 / shape) / (1 + z / shape * z)).mean(axis=1)
+
+    return rows.settle(rows.map(some))

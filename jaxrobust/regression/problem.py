@@ -1,0 +1,228 @@
+"""Check a regression, and move it into coordinates where float32 can sample it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import checks, design
+from jaxrobust.arrays import namespace
+from jaxrobust.regression import conditioning, families, pilot
+from jaxrobust.regression.bounds import Bounds, shape_bounds
+from jaxrobust.regression.conditioning import Frame, Units
+from jaxrobust.regression.families import Family, StudentT
+from jaxrobust.results import STATIC, Array, Status
+from jaxrobust_kernels.regression.target import Parameters, Target
+
+MAX_SCALE_COLUMNS = 200
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RegressionModel:
+    """What a regression was fitted with.
+
+    Attributes:
+        shape_min: The least df or power that the prior allowed.
+        shape_max: The greatest.
+        num_ties: The most rows found to lie exactly on one fit; sought for Student-t only.
+        scale_centre: The means of the columns of ``scale_x``.
+        scale_sd: Their standard deviations. ``scale_coef`` multiplies the standardised columns.
+        coef_names: A label for each coefficient.
+        names: The column names of ``x``, or None.
+        scale_names: Those of ``scale_x``.
+    """
+
+    family: Family
+    shape_min: Array
+    shape_max: Array
+    scale_centre: Array
+    scale_sd: Array
+    num_ties: Array
+    intercept: bool = dataclasses.field(metadata=STATIC)
+    coef_names: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
+    scale_names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RegressionProblem:
+    """A regression that is ready for the samplers.
+
+    Attributes:
+        target: What ``init`` and ``step`` take.
+        status: ``OK``, or why traced input cannot be fitted.
+    """
+
+    target: Target
+    units: Units
+    model: RegressionModel
+    status: Array
+
+    def draws(self, parameters: Parameters) -> dict[str, Array]:
+        """A state's ``parameters`` in the data's units. They may have leading axes.
+
+        The result is NumPy float64 if the data were on the host and nothing is traced.
+        """
+        units, family = self.units, self.model.family
+        if isinstance(units.coef, np.ndarray) and not checks.is_traced(parameters):
+            parameters = jax.tree.map(lambda a: np.asarray(a, np.float64), parameters)
+        coef, tilt, log_scale, shape = parameters
+        xp, dot = namespace(parameters, units)
+        draws = {"coef": xp.broadcast_to(units.coef, coef.shape) + dot(coef, units.mixing.T)}
+        if family.law == "ep":
+            log_scale = log_scale + 2 * shape**2 * xp.log(shape)
+        draws["scale"] = units.scale * xp.exp(log_scale)
+        if self.target.free:
+            shape = shape ** (-1 if family.law == "t" else -2)
+            draws[family.shape_name] = xp.clip(shape, self.model.shape_min, self.model.shape_max)
+        if tilt.shape[-1]:
+            tilt = xp.broadcast_to(units.tilt, tilt.shape) + tilt
+            draws["scale_coef"] = dot(tilt, units.rotation.T)
+        invalid = self.status == Status.INVALID_INPUT
+        return {name: xp.where(invalid, xp.nan, a) for name, a in draws.items()}
+
+
+def prepare_regression(
+    x: Any, y: Any, *, family: Family = StudentT(), intercept: bool = True, scale_x: Any = None
+) -> RegressionProblem:
+    """Check and condition the arguments of ``sample_regression``, for the samplers' own use."""
+    family, valid = families.checked(family)
+    checks.require_choice("intercept", intercept, (True, False))
+    intercept = bool(intercept)
+    checks.require_aligned(y, x=x, scale_x=scale_x)
+    y = design.response(y)
+    x, names = design.predictors("x", x, len(y))
+    z, scale_names = design.predictors("scale_x", scale_x, len(y))
+    checks.require_size("The number of columns of scale_x", z.shape[1], MAX_SCALE_COLUMNS)
+    rounding = getattr(family, "rounding", None)
+    if families.is_jeffreys_rule(family) and (z.size or rounding is not None):
+        raise ValueError(
+            'prior="jeffreys-rule" is derived for one scale and exact responses; with scale_x or '
+            "rounding, use the default prior."
+        )
+    x, y, z = _no_derivatives((x, y, z))
+    dtype = jnp.result_type(float)
+    given = [a.dtype for a in (x, y, z) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"]
+    dtype = jnp.result_type(jnp.float32, *given) if given else dtype
+    whitened = design.whiten("x", x, names, intercept)
+    valid &= whitened.valid & (
+        design.whiten("scale_x", z, scale_names, True).valid if z.size else True
+    )
+    frame = conditioning.frame(x, y, z, family, intercept, dtype)
+    bounds, ties, modes = _survey(frame, family)
+    data, units, collapsed = conditioning.around(frame, modes)
+    if not checks.is_traced(collapsed):
+        _require_resolved(data, collapsed, bool(z.size))
+
+    lower, upper = bounds.coordinates(family.law)
+    numbers = {**data, "half": None if rounding is None else rounding * data["half"]}
+    numbers |= {"lower": lower, "upper": upper}
+    numbers["starts"] = _start_shapes(data["starts"], lower, upper, family.law)
+    target = Target(
+        **jax.tree.map(
+            lambda a: a.astype(dtype) if checks.is_traced(a) else np.asarray(a, dtype), numbers
+        ),
+        prior=None if isinstance(family.prior, str) else family.prior,
+        law=family.law,
+        prior_name=family.prior if isinstance(family.prior, str) else "",
+        free=families.is_free(family),
+    )
+    facts = bounds.least, bounds.most, frame.scale_centre, frame.scale_sd
+    if any(isinstance(a, jax.Array) for a in (x, y, z)):
+        units, facts = jax.tree.map(lambda a: jnp.asarray(a, dtype), (units, facts))
+    labels = design.labels(names, x.shape[1], intercept)
+    model = RegressionModel(family, *facts, ties, intercept, labels, names, scale_names)
+    valid &= bounds.valid
+    xp = namespace(valid, collapsed)[0]
+    valid &= xp.isfinite(data["y"]).all() & xp.isfinite(data["w"]).all()
+    status = xp.where(valid, xp.where(collapsed, Status.COLLAPSED, Status.OK), Status.INVALID_INPUT)
+    return RegressionProblem(target, units, model, status.astype("int32"))
+
+
+def _survey(frame: Frame, family: Family) -> tuple[Bounds, Array, pilot.Mode]:
+    """The shapes at which the posterior exists, the number of ties, and its modes."""
+    rows, (n, k) = frame.rows, frame.rows.x.shape
+    xp, rounded = namespace(rows)[0], getattr(family, "rounding", None) is not None
+    fit, exact = pilot.least_squares(rows)
+    if xp is np and exact:
+        raise ValueError(
+            "The fit is exact: y is constant or a linear function of x, to within rounding, so "
+            "the errors have no scale to estimate. Check that x does not hold y."
+        )
+    if rounded and xp is np and _fits_all_cells(rows, fit):
+        raise ValueError(
+            "The posterior does not exist: one fit passes within half of the rounding step of "
+            "every response, so the scale may be zero. Check the step."
+        )
+    exact |= rows.sizes(fit).max() < rows.half
+    starts, ties, shapes = [fit], np.int64(k), [0.0]
+    if family.law == "t":
+        robust, found = pilot.robust_starts(rows)
+        starts += robust
+        ties = ties if rounded else xp.maximum(found, frame.num_equal)
+    bounds = shape_bounds(family, n, k, ties)
+    if family.law == "t":
+        lower, upper = bounds.coordinates("t")
+        if xp is np and checks.is_traced(bounds):  # The data stay on the host all the same.
+            lower, upper = 0.0, (n - ties) / (2 * ties)
+        shapes = [xp.clip(x, lower, upper) for x in (1.0, 0.1)[: 1 + families.is_free(family)]]
+    df = n - k * (not families.is_jeffreys_rule(family))
+    return bounds._replace(valid=bounds.valid & ~exact), ties, pilot.modes(rows, starts, shapes, df)
+
+
+def _require_resolved(data: dict[str, Any], collapsed: Array, heteroscedastic: bool) -> None:
+    if not (np.isfinite(data["y"]).all() and np.isfinite(data["w"]).all()):
+        raise ValueError("x or y spans more than float64 can hold; drop its most remote rows.")
+    if collapsed:
+        remedy = (
+            "Drop the columns of scale_x that single out tied rows, or c"
+            if heteroscedastic
+            else "C"
+        )
+        raise ValueError(
+            f"The fit is exact for some rows, whose scale falls to the rounding of y. {remedy}heck "
+            "that y has more digits than its errors need."
+        )
+
+
+def _start_shapes(starts: Parameters, lower: Array, upper: Array, law: str) -> Parameters:
+    """Put the starts well inside the shape's bounds. An EP chain starts at the normal law."""
+    xp = namespace(starts, lower, upper)[0]
+    margin = 0.2 * xp.minimum(upper - lower, 1)
+    shape = starts.shape + 0.7 * (law == "ep")
+    return starts._replace(shape=xp.clip(shape, lower + margin, upper - margin))
+
+
+def _fits_all_cells(rows: pilot.Rows, coef: Array) -> bool:
+    """Whether some fit passes strictly inside the cell of every rounded response."""
+    r = (rows.y - rows.x @ coef) / rows.half
+    if not np.mean(r**2) < 1:
+        return False
+    from scipy.optimize import linprog
+
+    # The dual of the least largest residual, which has only k + 1 constraints.
+    basis = np.linalg.qr(rows.x)[0].T * len(r) ** 0.5
+    equalities = np.vstack([np.hstack([basis, -basis]), np.ones(2 * len(r))])
+    result = linprog(np.r_[-r, r], A_eq=equalities, b_eq=np.eye(len(equalities))[-1])
+    return bool(-result.fun < 1 - 1e-6)
+
+
+def _no_derivatives(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_refuse_tangents(a) if checks.is_traced(a) else a for a in arrays)
+
+
+@jax.custom_jvp
+def _refuse_tangents(a: jax.Array) -> jax.Array:
+    return a
+
+
+@_refuse_tangents.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "Regression fits have no derivative in the data; wrap the data in jax.lax.stop_gradient, "
+        "or differentiate the densities of jaxrobust.distributions."
+    )

@@ -1,0 +1,63 @@
+"""Run many chains of any sampler, in batches, keeping only their draws."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust_kernels.batching import map_batches, on_cpu
+from jaxrobust_kernels.philox import philox, seed_from
+from jaxrobust_kernels.regression import gibbs, mixture, nuts
+from jaxrobust_kernels.regression.target import Parameters, Target
+from jaxrobust_kernels.weights import Stream
+
+SAMPLERS: dict[str, Any] = {"gibbs": gibbs, "mixture": mixture, "nuts": nuts}
+
+NUM_SUPERCHAINS = 8
+"""Chains whose numbers agree modulo this start at the same point, as nested R-hat requires."""
+
+
+@functools.partial(
+    jax.jit, static_argnames=("sampler", "num_chains", "num_warmup", "num_draws", "batch_size")
+)
+def run(
+    key: Array,
+    target: Target,
+    *,
+    sampler: str,
+    num_chains: int,
+    num_warmup: int,
+    num_draws: int,
+    batch_size: int | None = None,
+) -> tuple[Parameters, Array]:
+    """Draws stacked as ``(chain, draw)``, and whether each one diverged."""
+    kernel, seed = SAMPLERS[sampler], seed_from(key)
+
+    def key_of(chain: Array, number: Array | int) -> Array:
+        words = philox((Stream.CHAIN_KEYS, 0), (chain, number, *seed))
+        return jax.random.wrap_key_data(jnp.stack(words[:2]), impl="threefry2x32")
+
+    def batch(chains: Array) -> tuple[Parameters, Array]:
+        states = jax.vmap(
+            lambda c: kernel.init(key_of(c % NUM_SUPERCHAINS, 0), target, num_warmup, c % 2)
+        )(chains)
+
+        def advance(number: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            states, info = jax.vmap(lambda c, s: kernel.step(key_of(c, number + 1), s, target))(
+                chains, carry[0]
+            )
+            # Warm-up overwrites the first slot, so that one loop, compiled once, serves both.
+            slot = jnp.maximum(number - num_warmup, 0)
+            drawn = states.parameters, info.diverging
+            write = functools.partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
+            return states, jax.tree.map(write, carry[1], drawn)
+
+        first = states.parameters, jnp.zeros(len(chains), bool)
+        empty = jax.tree.map(lambda a: jnp.zeros((num_draws, *a.shape), a.dtype), first)
+        _, draws = lax.fori_loop(0, num_warmup + num_draws, advance, (states, empty))
+        return jax.tree.map(lambda a: a.swapaxes(0, 1), draws)
+
+    entries = target.w.size + 8 * len(target.y)
+    return map_batches(batch, num_chains, batch_size or (2**22 if on_cpu() else 2**28) // entries)

@@ -1,0 +1,118 @@
+"""Densities and objective priors, in forms that neither cancel nor overflow in float32."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_LOG_2PI = math.log(2 * math.pi)
+# Asymptotic series in 1 / df, highest power first.
+_BRACKET = (-4188, 38, 276, 30, -60, 22, -12, 14, -12, 6)
+_CONSTANT = (-31 / 36, 17 / 112, -1 / 20, 1 / 24, -1 / 4)
+_TRIGAMMA = (-691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+    total = jnp.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
+
+
+def _num_shifts(x: Array) -> int:
+    """How often df must grow by two before the series reach the dtype's precision."""
+    return 12 if x.dtype == jnp.float64 else 4
+
+
+def t_constant(x: Array) -> Array:
+    """The log density of the standard Student-t law at zero."""
+    shifts = _num_shifts(x)
+    w = x / (1 + 2 * shifts * x)
+    steps = sum(jnp.log1p(-((x / (1 + (2 * j + 1) * x)) ** 2)) for j in range(shifts))
+    return w * _polynomial(_CONSTANT, w**2) + (steps - _LOG_2PI) / 2
+
+
+def t_information(x: Array) -> Array:
+    """Fisher's information on ``x`` in one observation, when the scale is unknown."""
+    shifts, total = _num_shifts(x), jnp.zeros_like(x)
+    for j in range(shifts):
+        q = 1 / (1 + 2 * j * x)
+        w = x * q
+        total += 24 * q**4 * w * (2 + 3 * w) / ((1 + w) * (1 + 2 * w) * (1 + 3 * w) ** 2)
+    q = 1 / (1 + 2 * shifts * x)
+    return (total + q**4 * _polynomial(_BRACKET, x * q)) / 4
+
+
+def t_log_prior(x: Array, k: int = 0) -> Array:
+    """Jeffreys' unnormalised density of ``x``: the rule for ``k`` coefficients, or independence."""
+    return (jnp.log(4 * t_information(x) / (1 + 3 * x)) + k * jnp.log((1 + x) / (1 + 3 * x))) / 2
+
+
+def log_size(r: Array) -> Array:
+    """``log |r|``, with a finite value and gradient at zero."""
+    return jnp.log(jnp.maximum(jnp.abs(r), jnp.finfo(r.dtype).tiny ** 0.9))
+
+
+def t_log_density(log_z: Array, x: Array) -> Array:
+    """The standard Student-t log density at ``exp(log_z)``; ``x = 0`` is the normal law."""
+    log_u = 2 * log_z + log_size(x)
+    small = log_u < math.log(0.1 if x.dtype == jnp.float32 else 0.01)
+    # For small u = x z^2, the series of log1p(u) / u keeps the digits of the gradient in x.
+    square = jnp.exp(2 * jnp.where(small, log_z, 0))
+    u = jnp.where(small, x * square, 0)
+    near = square * _polynomial(tuple((-1) ** j / (j + 1) for j in range(8, -1, -1)), u)
+    far = jnp.logaddexp(0, log_u) / jnp.where(small, 1, x)
+    return t_constant(x) - (1 + x) / 2 * jnp.where(small, near, far)
+
+
+def t_log_mass(z: Array, log_z: Array, half: Array, x: Array) -> Array:
+    """The log probability of the standard Student-t law within ``half`` of ``z``.
+
+    Quadrature in ``asinh z`` holds its relative accuracy in the tails and at any df, where a
+    difference of distribution functions does not. ``log_z`` serves where ``z`` overflows.
+    """
+    narrow = half < 5e-4 * (1 + jnp.abs(z))
+    z = jnp.where(narrow, 0, z)
+    low, high = jnp.arcsinh(z - half), jnp.arcsinh(z + half)
+
+    def add(total: Array, rule: Array) -> tuple[Array, None]:
+        u = low + (high - low) * (1 + rule[0]) / 2
+        term = t_log_density(log_size(jnp.sinh(u)), x) + jnp.logaddexp(u, -u)
+        return jnp.logaddexp(total, term + jnp.log(rule[1] / 4)), None
+
+    rules = np.transpose(np.polynomial.legendre.leggauss(96)).astype(z.dtype)
+    total = lax.scan(add, jnp.full_like(low, -jnp.inf), rules)[0] + jnp.log(high - low)
+    return jnp.where(narrow, t_log_density(log_z, x) + jnp.log(2 * half), total)
+
+
+def ep_log_density(log_z: Array, p: Array) -> Array:
+    """The EP log density at ``exp(log_z)``, on the scale where the p-th absolute moment is one."""
+    return -jnp.exp(p * log_z) / p - jnp.log(p) / p - lax.lgamma(1 + 1 / p) - math.log(2)
+
+
+def ep_information(p: Array) -> Array:
+    """``(1 + 1/p) * trigamma(1 + 1/p)``, which is ``p ** 3`` times the information on ``p``."""
+    y, w = 1 + 1 / p, 1 / (11 + 1 / p)
+    tail = w + w**2 / 2 + w**3 * _polynomial(_TRIGAMMA, w**2)
+    return y * (sum(1 / (y + j) ** 2 for j in range(10)) + tail)
+
+
+def ep_log_prior(v: Array, name: str, k: int) -> Array:
+    """The unnormalised density of ``v`` under a named prior, for ``k`` coefficients."""
+    a = ep_information(v**-2)
+    if name == "reference":
+        return jnp.log(2 * jnp.sqrt(a))
+    independence = jnp.log(2 * jnp.sqrt(a - 1) / v)
+    if name == "independence":
+        return independence
+    return independence + k / 2 * (lax.lgamma(1 + v**2) + lax.lgamma(2 - v**2) - 2 * jnp.log(v))
+
+
+def log_norm(r: Array, p: Array) -> Array:
+    """The log of the p-norm of a vector, for any ``p`` from 1 up."""
+    largest = lax.stop_gradient(jnp.max(jnp.abs(r)))
+    # Rounding may put a ratio above one, which a huge p would turn into infinity.
+    logs = log_size(r / largest)
+    logs -= lax.stop_gradient(jnp.where(jnp.abs(r) == largest, logs, jnp.maximum(logs, 0)))
+    return jnp.log(largest) + jnp.log(jnp.sum(jnp.exp(p * logs))) / p

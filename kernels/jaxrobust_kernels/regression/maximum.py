@@ -1,0 +1,117 @@
+"""Maximum likelihood, by profiling the shape: a grid finds the peak, and bisection its top."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust_kernels.batching import select
+from jaxrobust_kernels.linalg import invert, matmul
+from jaxrobust_kernels.regression import densities
+from jaxrobust_kernels.regression.target import Parameters, Target
+
+_GRID = 12
+_BISECTIONS = 16
+_MAX_STEPS = 300
+_TOLERANCE = 1e-5  # Of a step's squared length, in standard errors.
+
+
+class Fit(NamedTuple):
+    """The best coefficients and scale at one shape."""
+
+    parameters: Parameters
+    log_likelihood: Array
+    slope: Array
+    converged: Array
+
+
+def _solve(target: Target, weights: Array, score: Array) -> Array:
+    gram = matmul(target.w * weights[None], target.w.T)
+    return matmul(invert(gram), matmul(target.w, score))
+
+
+def _t_step(target: Target, at: Parameters, number: Array) -> tuple[Parameters, Array]:
+    """A step of parameter-expanded EM, and its squared length."""
+    z = target.residuals(at.coef) * jnp.exp(-at.log_scale)
+    weights = (1 + at.shape) / (1 + at.shape * z**2)
+    change = _solve(target, weights, weights * z)
+    moved = matmul(change, target.w)
+    growth = jnp.log(jnp.sum(weights * (z - moved) ** 2) / weights.sum()) / 2
+    coef = at.coef + change * jnp.exp(at.log_scale)
+    length = jnp.sum(weights * moved**2) + len(z) * growth**2
+    return at._replace(coef=coef, log_scale=at.log_scale + growth), length
+
+
+def _ep_step(target: Target, at: Parameters, number: Array) -> tuple[Parameters, Array]:
+    """A Newton step on a p-norm whose kinks are smoothed ever less, and its gain in likelihood."""
+    r, p, n = target.residuals(at.coef), at.shape**-2, len(target.y)
+    least = jnp.finfo(r.dtype).eps ** 0.6
+    smoothing = jnp.maximum(0.1 * 0.4 ** number.astype(r.dtype), least)
+    blur = smoothing * jnp.abs(r).mean()
+
+    def terms(r: Array) -> tuple[Array, Array]:
+        """Each row's share of the sum of p-th powers, and its smoothed size."""
+        sizes = jnp.hypot(r, blur)
+        return jax.nn.softmax(p * jnp.log(sizes / sizes.max())), sizes
+
+    shares, sizes = terms(r)
+    score = shares * r / sizes**2
+    change = _solve(target, shares * ((p - 1) * r**2 + blur**2) / sizes**4, score)
+    moved = matmul(change, target.w)
+
+    def refine(i: Array, log_step: Array) -> Array:
+        trial = r - jnp.exp(log_step) * moved
+        shares, sizes = terms(trial)
+        falling = jnp.sum(shares * trial / sizes**2 * moved) > 0
+        return log_step + jnp.where(falling, 8, -8) * 0.5 ** i.astype(r.dtype)
+
+    step = jnp.exp(lax.fori_loop(0, 14, refine, jnp.array(-8, r.dtype)))
+    gain = n * step * jnp.sum(score * moved)
+    return at._replace(coef=at.coef + step * change), jnp.where(smoothing > least, 1, gain)
+
+
+def _profile(target: Target, at: Parameters) -> Fit:
+    advance, n = _ep_step if target.law == "ep" else _t_step, len(target.y)
+    _, at, length = lax.while_loop(
+        lambda carry: (carry[0] < _MAX_STEPS) & (carry[2] > _TOLERANCE),
+        lambda carry: (carry[0] + 1, *advance(target, carry[1], carry[0])),
+        (jnp.int32(0), at, jnp.ones_like(at.shape)),
+    )
+    r = target.residuals(at.coef)
+
+    def log_likelihood(shape: Array) -> tuple[Array, Array]:
+        if target.law == "ep":
+            p = shape**-2
+            log_tau = densities.log_norm(r, p) + jnp.log(p / n) / p
+            return -n * (log_tau + lax.lgamma(1 + 1 / p) + 1 / p + jnp.log(2.0)), log_tau
+        terms = densities.t_log_density(densities.log_size(r) - at.log_scale, shape)
+        remote = (1 + 1 / shape) * target.excess if target.law == "t" else 0
+        return terms.sum() - n * at.log_scale - remote, at.log_scale
+
+    (value, log_scale), slope = jax.value_and_grad(log_likelihood, has_aux=True)(at.shape)
+    return Fit(at._replace(log_scale=log_scale), value, slope, length <= _TOLERANCE)
+
+
+@jax.jit
+def maximise(target: Target) -> Fit:
+    """The maximum over the target's range of shapes. Its prior and tilt play no part."""
+    origin = jax.tree.map(lambda a: a[0], target.starts)._replace(shape=target.upper)
+    if not target.free:
+        return _profile(target, origin)
+    spacing = (target.upper - target.lower) / (_GRID - 1)
+
+    def visit(i: Array, carry: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+        best, low, high = carry
+        on_grid = jnp.where(i < _GRID - 1, target.upper - i * spacing, target.lower)
+        shape = jnp.where(i < _GRID, on_grid, (low + high) / 2)
+        fit = _profile(target, best.parameters._replace(shape=shape))
+        # The peak lies on the side that the slope points to.
+        above = jnp.where(i < _GRID, jnp.minimum(shape + spacing, target.upper), high)
+        below = jnp.where(i < _GRID, jnp.maximum(shape - spacing, target.lower), low)
+        bracket = select(fit.slope > 0, (shape, above), (below, shape))
+        better = (i >= _GRID) | (fit.log_likelihood > best.log_likelihood)
+        return select(better, (fit, *bracket), carry)
+
+    worst = Fit(origin, jnp.full_like(spacing, -jnp.inf), 0 * spacing, jnp.array(False))
+    return lax.fori_loop(0, _GRID + _BISECTIONS, visit, (worst, target.lower, target.upper))[0]

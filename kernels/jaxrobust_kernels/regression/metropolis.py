@@ -1,0 +1,148 @@
+"""Metropolis moves on the collapsed posterior, and their tuning during warm-up."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust_kernels.batching import select
+from jaxrobust_kernels.regression.noise import Noise, Slot, normal
+from jaxrobust_kernels.regression.target import Point, Target, log_slope, logit
+
+NUM_MOVES = 3
+_BEST_RATE = 0.44  # Of a random walk in one dimension.
+
+
+class Tuning(NamedTuple):
+    """What a chain has learnt. It is frozen for the last fifth of warm-up and ever after.
+
+    Attributes:
+        count: Steps taken.
+        limit: The count at which learning stops.
+        steps: A random-walk step for each coordinate; the shape's is a fraction of its range.
+        mean: The running mean of the position.
+        variance: Its running variance.
+        jump_rate: The running share of jumps accepted.
+    """
+
+    count: Array
+    limit: Array
+    steps: Array
+    mean: Array
+    variance: Array
+    jump_rate: Array
+
+    @classmethod
+    def initial(cls, position: Array, target: Target, num_warmup: int) -> "Tuning":
+        """Guesses from the normal theory."""
+        variance = jnp.full_like(position, 1 / len(target.y))
+        steps = 2.4 * jnp.sqrt(variance)
+        if target.free:
+            width = jnp.minimum(target.upper - target.lower, 1) / (target.upper - target.lower)
+            steps = steps.at[-1].multiply(width * (1.25 if target.law == "t" else 0.7))
+            variance = variance.at[-1].multiply(25)
+        limit = jnp.int32(num_warmup * 4 // 5)
+        return cls(jnp.int32(0), limit, steps, position, variance, jnp.zeros_like(position[0]))
+
+    def rescale(self, rates: Array) -> "Tuning":
+        """Adjust the steps to their acceptance ``rates``, which are NaN where none was tried."""
+        gain = jnp.where(self.count < self.limit, 2 * (self.count + 1.0) ** -0.6, 0)
+        change = gain.astype(rates.dtype) * jnp.nan_to_num(rates - _BEST_RATE)
+        steps = self.steps * jnp.exp(change)
+        return self._replace(steps=jnp.minimum(steps, 1e3))
+
+    def observe(self, position: Array, jump_rate: Array) -> "Tuning":
+        """Count a step. The weights grow as the square of the count, so the start is forgotten."""
+        weight = jnp.where(self.count < self.limit, 3 / (self.count + 12), 0).astype(position.dtype)
+        deviation = position - self.mean
+        return self._replace(
+            count=self.count + 1,
+            mean=self.mean + weight * deviation,
+            variance=(1 - weight) * (self.variance + weight * deviation**2),
+            jump_rate=self.jump_rate + weight * (jump_rate - self.jump_rate),
+        )
+
+
+def _accepts(u: Array, point: Point, proposal: Point, correction: Array | float = 0.0) -> Array:
+    return jnp.log(u) < proposal.log_density - point.log_density + correction
+
+
+def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Array]:
+    """Independent proposals of the whole position from a multivariate t law, and the share taken.
+
+    The law has the running mean and variance, and tails that thin as the dimension grows.
+    """
+    d = len(point.position)
+    df, sd = 2 * (d + 2), jnp.sqrt(tuning.variance)
+    u = noise.uniform(Slot.JUMPS, NUM_MOVES, 2 * d + 3)
+    chi_square = -2 * jnp.sum(jnp.log(u[:, d:-1]), axis=1, keepdims=True)
+    offsets = normal(u[:, :d]) * jnp.sqrt(df / chi_square)
+    proposals = jax.vmap(lambda offset: target.evaluate(tuning.mean + sd * offset))(offsets)
+
+    def surprise(point: Point) -> Array:
+        return (df + d) / 2 * jnp.log1p(jnp.sum(((point.position - tuning.mean) / sd) ** 2) / df)
+
+    surprises, current, rate = jax.vmap(surprise)(proposals), surprise(point), 0 * tuning.jump_rate
+    for i in range(NUM_MOVES):
+        proposal = Point(*(a[i] for a in proposals))
+        accepted = _accepts(u[i, -1], point, proposal, surprises[i] - current)
+        point, current = select(accepted, (proposal, surprises[i]), (point, current))
+        rate += accepted.astype(rate.dtype) / NUM_MOVES
+    return point, rate
+
+
+def move_shape(noise: Noise, point: Point, target: Target, step: Array) -> tuple[Point, Array]:
+    """Random-walk moves of the shape, reflected at its bounds, and the share accepted."""
+    residuals = target.residuals(point.position)
+    last = jnp.arange(len(point.position)) == len(point.position) - 1
+
+    def move(point: Point, u: Array) -> tuple[Point, Array]:
+        old = point.position[-1]
+        fraction = jnp.abs(jax.nn.sigmoid(old) + jnp.minimum(step, 1) * normal(u[0])) % 2
+        new = logit(jnp.minimum(fraction, 2 - fraction))
+        proposal = target.evaluate(jnp.where(last, new, point.position), residuals)
+        accepted = _accepts(u[1], point, proposal, log_slope(old) - log_slope(new))
+        return select(accepted, proposal, point), accepted
+
+    point, accepted = lax.scan(move, point, noise.uniform(Slot.SHAPE, NUM_MOVES, 2))
+    return point, accepted.mean(dtype=step.dtype)
+
+
+def move_coordinates(
+    noise: Noise, point: Point, target: Target, steps: Array, first: int
+) -> tuple[Point, Array]:
+    """Random-walk passes over coefficients and tilts from ``first`` on, and each one's rate."""
+    k, end = len(target.w), len(target.w) + len(target.z)
+
+    def move(
+        carry: tuple[Point, Array], job: tuple[Array, Array]
+    ) -> tuple[tuple[Point, Array], Array]:
+        (point, residuals), (j, u) = carry, job
+        change = steps[j] * normal(u[0])
+        position = point.position + jnp.where(jnp.arange(len(steps)) == j, change, 0)
+        if first < k:
+            residuals -= jnp.where(j < k, change, 0) * target.w[jnp.minimum(j, k - 1)]
+        proposal = target.evaluate(position, residuals)
+        accepted = _accepts(u[1], point, proposal)
+        return select(accepted, (proposal, residuals), carry), accepted
+
+    order = jnp.tile(jnp.arange(first, end), NUM_MOVES)
+    jobs = order, noise.uniform(Slot.COORDINATES, len(order), 2)
+    (point, _), accepted = lax.scan(move, (point, target.residuals(point.position)), jobs)
+    return point, accepted.reshape(NUM_MOVES, -1).mean(axis=0, dtype=steps.dtype)
+
+
+def walk(
+    noise: Noise, point: Point, target: Target, tuning: Tuning, *, coef: bool, shape: bool
+) -> tuple[Point, Tuning]:
+    """Move the tilts, and the coefficients and a free shape if asked, and tune their steps."""
+    first, end = 0 if coef else len(target.w), len(target.w) + len(target.z)
+    rates = jnp.full_like(tuning.steps, jnp.nan)
+    if first < end:
+        point, rate = move_coordinates(noise, point, target, tuning.steps, first)
+        rates = rates.at[first:end].set(rate)
+    if shape and target.free:
+        point, rate = move_shape(noise, point, target, tuning.steps[-1])
+        rates = rates.at[-1].set(rate)
+    return point, tuning.rescale(rates)

@@ -1,0 +1,68 @@
+"""NumPyro's No-U-Turn sampler on the collapsed posterior."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrobust_kernels.regression.conditionals import ep_scale
+from jaxrobust_kernels.regression.state import Info, noise_from, start
+from jaxrobust_kernels.regression.target import Parameters, Target
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """A chain: its current draw, and NumPyro's ``HMCState`` without the key."""
+
+    parameters: Parameters
+    inner: Any
+    num_warmup: int = dataclasses.field(metadata={"static": True})
+
+
+def _units(target: Target, position: Array) -> Array:
+    """Rough posterior widths. NumPyro shrinks its mass matrix toward one fixed scale."""
+    n = len(target.y)
+    units = jnp.full_like(position, n**-0.5)
+    return units.at[-1].set(min(1, 3 * n**-0.25)) if target.free else units
+
+
+def _build(
+    key: Array, target: Target, scaled: Array, num_warmup: int
+) -> tuple[Any, Callable[[Any], Any]]:
+    """NumPyro's first state and its kernel, which works only once that state has been made."""
+    from numpyro.infer.hmc import hmc
+
+    if target.half is not None:
+        raise ValueError('NUTS cannot fit rounded responses; use sampler="gibbs".')
+    begin, advance = hmc(lambda z: -target.evaluate(z * _units(target, z)).log_density)
+    inner = begin(scaled, num_warmup, step_size=0.3, target_accept_prob=0.9, rng_key=key)
+    return inner, advance
+
+
+def _keyless(inner: Any) -> Any:
+    return inner._replace(rng_key=None, adapt_state=inner.adapt_state._replace(rng_key=None))
+
+
+def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int = 0) -> State:
+    """A chain that will tune itself during its first ``num_warmup`` steps."""
+    position = start(key, target, mode)
+    inner, _ = _build(key, target, position / _units(target, position), num_warmup)
+    return State(target.split(position), _keyless(inner), num_warmup)
+
+
+def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
+    """One trajectory, and then an exact draw of an EP scale."""
+    _, advance = _build(key, target, state.inner.z, state.num_warmup)
+    adaptation = state.inner.adapt_state._replace(rng_key=key)  # It draws nothing from this key.
+    inner = advance(state.inner._replace(rng_key=key, adapt_state=adaptation))
+    position = inner.z * _units(target, inner.z)
+    if target.law == "ep":
+        parameters = ep_scale(noise_from(key, target), target, target.evaluate(position))
+    else:
+        parameters = target.split(position)
+    info = Info(inner.accept_prob, inner.diverging)
+    return State(parameters, _keyless(inner), state.num_warmup), info

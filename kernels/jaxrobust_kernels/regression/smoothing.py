@@ -1,0 +1,39 @@
+"""Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def _fit_pareto(excesses: Array) -> tuple[Array, Array]:
+    """Shape and scale from ascending excesses, by Zhang and Stephens's (2009) grid."""
+    n = len(excesses)
+    size = 30 + int(n**0.5)
+    grid = 1 - jnp.sqrt(size / (jnp.arange(size, dtype=excesses.dtype) + 0.5))
+    rates = 1 / excesses[-1] + grid / (3 * excesses[int(n / 4 + 0.5) - 1])
+    shapes = jnp.log1p(-rates[:, None] * excesses[None]).mean(axis=1)
+    rate = jnp.sum(rates * jax.nn.softmax(n * (jnp.log(-rates / shapes) - shapes - 1)))
+    shape = jnp.log1p(-rate * excesses).mean()
+    return (n * shape + 5) / (n + 10), -shape / rate
+
+
+@jax.jit
+@jax.vmap
+def leave_out(log_likelihood: Array) -> tuple[Array, Array, Array]:
+    """For ``(rows, draws)`` input: the log predictive density without and with each row, and k."""
+    total = len(log_likelihood)
+    size = math.ceil(min(total / 5, 3 * total**0.5))
+    logs = log_likelihood.min() - log_likelihood
+    top, places = (a[::-1] for a in lax.top_k(logs, size + 1))
+    cutoff = jnp.exp(top[0])
+    k, scale = _fit_pareto(jnp.exp(top[1:]) - cutoff)
+    shares = (jnp.arange(size, dtype=logs.dtype) + 0.5) / size
+    smooth = jnp.minimum(jnp.log(cutoff + scale * jnp.expm1(-k * jnp.log1p(-shares)) / k), 0)
+    fitted = jnp.isfinite(smooth).all()
+    logs = logs.at[places[1:]].set(jnp.where(fitted, smooth, top[1:]))
+    without = jax.nn.logsumexp(logs + log_likelihood) - jax.nn.logsumexp(logs)
+    # No tail can be fitted to weights that underflow, or to ones too alike to need it.
+    k = jnp.where(fitted, k, jnp.where(cutoff > 0.5, 0, jnp.inf))
+    return without, jax.nn.logsumexp(log_likelihood) - math.log(total), k

@@ -1,0 +1,74 @@
+"""The state of a Gibbs chain, and where chains start."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.regression.conditionals import cell_offsets
+from jaxrobust_kernels.regression.metropolis import Tuning
+from jaxrobust_kernels.regression.noise import Noise, Slot, normal
+from jaxrobust_kernels.regression.target import Parameters, Point, Target
+
+
+class State(NamedTuple):
+    """A chain.
+
+    Attributes:
+        parameters: The current draw.
+        offsets: Where each rounded response lies in its cell, or None.
+    """
+
+    parameters: Parameters
+    point: Point
+    tuning: Tuning
+    offsets: Array | None
+
+
+class Info(NamedTuple):
+    """What happened in a step.
+
+    Attributes:
+        acceptance: The share of jumps accepted, or NUTS's mean acceptance probability.
+        diverging: Whether a NUTS trajectory diverged.
+    """
+
+    acceptance: Array
+    diverging: Array
+
+
+def noise_from(key: Array, target: Target) -> Noise:
+    """The random variables of one step."""
+    return Noise(seed_from(key), target.y.dtype)
+
+
+def start(key: Array, target: Target, mode: Array | int) -> Array:
+    """A position about two posterior widths from the first of ``target.starts``, or the second."""
+    position = target.join(jax.tree.map(lambda a: jnp.asarray(a)[mode], target.starts))
+    widths = jnp.full_like(position, min(2 / len(target.y) ** 0.5, 1))
+    widths = widths.at[-1].set(1) if target.free else widths
+    return position + widths * normal(noise_from(key, target).uniform(Slot.START, len(position)))
+
+
+def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int = 0) -> State:
+    """A chain that will tune itself during its first ``num_warmup`` steps."""
+    position = start(key, target, mode)
+    return State(
+        target.split(position),
+        target.evaluate(position),
+        Tuning.initial(position, target, num_warmup),
+        None if target.half is None else jnp.zeros_like(target.y),
+    )
+
+
+def unround(noise: Noise, state: State, target: Target) -> tuple[State, Target]:
+    """Draw the unrounded responses, if they are unknown, and return the target that has them."""
+    if state.offsets is None:
+        return state, target
+    old = dataclasses.replace(target, y=target.y + state.offsets)
+    offsets = cell_offsets(noise, old, state.parameters, state.offsets)
+    target = dataclasses.replace(target, y=target.y + offsets)
+    return state._replace(point=target.evaluate(state.point.position), offsets=offsets), target

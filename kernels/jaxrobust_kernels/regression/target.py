@@ -1,0 +1,151 @@
+"""The posterior that the samplers aim at, with all latent variables integrated out."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.regression import densities
+
+_STATIC = {"static": True}
+
+
+class Parameters(NamedTuple):
+    """One draw, in conditioned units.
+
+    Attributes:
+        coef: ``(k,)``.
+        tilt: ``(q,)`` coefficients of the log scale.
+        log_scale: Of sigma for Student-t and normal errors, and of tau for EP.
+        shape: ``1 / df`` or ``power ** -0.5``; zero for normal errors.
+    """
+
+    coef: Array
+    tilt: Array
+    log_scale: Array
+    shape: Array
+
+
+class Point(NamedTuple):
+    """An unconstrained position, its log density and, for EP, the log p-norm of its residuals."""
+
+    position: Array
+    log_density: Array
+    log_norm: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A regression whose coefficients, log scale and tilt are all near zero.
+
+    A position holds ``coef``, ``tilt``, then ``log(sigma * (1 + x))`` unless the errors are EP,
+    whose scale integrates out, then the logit of the shape within its bounds unless it is fixed.
+
+    Attributes:
+        w: ``(k, n)`` whitened predictors.
+        y: ``(n,)`` responses.
+        z: ``(q, n)`` centred, orthogonal predictors of the log scale.
+        tilt_mean: The mean of the tilt's normal prior, whose covariance is the identity.
+        half: ``(n,)`` half widths of the cells of rounded responses, or None.
+        excess: The sum of the logs of the factors by which remote rows were shortened.
+        lower: The least shape, or the fixed one.
+        upper: The greatest.
+        prior: A NumPyro distribution of df or power, or None for the named prior.
+        starts: Two stacked points for chains to start around.
+        law: "t", "ep" or "normal".
+        prior_name: "independence", "jeffreys-rule" or "reference".
+        free: Whether the shape is estimated.
+    """
+
+    w: Array
+    y: Array
+    z: Array
+    tilt_mean: Array
+    half: Array | None
+    excess: Array
+    lower: Array
+    upper: Array
+    prior: Any
+    starts: Parameters
+    law: str = dataclasses.field(metadata=_STATIC)
+    prior_name: str = dataclasses.field(metadata=_STATIC)
+    free: bool = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def count(self) -> int:
+        """The power of the scale that divides the density of its log: n + a - 1."""
+        return len(self.y) + len(self.w) * (self.prior_name == "jeffreys-rule")
+
+    def split(self, position: Array) -> Parameters:
+        """The parameters at a position. An EP scale is left at zero."""
+        k, q, shape = len(self.w), len(self.z), self.lower
+        if self.free:
+            shape += (self.upper - self.lower) * jax.nn.sigmoid(position[-1])
+        log_scale = 0 * shape if self.law == "ep" else position[k + q] - jnp.log1p(shape)
+        return Parameters(position[:k], position[k : k + q], log_scale, shape)
+
+    def join(self, parameters: Parameters) -> Array:
+        """The position of ``parameters``."""
+        coef, tilt, log_scale, shape = parameters
+        parts = [coef, tilt]
+        if self.law != "ep":
+            parts.append((log_scale + jnp.log1p(shape))[None])
+        if self.free:
+            parts.append(logit((shape - self.lower) / (self.upper - self.lower))[None])
+        return jnp.concatenate(parts)
+
+    def residuals(self, position: Array) -> Array:
+        """The responses less their fit."""
+        return self.y - matmul(position[: len(self.w)], self.w)
+
+    def shrinkage(self, tilt: Array) -> Array | float:
+        """The common scale over each row's own."""
+        return jnp.exp(-matmul(tilt, self.z)) if len(self.z) else 1.0
+
+    def log_prior(self, shape: Array) -> Array:
+        """The unnormalised log prior density of the shape's coordinate."""
+        if self.prior is not None:
+            order = 1 if self.law == "t" else 2
+            value = self.prior.log_prob(shape**-order).reshape(()).astype(shape.dtype)
+            return value - (order + 1) * jnp.log(shape)
+        if self.law == "t":
+            return densities.t_log_prior(shape, self.count - len(self.y))
+        return densities.ep_log_prior(shape, self.prior_name, len(self.w))
+
+    def evaluate(self, position: Array, residuals: Array | None = None) -> Point:
+        """The log posterior density of a position, whose ``residuals`` may be at hand."""
+        _, tilt, log_scale, shape = self.split(position)
+        r = (self.residuals(position) if residuals is None else residuals) * self.shrinkage(tilt)
+        log_norm = jnp.zeros_like(shape)
+        if self.law == "ep":
+            log_norm = densities.log_norm(r, shape**-2)
+            value = lax.lgamma(1 + self.count * shape**2)
+            value -= self.count * (lax.lgamma(1 + shape**2) + log_norm)
+        else:
+            squares = (r * jnp.exp(-log_scale)) ** 2
+            if self.law == "normal":
+                value = -jnp.sum(squares) / 2
+            else:
+                logs = jnp.sum(jnp.log1p(shape * squares)) / 2 + self.excess
+                value = len(r) * densities.t_constant(shape) - (1 + 1 / shape) * logs
+            value -= self.count * log_scale
+        value -= jnp.sum((tilt - self.tilt_mean) ** 2) / 2
+        if self.free:
+            value += self.log_prior(shape) + log_slope(position[-1])
+        return Point(position, jnp.where(jnp.isnan(value), -jnp.inf, value), log_norm)
+
+
+def logit(fraction: Array) -> Array:
+    """The logit, kept finite at both ends."""
+    info = jnp.finfo(fraction.dtype)
+    fraction = jnp.clip(fraction, info.tiny**0.5, 1 - info.eps)
+    return jnp.log(fraction / (1 - fraction))
+
+
+def log_slope(u: Array) -> Array:
+    """The log derivative of the logistic function."""
+    return -jnp.abs(u) - 2 * jnp.log1p(jnp.exp(-jnp.abs(u)))
