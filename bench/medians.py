@@ -3,11 +3,7 @@
 import argparse
 import importlib.util
 import json
-import os
-import resource
-import subprocess
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +11,7 @@ import numpy as np
 
 import jaxrobust
 import peers
+from measure import announce, in_fresh_process, peak_gigabytes, seconds, verdict
 
 # (n, k): draws on CPU, draws on GPU, target over geomad on two cores, over the plain vmap on GPU
 SIZES = {
@@ -36,12 +33,6 @@ def ours(x, num_draws, p=2.0):
     return jaxrobust.sample_median(jax.random.key(0), x, p=p, num_draws=num_draws).draws["median"]
 
 
-def seconds(call):
-    start = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - start
-
-
 def worst_error(x, weights, draws, p):
     """The largest distance from a float64 solve of the same weights, over the data's spread."""
     spread = np.median(np.abs(x - np.median(x, axis=0)).max(axis=1))
@@ -54,13 +45,6 @@ def worst_error(x, weights, draws, p):
         )
         assert exact.ok.all()
         return np.abs(np.asarray(draws[:NUM_CHECKED]) - np.asarray(exact.value)).max() / spread
-
-
-def verdict(name, value, target, *, at_least=False):
-    met = value >= target if at_least else value <= target
-    bound = "at least" if at_least else "at most"
-    print(f"  {name}: {value:.3g} (target {bound} {target:g}: {'met' if met else 'MISSED'})")
-    return met
 
 
 def compare(n, k, repeats):
@@ -119,11 +103,7 @@ def cold_run(n, k, num_draws, on_device):
     convert = jnp.asarray if on_device else np.asarray
     x, other = convert(data(n, k)), convert(data(n, k) + 1)
     first, second = (seconds(lambda x=x: ours(x, num_draws)) for x in (x, other))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", peak)
-    print(json.dumps([first - second, second, peak / 1e9]))
+    print(json.dumps([first - second, second, peak_gigabytes()]))
 
 
 def fresh_processes():
@@ -131,9 +111,8 @@ def fresh_processes():
     jobs = [(n, k, on_device) for n, k in SIZES for on_device in (0, 1)]
     figures = {}
     for n, k, on_device in [*jobs, (10**5, 10, 0), (10**6, 10, 0), (500, 1000, 0)]:
-        command = [sys.executable, __file__, "--cold", *map(str, (n, k, 4000, on_device))]
-        output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        compiling, running, peak = figures[n, k, on_device] = json.loads(output)
+        figures[n, k, on_device] = in_fresh_process(__file__, "--cold", n, k, 4000, on_device)
+        compiling, running, peak = figures[n, k, on_device]
         label = f"n = {n}, k = {k}, {'JAX' if on_device else 'NumPy'} data"
         print(f"  {label:34}{compiling:10.1f}{running:9.3f}{peak:9.2f}", flush=True)
     small, large = figures[10**4, 10, 0], figures[10**6, 10, 0]
@@ -151,11 +130,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=7, help="timed calls; the median counts")
     parser.add_argument("--cold", type=int, nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share a GPU.
     if arguments.cold:
         return cold_run(*arguments.cold)
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
-    # Children inherit the peak memory of their parent, so they run while it is small.
+    announce()
     met = [fresh_processes(), *(compare(n, k, arguments.repeats) for n, k in SIZES)]
     return 0 if all(met) else "\nSome targets were missed."
 

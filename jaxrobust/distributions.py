@@ -222,7 +222,7 @@ class JeffreysPower(_ShapePrior):
 
     Args:
         prior: "reference" or "independence", which go with the prior ``1 / scale``, or
-            "jeffreys-rule", which goes with ``scale ** -(num_coefficients + 1)`` on the "zzw" scale.
+            "jeffreys-rule", which goes with ``scale ** -(num_coefficients + 1)`` in "zzw" form.
         power_max: Where the prior is cut off; static. Only "reference" is proper without it.
         num_coefficients: For "jeffreys-rule".
     """

@@ -53,7 +53,7 @@ def _shortest(ordered: Array, level: float) -> tuple[Array, Array]:
 
 
 def _mode(ordered: Array) -> Array:
-    """The peak of a kernel density in the shortest half, reflected so that it can lie on a bound."""
+    """The peak of a kernel density in the shortest half, reflected to allow one on a bound."""
     xp, size = namespace(ordered)[0], len(ordered)
     low, high = _shortest(ordered, 0.5)
     width = xp.where(high > low, high - low, 1)

@@ -14,6 +14,7 @@ from jaxrobust.results import Array
 _NUM_SUBSETS = 3000
 _NUM_TRACED_SUBSETS = 64
 _NUM_SCORED_ROWS = 1000
+_NUM_TILTS = 6
 _RIVAL = 5  # A mode within this many log units of the best holds mass that matters.
 
 
@@ -161,10 +162,11 @@ def root_weights(rows: Rows, mode: Mode) -> tuple[Array, Array, Array]:
 
 
 @anywhere("df")
-def modes(rows: Rows, starts: list[Array], shapes: list[Array], df: int) -> Mode:
+def modes(rows: Rows, starts: list[Array], shapes: list[Array], axes: Array, df: int) -> Mode:
     """The best mode, stacked on its most distant rival, or on itself if it has none.
 
-    Each start is refined by EM at each shape; ``df`` is the scale's degrees of freedom.
+    EM refines each start at each shape, and the last start with the scale tilted either way along
+    each of the first ``axes``. ``df`` is the scale's degrees of freedom.
     """
     xp, dot = namespace(rows)
     dtype, n = rows.y.dtype, len(rows.y)
@@ -183,10 +185,10 @@ def modes(rows: Rows, starts: list[Array], shapes: list[Array], df: int) -> Mode
         moved = (xp.log((1 + v) / (1 + u)) ** 2).mean() + growth**2 + (turn**2).sum()
         return Mode(coef, mode.tilt + turn, mode.log_scale + growth, *mode[3:]), n * moved < 0.01
 
-    def climb(job: tuple[Array, Array]) -> Mode:
-        coef, x = job
+    def climb(job: tuple[Array, Array, Array]) -> Mode:
+        coef, tilt, x = job
         size = xp.where(x > 0, rows.typical(coef), rows.sizes(coef).max()) + rows.half
-        mode = iterate(xp, step, Mode(coef, 0 * information, xp.log(size), x, 0 * x), 60)
+        mode = iterate(xp, step, Mode(coef, tilt, xp.log(size), x, 0 * x), 60)
         roots, _, logs = root_weights(rows, mode)
         # Within 0.02 of the log of the density at zero, up to a constant, for df from 1 up.
         height = -0.23 * x + (1 + 1 / xp.maximum(x, 1e-6)) * xp.log(roots / xp.sqrt(1 + x))
@@ -194,8 +196,11 @@ def modes(rows: Rows, starts: list[Array], shapes: list[Array], df: int) -> Mode
         log_mass = height.sum() + volume - df * mode.log_scale - (mode.tilt**2).sum() / 2
         return mode._replace(log_mass=xp.nan_to_num(log_mass, nan=-xp.finfo(dtype).max))
 
-    jobs = xp.stack(starts * len(shapes)), xp.repeat(xp.asarray(shapes, dtype), len(starts))
-    found = each(climb, jobs)
+    jobs = [(coef, 0 * information, x) for coef in starts for x in shapes]
+    for axis in axes[:_NUM_TILTS]:
+        logs = dot(rows.z, axis)
+        jobs += [(starts[-1], a * axis / (logs.max() - logs.min()), shapes[0]) for a in (-6, 6)]
+    found = each(climb, tuple(xp.asarray(part, dtype) for part in zip(*jobs, strict=True)))
     best = found.log_mass.argmax()
     roots, _, logs = root_weights(rows, Mode(*(a[best] for a in found)))
     shifts = xp.abs(dot(found.coef - found.coef[best][None], rows.x.T))

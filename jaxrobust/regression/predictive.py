@@ -43,7 +43,7 @@ class Rows(NamedTuple):
         return namespace(self)[0]
 
     def errors(self, index: Array) -> tuple[Array, Array]:
-        """Residuals and scales of some rows, as ``(rows, draws)``. NaN where rounding spoils them."""
+        """Residuals and scales of some rows, as ``(rows, draws)``. NaN if rounding spoils them."""
         (xp, dot), coef = namespace(self), self.draws["coef"]
         residuals = self.y[index, None] - dot(self.x[index], coef.T)
         scales = xp.broadcast_to(self.draws["scale"], residuals.shape)

@@ -171,7 +171,8 @@ def _survey(frame: Frame, family: Family) -> tuple[Bounds, Array, pilot.Mode]:
             lower, upper = 0.0, (n - ties) / (2 * ties)
         shapes = [xp.clip(x, lower, upper) for x in (1.0, 0.1)[: 1 + families.is_free(family)]]
     df = n - k * (not families.is_jeffreys_rule(family))
-    return bounds._replace(valid=bounds.valid & ~exact), ties, pilot.modes(rows, starts, shapes, df)
+    modes = pilot.modes(rows, starts, shapes, frame.rotation, df)
+    return bounds._replace(valid=bounds.valid & ~exact), ties, modes
 
 
 def _require_resolved(data: dict[str, Any], collapsed: Array, heteroscedastic: bool) -> None:

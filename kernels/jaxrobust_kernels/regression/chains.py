@@ -19,6 +19,12 @@ NUM_SUPERCHAINS = 8
 """Chains whose numbers agree modulo this start at the same point, as nested R-hat requires."""
 
 
+def _key(words: Array, number: Array | int) -> Array:
+    """Key ``number`` of a chain. Its users hash it, so consecutive words serve."""
+    offset = jnp.arange(2, dtype=jnp.uint32) * jnp.asarray(number, jnp.uint32)
+    return jax.random.wrap_key_data(words + offset, impl="threefry2x32")
+
+
 @functools.partial(
     jax.jit, static_argnames=("sampler", "num_chains", "num_warmup", "num_draws", "batch_size")
 )
@@ -35,19 +41,19 @@ def run(
     """Draws stacked as ``(chain, draw)``, and whether each one diverged."""
     kernel, seed = SAMPLERS[sampler], seed_from(key)
 
-    def key_of(chain: Array, number: Array | int) -> Array:
-        words = philox((Stream.CHAIN_KEYS, 0), (chain, number, *seed))
-        return jax.random.wrap_key_data(jnp.stack(words[:2]), impl="threefry2x32")
-
     def batch(chains: Array) -> tuple[Parameters, Array]:
-        states = jax.vmap(
-            lambda c: kernel.init(key_of(c % NUM_SUPERCHAINS, 0), target, num_warmup, c % 2)
-        )(chains)
+        owners = jnp.stack([chains % NUM_SUPERCHAINS, chains])[..., None]
+        starts, steps = philox((Stream.CHAIN_KEYS, 0), (owners, jnp.arange(2)[None, None], *seed))[
+            0
+        ]
+        states = jax.vmap(lambda words, c: kernel.init(_key(words, 0), target, num_warmup, c % 2))(
+            starts, chains
+        )
 
         def advance(number: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            states, info = jax.vmap(lambda c, s: kernel.step(key_of(c, number + 1), s, target))(
-                chains, carry[0]
-            )
+            states, info = jax.vmap(
+                lambda words, s: kernel.step(_key(words, number + 1), s, target)
+            )(steps, carry[0])
             # Warm-up overwrites the first slot, so that one loop, compiled once, serves both.
             slot = jnp.maximum(number - num_warmup, 0)
             drawn = states.parameters, info.diverging

@@ -24,10 +24,12 @@ def log_precisions(noise: Noise, target: Target, at: Parameters) -> Array:
 
 def normal_regression(noise: Noise, target: Target, at: Parameters, logs: Array) -> Parameters:
     """The scale and then the coefficients, given the logs of the latent precisions."""
-    k, roots = len(target.w), jnp.exp(logs / 2) * target.shrinkage(at.tilt)
+    k, weights = len(target.w), jnp.exp(logs) * target.shrinkage(at.tilt) ** 2
     # The current residuals stand in for the responses, so that the sum of squares cannot cancel.
-    rows = jnp.concatenate([target.w, target.residuals(at.coef)[None]]) * roots[None]
-    factor = lax.linalg.cholesky(matmul(rows, rows.T), symmetrize_input=False)
+    r = target.residuals(at.coef)
+    cross = matmul(jnp.concatenate([target.w, r[None]]) * weights[None], target.w.T)
+    gram = jnp.concatenate([cross, jnp.full((k + 1, 1), jnp.sum(weights * r**2))], axis=1)
+    factor = lax.linalg.cholesky(gram, symmetrize_input=False)
     df = target.count - k
     log_scale = jnp.log(factor[k, k] / df**0.5) - noise.log_gamma(Slot.SCALE, df / 2) / 2
     drawn = factor[k, :k] + jnp.exp(log_scale) * normal(noise.uniform(Slot.COEFFICIENTS, k))

@@ -29,24 +29,27 @@ def t_constant(x: Array) -> Array:
     """The log density of the standard Student-t law at zero."""
     shifts = _num_shifts(x)
     w = x / (1 + 2 * shifts * x)
-    steps = sum(jnp.log1p(-((x / (1 + (2 * j + 1) * x)) ** 2)) for j in range(shifts))
-    return w * _polynomial(_CONSTANT, w**2) + (steps - _LOG_2PI) / 2
+    # The product of the ratios across each shift, less one.
+    product = jnp.zeros_like(x)
+    for j in range(shifts):
+        product += (1 + product) * x**2 / ((1 + 2 * j * x) * (1 + (2 * j + 2) * x))
+    return w * _polynomial(_CONSTANT, w**2) - (jnp.log1p(product) + _LOG_2PI) / 2
 
 
 def t_information(x: Array) -> Array:
     """Fisher's information on ``x`` in one observation, when the scale is unknown."""
     shifts, total = _num_shifts(x), jnp.zeros_like(x)
     for j in range(shifts):
-        q = 1 / (1 + 2 * j * x)
-        w = x * q
-        total += 24 * q**4 * w * (2 + 3 * w) / ((1 + w) * (1 + 2 * w) * (1 + 3 * w) ** 2)
+        d = 1 + 2 * j * x
+        total += 24 * x * (2 * d + 3 * x) / (d**2 * (d + x) * (d + 2 * x) * (d + 3 * x) ** 2)
     q = 1 / (1 + 2 * shifts * x)
     return (total + q**4 * _polynomial(_BRACKET, x * q)) / 4
 
 
 def t_log_prior(x: Array, k: int = 0) -> Array:
     """Jeffreys' unnormalised density of ``x``: the rule for ``k`` coefficients, or independence."""
-    return (jnp.log(4 * t_information(x) / (1 + 3 * x)) + k * jnp.log((1 + x) / (1 + 3 * x))) / 2
+    rule = k * jnp.log((1 + x) / (1 + 3 * x)) if k else 0
+    return (jnp.log(4 * t_information(x) / (1 + 3 * x)) + rule) / 2
 
 
 def log_size(r: Array) -> Array:

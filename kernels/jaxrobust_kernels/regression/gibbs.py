@@ -42,10 +42,11 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     else:
         due = (tuning.jump_rate < _GOOD_RATE) | (tuning.count % _PERIOD == 0)
         # Unlike a cond, a loop is still skipped under vmap when no chain needs it.
-        _, point, tuning = lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (jnp.array(False), *sweep(noise, carry[1], target, carry[2])),
-            (due, point, tuning),
+        # Its seed changes, or XLA would hoist the random variables out and always make them.
+        _, _, point, tuning = lax.while_loop(
+            lambda c: c[0],
+            lambda c: (False, ~c[1], *sweep(noise._replace(seed=c[1]), c[2], target, c[3])),
+            (due, noise.seed, point, tuning),
         )
         point, rate = metropolis.jump(noise, point, target, tuning)
     if target.law == "ep":

@@ -46,9 +46,9 @@ class Tuning(NamedTuple):
         return cls(jnp.int32(0), limit, steps, position, variance, jnp.zeros_like(position[0]))
 
     def rescale(self, rates: Array) -> "Tuning":
-        """Adjust the steps to their acceptance ``rates``, which are NaN where none was tried."""
+        """Adjust the steps to their acceptance ``rates``."""
         gain = jnp.where(self.count < self.limit, 2 * (self.count + 1.0) ** -0.6, 0)
-        change = gain.astype(rates.dtype) * jnp.nan_to_num(rates - _BEST_RATE)
+        change = gain.astype(rates.dtype) * (rates - _BEST_RATE)
         steps = self.steps * jnp.exp(change)
         return self._replace(steps=jnp.minimum(steps, 1e3))
 
@@ -138,7 +138,7 @@ def walk(
 ) -> tuple[Point, Tuning]:
     """Move the tilts, and the coefficients and a free shape if asked, and tune their steps."""
     first, end = 0 if coef else len(target.w), len(target.w) + len(target.z)
-    rates = jnp.full_like(tuning.steps, jnp.nan)
+    rates = jnp.full_like(tuning.steps, _BEST_RATE)
     if first < end:
         point, rate = move_coordinates(noise, point, target, tuning.steps, first)
         rates = rates.at[first:end].set(rate)

@@ -58,7 +58,8 @@ def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int =
     position = start(key, target, mode)
     return State(
         target.split(position),
-        target.evaluate(position),
+        # The first proposal will be accepted, which spares compiling one more evaluation.
+        Point(position, jnp.full_like(position[0], -jnp.inf), jnp.zeros_like(position[0])),
         Tuning.initial(position, target, num_warmup),
         None if target.half is None else jnp.zeros_like(target.y),
     )

@@ -86,7 +86,9 @@ class Target:
         if self.free:
             shape += (self.upper - self.lower) * jax.nn.sigmoid(position[-1])
         log_scale = 0 * shape if self.law == "ep" else position[k + q] - jnp.log1p(shape)
-        return Parameters(position[:k], position[k : k + q], log_scale, shape)
+        # An empty slice of a concatenation makes XLA mangle the program's LAPACK calls.
+        tilt = position[k : k + q] if q else jnp.zeros(0, position.dtype)
+        return Parameters(position[:k], tilt, log_scale, shape)
 
     def join(self, parameters: Parameters) -> Array:
         """The position of ``parameters``."""

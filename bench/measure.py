@@ -1,0 +1,41 @@
+"""Clocks, memory gauges and verdicts that the benchmarks share."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+
+import jax
+
+
+def seconds(call):
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def verdict(name, value, target, *, at_least=False):
+    met = value >= target if at_least else value <= target
+    bound = "at least" if at_least else "at most"
+    print(f"  {name}: {value:.3g} (target {bound} {target:g}: {'met' if met else 'MISSED'})")
+    return met
+
+
+def peak_gigabytes():
+    """Of this process, on the accelerator if there is one."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", peak) / 1e9
+
+
+def in_fresh_process(*arguments):
+    """Run Python and read its JSON. Children inherit the parent's peak memory, so call it early."""
+    command = [sys.executable, *map(str, arguments)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def announce():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share a GPU.
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")

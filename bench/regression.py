@@ -1,0 +1,146 @@
+"""Time sample_regression beside NumPyro on JAX's default device: python bench/regression.py"""
+
+import argparse
+import functools
+import json
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
+
+import jaxrobust
+from jaxrobust.distributions import JeffreysDf, JeffreysPower
+from measure import announce, in_fresh_process, peak_gigabytes, verdict
+
+# (n, coefficients): chain counts on CPU, on GPU, and the target over NumPyro on CPU
+SIZES = {
+    (50, 3): ((4, 16, 64, 256), (256, 2048, 16384), 3),
+    (2000, 10): ((2, 4, 16), (64, 512, 2048), 2),
+}
+FAMILIES = {"t": jaxrobust.StudentT(), "EP": jaxrobust.ExponentialPower()}
+GPU_TARGET, MAX_COLD_SECONDS, MAX_GIGABYTES, MAX_STANDARD_ERRORS = 5, 10, 2, 0.2
+SCHOOL = """
+import jax, jaxrobust
+school = jaxrobust.datasets.school().dropna()
+posterior = jaxrobust.sample_regression(jax.random.key(0), school.income, school.expenditure)
+print(int(jaxrobust.summary(posterior).num_failed))
+"""
+
+
+def data(n, k, name):
+    """Standard normal predictors, with errors from t at df 4 or EP at power 1.5."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, k - 1))
+    if name == "t":
+        errors = rng.standard_t(4, n)
+    else:
+        errors = rng.uniform(-1, 1, n) * (1.5 * rng.gamma(1 + 1 / 1.5, size=n)) ** (1 / 1.5)
+    return x, 1 + x @ rng.normal(size=k - 1) + errors
+
+
+def model(x, y, name):
+    """The same posterior, as a NumPyro user would write it."""
+    flat = functools.partial(dist.ImproperUniform, dist.constraints.real, ())
+    coef = numpyro.sample("coef", flat((x.shape[1] + 1,)))
+    scale = jnp.exp(numpyro.sample("log_scale", flat(())))
+    fit = coef[0] + jnp.matmul(x, coef[1:], precision="highest")
+    if name == "t":
+        numpyro.sample("y", dist.StudentT(numpyro.sample("df", JeffreysDf()), fit, scale), obs=y)
+    else:
+        p = numpyro.sample("power", JeffreysPower())
+        constant = jnp.log(2 * scale) + jnp.log(p) / p + jax.lax.lgamma(1 + 1 / p)
+        numpyro.factor("y", -jnp.sum(jnp.abs((y - fit) / scale) ** p) / p - len(y) * constant)
+
+
+@functools.partial(jax.jit, static_argnames=("name", "num_chains"))
+def theirs(key, x, y, name, num_chains):
+    options = {"chain_method": "vectorized", "progress_bar": False}
+    mcmc = MCMC(NUTS(model), num_warmup=1000, num_samples=1000, num_chains=num_chains, **options)
+    mcmc.run(key, x, y, name)
+    return mcmc.get_samples(group_by_chain=True)
+
+
+def ours(key, x, y, name, num_chains):
+    family = FAMILIES[name]
+    return jaxrobust.sample_regression(key, x, y, family=family, num_chains=num_chains).by_chain()
+
+
+def effective_rate(method, seed, *arguments):
+    """The worst parameter's bulk ESS a second, warm-up included."""
+    start = time.perf_counter()
+    draws = jax.block_until_ready(method(jax.random.key(seed), *arguments))
+    taken = time.perf_counter() - start
+    return min(jaxrobust.ess_bulk(np.asarray(a)).min() for a in draws.values()) / taken
+
+
+def compare(n, k, name, repeats):
+    on_cpu = jax.default_backend() == "cpu"
+    cpu_counts, gpu_counts, target = SIZES[n, k]
+    x, y = data(n, k, name)
+    x, y = (x, y) if on_cpu else (jnp.asarray(x), jnp.asarray(y))
+    print(
+        f"\n{name}, n = {n}, {k} coefficients: ESS/s\n  {'chains':>8}{'gibbs':>12}{'NumPyro':>12}"
+    )
+    best = np.zeros(2)
+    for count in cpu_counts if on_cpu else gpu_counts:
+        # The first turn compiles. The methods alternate, so that a busy spell falls on both.
+        rates = [
+            [effective_rate(method, seed, x, y, name, count) for method in (ours, theirs)]
+            for seed in range(repeats + 1)
+        ]
+        rates = np.median(rates[1:], axis=0)
+        print(f"  {count:8}{rates[0]:12,.0f}{rates[1]:12,.0f}", flush=True)
+        best = np.maximum(best, rates)
+    ratio = best[0] / best[1]
+    return verdict("speed over NumPyro", ratio, target if on_cpu else GPU_TARGET, at_least=True)
+
+
+def large_run(name):
+    """Print the time, memory and distance from a float64 maximum of a default fit of many rows."""
+    x, y = data(10**5, 20, name)
+    start = time.perf_counter()
+    posterior = jaxrobust.sample_regression(jax.random.key(0), x, y, family=FAMILIES[name])
+    taken, peak = time.perf_counter() - start, peak_gigabytes()
+    assert posterior.ok.all()
+    with jax.enable_x64():
+        fit = jaxrobust.fit_regression(x, y, family=FAMILIES[name])
+    gaps = [
+        np.abs(np.median(a, axis=0) - fit.estimate[part]) / fit.standard_error[part]
+        for part, a in posterior.draws.items()
+    ]
+    print(json.dumps([taken, peak, max(map(np.max, gaps))]))
+
+
+def fresh_processes():
+    print("\nFresh processes, default settings")
+    start = time.perf_counter()
+    assert in_fresh_process("-c", SCHOOL) == 0
+    met = [verdict("seconds for the school fit", time.perf_counter() - start, MAX_COLD_SECONDS)]
+    for name in FAMILIES:
+        taken, peak, gap = in_fresh_process(__file__, "--large", name)
+        print(f"  {name}, n = 100000, 20 coefficients: {taken:.0f} s")
+        met.append(verdict("  peak GB", peak, MAX_GIGABYTES))
+        met.append(verdict("  standard errors from the float64 maximum", gap, MAX_STANDARD_ERRORS))
+    return all(met)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3, help="timed calls; the median counts")
+    parser.add_argument("--large", choices=FAMILIES, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.large:
+        return large_run(arguments.large)
+    announce()
+    met = [fresh_processes()]
+    met += [compare(n, k, name, arguments.repeats) for n, k in SIZES for name in FAMILIES]
+    return 0 if all(met) else "\nSome targets were missed."
+
+
+if __name__ == "__main__":
+    sys.exit(main())
