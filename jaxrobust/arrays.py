@@ -56,7 +56,7 @@ def each(function: Callable[[Any], Tree], items: Any) -> Tree:
     if namespace(items)[0] is jnp:
         return jax.vmap(function)(items)
     leaves, structure = jax.tree.flatten(items)
-    results = [function(structure.unflatten(item)) for item in zip(*leaves, strict=True)]
+    results = [function(jax.tree.unflatten(structure, item)) for item in zip(*leaves, strict=True)]
     return jax.tree.map(lambda *parts: np.stack(parts), *results)
 
 

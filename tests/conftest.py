@@ -1,8 +1,21 @@
+import os
+import tempfile
+
 import jax
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 3)
+
+
+def pytest_configure(config):
+    """Compiling is most of the suite's time, so its files and workers share what they compile."""
+    name = "JAX_COMPILATION_CACHE_DIR"
+    if name not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ[name] = folder.name
+    jax.config.update("jax_compilation_cache_dir", os.environ[name])
 
 
 @pytest.fixture

@@ -38,8 +38,11 @@ print("pandas" in sys.modules)
     assert python("-c", script, cwd=tmp_path).stdout.split() == ["False", "True", "True", "False"]
 
 
-def test_the_demo_brackets_each_species_median(tmp_path):
+def test_the_demo_brackets_each_species_median_and_singles_out_alaska(tmp_path):
     output = python("-m", "jaxrobust", "demo", cwd=tmp_path).stdout
+    (first, weight), (_, following), _ = (line.rsplit(None, 1) for line in output.splitlines()[-3:])
+    assert first == "Alaska"
+    assert float(weight) < float(following) / 2
     for species, rows in jaxrobust.datasets.iris().groupby("species"):
         expected = oracle.solve(rows.iloc[:, :4], np.ones((1, 50)))[0]
         lines = output[output.index(f"\n{species}") :].splitlines()[3:7]

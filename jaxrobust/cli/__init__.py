@@ -16,7 +16,7 @@ def main() -> None:
 def demo(
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of the draws.")] = 0,
 ) -> None:
-    """Print the posterior of the spatial median of each iris species."""
+    """Print the spatial median of each iris species, and a robust fit of school spending."""
     from jaxrobust.cli.demo import run
 
     run(seed)

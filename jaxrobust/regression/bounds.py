@@ -57,7 +57,7 @@ def shape_bounds(family: Family, n: int, k: int, ties: Array) -> Bounds:
 def _support(prior: Any) -> tuple[Array, Array]:
     support = getattr(prior, "support", None)
     support = getattr(support, "base_constraint", support)
-    ends = getattr(support, "lower_bound", 0.0), getattr(support, "upper_bound", math.inf)
+    ends: Any = getattr(support, "lower_bound", 0.0), getattr(support, "upper_bound", math.inf)
     least, most = (
         a.reshape(()) if is_traced(a) else np.asarray(a, float).reshape(()) for a in ends
     )

@@ -58,7 +58,7 @@ def frame(x: Any, y: Any, z: Any, family: Family, intercept: bool, dtype: Any) -
     traced = checks.is_traced(x, y, z)
     columns, x_error = _predictors(x, x_eps, intercept, rotate=traced and not checks.is_traced(x))
     standard, centre, size, y_error, num_equal = _responses(y, y_eps, intercept, family.law == "t")
-    z, *scales = _scale_predictors(z)
+    z, rotation, mean, sd = _scale_predictors(z)
     step = getattr(family, "rounding", None)
     half = 0.0 if step is None or (checks.is_traced(step) and not traced) else step / 2 / size
     rows = pilot.Rows(columns.basis, standard, z, y_error, x_error, half)
@@ -66,7 +66,7 @@ def frame(x: Any, y: Any, z: Any, family: Family, intercept: bool, dtype: Any) -
         rows = pilot.Rows(*(jnp.asarray(a, dtype) for a in rows))
         eps = jnp.finfo(dtype).eps
         rows = rows._replace(y_error=rows.y_error + eps, x_error=rows.x_error + eps * abs(rows.x))
-    return Frame(rows, columns._replace(basis=None), centre, size, *scales, num_equal)
+    return Frame(rows, columns._replace(basis=None), centre, size, rotation, mean, sd, num_equal)
 
 
 def _widen(a: checks.Values, dtype: Any) -> tuple[Array, float]:

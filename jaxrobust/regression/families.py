@@ -112,6 +112,11 @@ def is_jeffreys_rule(family: Family) -> bool:
     return isinstance(family.prior, str) and family.prior == "jeffreys-rule"
 
 
+def changed(family: Any, **fields: Any) -> Family:
+    """``family`` with other values for some of the fields that it has."""
+    return dataclasses.replace(family, **{n: a for n, a in fields.items() if n in vars(family)})
+
+
 def checked(family: Any) -> tuple[Family, Any]:
     """A family whose concrete numbers are in range, and whether its traced ones are."""
     if not isinstance(family, Family):
@@ -136,7 +141,7 @@ def checked(family: Any) -> tuple[Family, Any]:
         _check_distribution(family)
     elif family.law in _PRIORS:
         checks.require_choice("prior", family.prior, _PRIORS[family.law])
-    return dataclasses.replace(family, **numbers), valid
+    return changed(family, **numbers), valid
 
 
 def _check_distribution(family: Family) -> None:

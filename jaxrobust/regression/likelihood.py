@@ -79,8 +79,7 @@ def fit_regression(
     if not 1 < (shape_max := checks.real("shape_max", shape_max)) <= 1e4:
         raise ValueError(f"shape_max must be above 1 and at most 10000, not {shape_max}.")
     checks.require_choice("scale_form", scale_form, theory.SCALE_FORMS)
-    if family.shape_name:
-        family = dataclasses.replace(family, prior=type(family).prior)  # type: ignore[call-arg]
+    family = families.changed(family, prior=type(family).prior)
     problem = prepare_regression(x, y, family=family, intercept=intercept)
     model, n, dtype = problem.model, len(problem.target.y), problem.target.y.dtype
     bounds = likelihood_bounds(
@@ -117,8 +116,12 @@ def fit_regression(
     status = xp.where(bounds.valid, status, Status.INVALID_INPUT).astype("int32")
     warn_of_failures(status, "fits")
     numbers = estimate, standard_error, fit.log_likelihood - n * xp.log(problem.units.scale)
-    numbers = jax.tree.map(lambda a: xp.where(status == Status.INVALID_INPUT, xp.nan, a), numbers)
-    return RegressionFit(*numbers, at_floor, at_cap, status, model.coef_names)
+    estimate, standard_error, log_likelihood = jax.tree.map(
+        lambda a: xp.where(status == Status.INVALID_INPUT, xp.nan, a), numbers
+    )
+    return RegressionFit(
+        estimate, standard_error, log_likelihood, at_floor, at_cap, status, model.coef_names
+    )
 
 
 @functools.partial(jax.jit, static_argnames="scale_form")

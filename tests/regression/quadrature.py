@@ -65,7 +65,7 @@ def assert_right(posterior, family, x, y, z=None, bounds=(1, np.inf), log_prior=
     nodes = draws.mean(axis=0) + standard @ spread.T
     logs = -stats.t.logpdf(standard, 3).sum(axis=1) - (nodes[:, k : k + q] ** 2).sum(axis=1) / 2
     with np.errstate(all="ignore"):
-        nodes[:, k + q :] = np.exp(nodes[:, k + q :]) + [0, least][: 1 + free]  # noqa: RUF005
+        nodes[:, k + q :] = np.exp(nodes[:, k + q :]) + [0, least][: 1 + free]
         scale = nodes[:, k + q]
         shape = nodes[:, -1] if free else np.full_like(scale, getattr(family, family.shape_name, 0))
         rule = isinstance(family.prior, str) and family.prior == "jeffreys-rule"

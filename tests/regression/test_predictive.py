@@ -25,7 +25,7 @@ def made_up(family):
     """A posterior, and its fitted values, scales and shapes as ``(draws, rows)``."""
     rng = np.random.default_rng(1)
     model = jaxrobust.prepare_regression(X, Y, family=family, scale_x=Z).model
-    slopes = [0.01, 0] + rng.normal(size=(4000, 2)) * [1e-3, 0.1]  # noqa: RUF005
+    slopes = [0.01, 0] + rng.normal(size=(4000, 2)) * [1e-3, 0.1]
     draws = {
         "coef": np.c_[-1.7e9 * slopes[:, 0], slopes],
         "scale": rng.lognormal(0, 0.1, 4000),
@@ -98,7 +98,7 @@ def test_loo_is_arvizs():
         assert not jaxrobust.loo(failed, X, Y, scale_x=Z).ok.any()
 
 
-def test_loo_matches_the_exact_normal_answer_and_prefers_t_given_an_outlier():
+def test_loo_matches_the_exact_normal_answer_and_prefers_t_given_outliers():
     x, y = X.dose.to_numpy(), np.random.default_rng(2).normal(size=50)
     design = np.c_[np.ones(50), x]
     hat = design @ np.linalg.pinv(design)
@@ -107,15 +107,15 @@ def test_loo_matches_the_exact_normal_answer_and_prefers_t_given_an_outlier():
     found = jaxrobust.loo(jaxrobust.sample_regression(KEY, x, y, family=Normal()), x, y)
     assert_allclose(found.pointwise, stats.t.logpdf(r / free, 47, scale=variance**0.5), atol=0.05)
 
-    wild, fits = np.r_[30, y[1:]], {}
-    with pytest.warns(ReliabilityWarning, match="1 of 50 rows are INFLUENTIAL"):
+    wild, fits = np.r_[30, -25, 20, y[3:]], {}
+    with pytest.warns(ReliabilityWarning, match="of 50 rows are INFLUENTIAL"):
         fits["normal"] = jaxrobust.loo(
             jaxrobust.sample_regression(KEY, x, wild, family=Normal()), x, wild
         )
     fits["t"] = jaxrobust.loo(jaxrobust.sample_regression(KEY, x, wild), x, wild)
     table = jaxrobust.compare(fits)
     assert list(table.index) == ["t", "normal"]
-    assert list(table.num_failed) == [0, 1]
+    assert table.num_failed.t == 0 < table.num_failed.normal
     assert table.elpd_diff.normal == fits["normal"].elpd - fits["t"].elpd
     with pytest.raises(ValueError, match="differ in their responses"):
         jaxrobust.compare({**fits, "other": found})

@@ -84,7 +84,7 @@ def t_log_mass(z: Array, log_z: Array, half: Array, x: Array) -> Array:
         term = t_log_density(log_size(jnp.sinh(u)), x) + jnp.logaddexp(u, -u)
         return jnp.logaddexp(total, term + jnp.log(rule[1] / 4)), None
 
-    rules = np.transpose(np.polynomial.legendre.leggauss(96)).astype(z.dtype)
+    rules = jnp.asarray(np.transpose(np.polynomial.legendre.leggauss(96)), z.dtype)
     total = lax.scan(add, jnp.full_like(low, -jnp.inf), rules)[0] + jnp.log(high - low)
     return jnp.where(narrow, t_log_density(log_z, x) + jnp.log(2 * half), total)
 

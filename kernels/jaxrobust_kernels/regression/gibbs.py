@@ -40,12 +40,12 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
         point, tuning = sweep(noise, point, target, tuning)
         rate = jnp.zeros_like(tuning.jump_rate)
     else:
-        due = (tuning.jump_rate < _GOOD_RATE) | (tuning.count % _PERIOD == 0)
+        due = (tuning.jump_rate < _GOOD_RATE) | (tuning.age % _PERIOD == 0)
         # Unlike a cond, a loop is still skipped under vmap when no chain needs it.
         # Its seed changes, or XLA would hoist the random variables out and always make them.
         _, _, point, tuning = lax.while_loop(
             lambda c: c[0],
-            lambda c: (False, ~c[1], *sweep(noise._replace(seed=c[1]), c[2], target, c[3])),
+            lambda c: (c[0] & False, ~c[1], *sweep(noise._replace(seed=c[1]), c[2], target, c[3])),
             (due, noise.seed, point, tuning),
         )
         point, rate = metropolis.jump(noise, point, target, tuning)

@@ -18,15 +18,15 @@ class Tuning(NamedTuple):
     """What a chain has learnt. It is frozen for the last fifth of warm-up and ever after.
 
     Attributes:
-        count: Steps taken.
-        limit: The count at which learning stops.
+        age: Steps taken.
+        limit: The age at which learning stops.
         steps: A random-walk step for each coordinate; the shape's is a fraction of its range.
         mean: The running mean of the position.
         variance: Its running variance.
         jump_rate: The running share of jumps accepted.
     """
 
-    count: Array
+    age: Array
     limit: Array
     steps: Array
     mean: Array
@@ -47,17 +47,17 @@ class Tuning(NamedTuple):
 
     def rescale(self, rates: Array) -> "Tuning":
         """Adjust the steps to their acceptance ``rates``."""
-        gain = jnp.where(self.count < self.limit, 2 * (self.count + 1.0) ** -0.6, 0)
+        gain = jnp.where(self.age < self.limit, 2 * (self.age + 1.0) ** -0.6, 0)
         change = gain.astype(rates.dtype) * (rates - _BEST_RATE)
         steps = self.steps * jnp.exp(change)
         return self._replace(steps=jnp.minimum(steps, 1e3))
 
     def observe(self, position: Array, jump_rate: Array) -> "Tuning":
-        """Count a step. The weights grow as the square of the count, so the start is forgotten."""
-        weight = jnp.where(self.count < self.limit, 3 / (self.count + 12), 0).astype(position.dtype)
+        """Count a step. The weights grow as the square of the age, so the start is forgotten."""
+        weight = jnp.where(self.age < self.limit, 3 / (self.age + 12), 0).astype(position.dtype)
         deviation = position - self.mean
         return self._replace(
-            count=self.count + 1,
+            age=self.age + 1,
             mean=self.mean + weight * deviation,
             variance=(1 - weight) * (self.variance + weight * deviation**2),
             jump_rate=self.jump_rate + weight * (jump_rate - self.jump_rate),

@@ -24,7 +24,7 @@ def _fit_pareto(excesses: Array) -> tuple[Array, Array]:
 def leave_out(log_likelihood: Array) -> tuple[Array, Array, Array]:
     """For ``(rows, draws)`` input: the log predictive density without and with each row, and k."""
     total = len(log_likelihood)
-    size = math.ceil(min(total / 5, 3 * total**0.5))
+    size = math.floor(min(total / 5, 3 * total**0.5))
     logs = log_likelihood.min() - log_likelihood
     top, places = (a[::-1] for a in lax.top_k(logs, size + 1))
     cutoff = jnp.exp(top[0])
