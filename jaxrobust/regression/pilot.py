@@ -106,9 +106,9 @@ def robust_starts(rows: Rows) -> tuple[list[Array], Array]:
     least = _reweigh(rows, xp.zeros_like(rows.x[0]), 0.5, 1e-3)
     snapped = _reweigh(rows, least, 1.0, 0.0)
     tolerance = rows.tolerance(snapped) + 1e-9 * rows.typical(snapped)
-    spread, tied = _subset_fits(rows, tolerance, rows.sizes(least))
+    closest, other, tied = _subset_fits(rows, tolerance, rows.sizes(least))
     counts = [(rows.sizes(coef) <= tolerance).sum() for coef in (snapped, tied)]
-    return [least, spread], xp.maximum(xp.maximum(*counts), rows.x.shape[1])
+    return [least, other, closest], xp.maximum(xp.maximum(*counts), rows.x.shape[1])
 
 
 def _reweigh(rows: Rows, coef: Array, order: float, smoothing: float) -> Array:
@@ -129,11 +129,11 @@ def _reweigh(rows: Rows, coef: Array, order: float, smoothing: float) -> Array:
     return iterate(xp, step, coef, 25)
 
 
-def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, Array]:
-    """Of exact fits through random rows, the closest to all rows, and the one that meets most.
+def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, ...]:
+    """The best of many exact fits through random rows, which resist even outlying predictors.
 
-    These resist outlying predictors, which least absolute deviations do not. Every other subset
-    comes from the third of the rows with the smallest ``sizes``.
+    One is closest to all rows, one to the half that the first fits worse, and one meets the most.
+    Every other subset comes from the third of the rows with the smallest ``sizes``.
     """
     (xp, dot), (n, k) = namespace(rows), rows.x.shape
     count = max(2, min(_NUM_SUBSETS if xp is np else _NUM_TRACED_SUBSETS, 10**8 // k**3))
@@ -148,8 +148,10 @@ def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, Arr
     fits = xp.nan_to_num(xp.linalg.solve(systems, rows.y[subsets][..., None])[..., 0])
     scored = np.sort(generator.permutation(n)[:_NUM_SCORED_ROWS])
     misses = xp.abs(rows.y[scored][None] - dot(fits, rows.x[scored].T)) / tolerance[scored][None]
-    closeness = xp.nan_to_num(xp.log1p(misses).sum(axis=1), nan=math.inf)
-    return fits[closeness.argmin()], fits[(misses <= 1).sum(axis=1).argmax()]
+    logs = xp.nan_to_num(xp.log1p(misses), nan=1e3, posinf=1e3)
+    first = logs.sum(axis=1).argmin()
+    second = (logs * (logs[first] > xp.median(logs[first]))[None]).sum(axis=1).argmin()
+    return fits[first], fits[second], fits[(misses <= 1).sum(axis=1).argmax()]
 
 
 def root_weights(rows: Rows, mode: Mode) -> tuple[Array, Array, Array]:

@@ -6,8 +6,10 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_less
+from scipy import special, stats
 
 import jaxrobust
+import quadrature
 from jaxrobust import (
     ExponentialPower,
     Normal,
@@ -87,6 +89,42 @@ def test_one_wild_response_hardly_moves_a_t_fit(value):
 def test_one_wild_predictor_is_set_aside(value):
     posterior = sample_regression(KEY, np.r_[value, X[1:]], 1 + 2 * X + 0.1 * ERRORS)
     assert_allclose(np.median(posterior.draws["coef"], axis=0), [1, 2], atol=0.06)
+
+
+@pytest.mark.slow
+def test_two_crossing_lines_share_the_posterior():
+    y = 5 * X[:25] + 0.01 * ERRORS[:25]
+    posterior = sample_regression(KEY, np.r_[X[:25], X[:25]], np.r_[y, -y], num_draws=20000)
+    assert_share(posterior.by_chain()["coef"][..., 1] > 0, 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.1, 0.14, 0.16, 0.2])
+def test_a_cluster_of_outlying_predictors_gets_its_due(noise):
+    x = np.r_[X[:40], 8 + 0.2 * X[40:]]
+    y = np.r_[2 * X[:40], np.zeros(10)] + noise * ERRORS
+    posterior = sample_regression(KEY, x, y, num_draws=20000)
+    assert_share(posterior.by_chain()["coef"][..., 1] > 1, steep_share(x, y))
+
+
+def assert_share(events, share):
+    error = np.sqrt(share * (1 - share) / jaxrobust.ess_bulk(events))
+    assert_allclose(events.mean(), share, atol=4 * error + 0.002)
+
+
+def steep_share(x, y):
+    """The posterior probability of a slope above one, summed over a grid."""
+    level, slope = np.meshgrid(np.linspace(-1.5, 1.5, 101), np.linspace(-0.5, 2.5, 151))
+    squares = (y - level[..., None] - slope[..., None] * x) ** 2
+    logs = [
+        quadrature.t_prior(df)
+        + 2 * np.log(df)
+        + 50 * stats.t.logpdf(0, df, scale=scale)
+        - (df + 1) / 2 * np.log1p(squares / (df * scale**2)).sum(axis=-1)
+        for df in 1 / (np.arange(0.5, 12) / 12)
+        for scale in np.geomspace(0.05, 3, 20)
+    ]
+    return special.softmax(logs).sum(axis=0)[slope > 1].sum()
 
 
 def test_ep_follows_a_wild_response_without_failing():

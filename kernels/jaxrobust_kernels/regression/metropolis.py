@@ -71,14 +71,18 @@ def _accepts(u: Array, point: Point, proposal: Point, correction: Array | float 
 def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Array]:
     """Independent proposals of the whole position from a multivariate t law, and the share taken.
 
-    The law has the running mean and variance, and tails that thin as the dimension grows.
+    The law has the running mean and variance, and tails that thin as the dimension grows. If the
+    target has two distant modes, the first proposal instead adds or subtracts their difference.
     """
     d = len(point.position)
     df, sd = 2 * (d + 2), jnp.sqrt(tuning.variance)
     u = noise.uniform(Slot.JUMPS, NUM_MOVES, 2 * d + 3)
     chi_square = -2 * jnp.sum(jnp.log(u[:, d:-1]), axis=1, keepdims=True)
     offsets = normal(u[:, :d]) * jnp.sqrt(df / chi_square)
-    proposals = jax.vmap(lambda offset: target.evaluate(tuning.mean + sd * offset))(offsets)
+    positions, gap = tuning.mean[None] + sd[None] * offsets, target.gap()
+    swaps = (jnp.arange(NUM_MOVES) == 0) & jnp.any(gap != 0)
+    swapped = point.position + jnp.sign(offsets[0, 0]) * gap
+    proposals = jax.vmap(target.evaluate)(jnp.where(swaps[:, None], swapped[None], positions))
 
     def surprise(point: Point) -> Array:
         return (df + d) / 2 * jnp.log1p(jnp.sum(((point.position - tuning.mean) / sd) ** 2) / df)
@@ -86,7 +90,7 @@ def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Po
     surprises, current, rate = jax.vmap(surprise)(proposals), surprise(point), 0 * tuning.jump_rate
     for i in range(NUM_MOVES):
         proposal = Point(*(a[i] for a in proposals))
-        accepted = _accepts(u[i, -1], point, proposal, surprises[i] - current)
+        accepted = _accepts(u[i, -1], point, proposal, ~swaps[i] * (surprises[i] - current))
         point, current = select(accepted, (proposal, surprises[i]), (point, current))
         rate += accepted.astype(rate.dtype) / NUM_MOVES
     return point, rate

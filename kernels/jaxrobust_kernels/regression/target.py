@@ -100,6 +100,12 @@ class Target:
             parts.append(logit((shape - self.lower) / (self.upper - self.lower))[None])
         return jnp.concatenate(parts)
 
+    def gap(self) -> Array:
+        """The second start's position less the first's, or zero if they are a few widths apart."""
+        first, second = jax.vmap(self.join)(self.starts)
+        distant = len(self.y) * jnp.sum((second - first)[: len(self.w)] ** 2) > 25
+        return jnp.where(distant, second - first, 0)
+
     def residuals(self, position: Array) -> Array:
         """The responses less their fit."""
         return self.y - matmul(position[: len(self.w)], self.w)
