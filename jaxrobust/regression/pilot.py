@@ -13,7 +13,7 @@ from jaxrobust.results import Array
 
 _NUM_SUBSETS = 3000
 _NUM_TRACED_SUBSETS = 64
-_NUM_SCORED_ROWS = 1000
+_NUM_SCORED_ROWS = 300
 _NUM_TILTS = 6
 _RIVAL = 5  # A mode within this many log units of the best holds mass that matters.
 
@@ -146,9 +146,9 @@ def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, ...
     singular = ~xp.isfinite(xp.linalg.slogdet(systems)[1])[:, None, None]
     systems = xp.where(singular, xp.eye(k, dtype=systems.dtype)[None], systems)
     fits = xp.nan_to_num(xp.linalg.solve(systems, rows.y[subsets][..., None])[..., 0])
-    scored = np.sort(generator.permutation(n)[:_NUM_SCORED_ROWS])
+    scored = np.sort(generator.permutation(n)[: _NUM_SCORED_ROWS + 2 * k])
     misses = xp.abs(rows.y[scored][None] - dot(fits, rows.x[scored].T)) / tolerance[scored][None]
-    logs = xp.nan_to_num(xp.log1p(misses), nan=1e3, posinf=1e3)
+    logs = xp.fmin(xp.log1p(misses), 1e3)
     first = logs.sum(axis=1).argmin()
     second = (logs * (logs[first] > xp.median(logs[first]))[None]).sum(axis=1).argmin()
     return fits[first], fits[second], fits[(misses <= 1).sum(axis=1).argmax()]
