@@ -66,7 +66,7 @@ def in_batches(xp: Any, function: Callable[[Any], Tree], total: int, size: int) 
         return map_batches(function, total, size)
     size = even_size(total, size)
     parts = [function(np.minimum(i + np.arange(size), total - 1)) for i in range(0, total, size)]
-    return jax.tree.map(lambda *a: np.concatenate(a)[:total], *parts)
+    return jax.tree.map(lambda *a: namespace(a)[0].concatenate(a)[:total], *parts)
 
 
 def iterate(xp: Any, step: Callable[[Tree], tuple[Tree, Any]], state: Tree, limit: int) -> Tree:

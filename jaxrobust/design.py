@@ -41,6 +41,8 @@ class Design(NamedTuple):
 
 def response(y: Any) -> checks.Values:
     """A finite vector of responses."""
+    if y is None:
+        raise TypeError("y must hold the responses, not None.")
     array, _ = checks.data(y, "y")
     if array.shape[1] != 1:
         raise ValueError(f"y must have shape (rows,), not {array.shape}; fit one response at once.")
@@ -57,6 +59,16 @@ def predictors(name: str, x: Any, n: int) -> tuple[checks.Values, tuple[str, ...
     return array, names
 
 
+def precision(given: Any) -> Array:
+    """The relative rounding of an array as it was given, or of each column of a data frame."""
+    if hasattr(given, "columns"):
+        return np.array([precision(given[column])[0] for column in dict.fromkeys(given.columns)])
+    dtype = getattr(given.to_numpy() if hasattr(given, "to_numpy") else given, "dtype", np.float64)
+    return np.array(
+        [jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else np.float64).eps], float
+    )
+
+
 def labels(names: tuple[str, ...] | None, width: int, intercept: bool) -> tuple[str, ...]:
     """A name for each coefficient of ``width`` predictors, the intercept's first."""
     names = names or tuple(f"x{j}" for j in range(width))
@@ -65,8 +77,13 @@ def labels(names: tuple[str, ...] | None, width: int, intercept: bool) -> tuple[
     return (INTERCEPT,) * intercept + names
 
 
-def whiten(name: str, x: checks.Values, names: tuple[str, ...] | None, intercept: bool) -> Design:
-    """Orthogonalise predictors, in float64 if they are concrete. Raises if those lack full rank."""
+def whiten(
+    name: str, x: checks.Values, names: tuple[str, ...] | None, intercept: bool, eps: Array = 0.0
+) -> Design:
+    """Orthogonalise predictors, in float64 if they are concrete. Raises if those lack full rank.
+
+    ``eps`` is their ``precision``, if they were given in a narrower dtype than ``x`` has.
+    """
     n, width = x.shape
     k = width + intercept
     if k == 0:
@@ -80,14 +97,14 @@ def whiten(name: str, x: checks.Values, names: tuple[str, ...] | None, intercept
     if checks.is_traced(x):
         x = x.astype(jnp.promote_types(x.dtype, "float32") if floating else float)
         return _whiten_on_device(x, intercept)
-    eps = float(jnp.finfo(x.dtype if floating else np.float64).eps)
+    eps = np.maximum(eps, precision(x))
     design, independent = _orthogonalise(np, np.asarray(x, np.float64), intercept, eps)
     if not independent.all():
         raise ValueError(_explain(name, np.asarray(x), names, intercept, independent.argmin()))
     return design
 
 
-def _orthogonalise(xp: Any, x: Array, intercept: bool, eps: float) -> tuple[Design, Array]:
+def _orthogonalise(xp: Any, x: Array, intercept: bool, eps: Array) -> tuple[Design, Array]:
     """The design, and whether each predictor adds more than rounding to the ones before it."""
     (n, width), dot = x.shape, namespace(x)[1]
     largest = xp.abs(x).max(axis=0)
@@ -102,10 +119,10 @@ def _orthogonalise(xp: Any, x: Array, intercept: bool, eps: float) -> tuple[Desi
     r = xp.linalg.qr(columns, mode="r") / n**0.5
     diagonal = xp.diagonal(r)
     # Unit triangular, so that it has an inverse whatever the rank.
-    safe = xp.where(xp.abs(diagonal) > eps**2, diagonal, 1)
+    safe = xp.where(xp.abs(diagonal) > xp.finfo(x.dtype).eps ** 2, diagonal, 1)
     inverse = xp.linalg.inv(xp.triu(r / safe[:, None], 1) + xp.eye(len(r), dtype=x.dtype))
     # What is left of a column inherits the rounding of each column that was taken out of it.
-    rounding = eps * xp.concatenate([ones, xp.maximum(largest / size, 1)])
+    rounding = xp.concatenate([xp.finfo(x.dtype).eps * ones, eps * xp.maximum(largest / size, 1)])
     independent = xp.abs(diagonal) > 4 * dot(rounding, xp.abs(inverse))
     mixing = inverse / safe[None]
     if intercept:
@@ -138,6 +155,6 @@ def _explain(name: str, x: Array, names: tuple[str, ...] | None, intercept: bool
         return f"{column} is constant, like the intercept; {remedy}."
     others = "the intercept and the columns before it" if intercept else "the columns before it"
     return (
-        f"{column} is collinear with {others}, to within the rounding of {x.dtype}; drop it, or "
+        f"{column} is collinear with {others}, to within its rounding; drop it, or "
         "centre the columns before taking powers and products."
     )

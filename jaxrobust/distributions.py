@@ -51,10 +51,17 @@ class _ErrorLaw(Distribution):  # type: ignore[misc]
         value, shape, loc, scale = _floats(
             value, getattr(self, self._shape_name), self.loc, self.scale
         )
-        log_z = densities.log_size(value - loc) - jnp.log(scale)
+        # The logarithm's derivatives overflow near zero, where z ** 2 stands in for its powers.
+        r = value - loc
+        central = jnp.abs(r) < jnp.finfo(r.dtype).eps ** 2 * scale
+        log_z = jnp.where(
+            central, -1e4, jnp.log(jnp.abs(jnp.where(central, scale, r))) - jnp.log(scale)
+        )
+        z = jnp.where(log_z < 40, r, 0) / scale
         if self._law == "t":
-            return densities.t_log_density(log_z, 1 / shape) - jnp.log(scale)
-        return densities.ep_log_density(log_z, shape) - jnp.log(scale)
+            return densities.t_log_density(log_z, 1 / shape, z) - jnp.log(scale)
+        peak = jnp.where(central & (shape == 2), z, 0) ** 2 / 2
+        return densities.ep_log_density(log_z, shape) - peak - jnp.log(scale)
 
 
 class SafeStudentT(_ErrorLaw):

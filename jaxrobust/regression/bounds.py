@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.arrays import namespace
@@ -55,17 +56,36 @@ def shape_bounds(family: Family, n: int, k: int, ties: Array) -> Bounds:
 
 
 def _support(prior: Any) -> tuple[Array, Array]:
-    support = getattr(prior, "support", None)
+    """The ends of a prior's support. NumPyro forgets those that an affine map has moved."""
+    support, moves = getattr(prior, "support", None), getattr(prior, "transforms", ())
+    if moves and all(type(move).__name__ == "AffineTransform" for move in moves):
+        support = prior.base_dist.support
+    else:
+        moves = ()
     support = getattr(support, "base_constraint", support)
-    ends: Any = getattr(support, "lower_bound", 0.0), getattr(support, "upper_bound", math.inf)
-    least, most = (
-        a.reshape(()) if is_traced(a) else np.asarray(a, float).reshape(()) for a in ends
+    ends: Any = (
+        getattr(support, "lower_bound", -math.inf),
+        getattr(support, "upper_bound", math.inf),
     )
-    return least, most
+    xp = np if not is_traced(ends, [(move.loc, move.scale) for move in moves]) else jnp
+    ends = xp.stack([xp.asarray(end, float).reshape(()) for end in ends])
+    for move in moves:
+        ends = xp.asarray(move.loc, float).ravel() + xp.asarray(move.scale, float).ravel() * ends
+    return xp.maximum(ends.min(), 0), ends.max()
+
+
+def _is_flat(prior: Any) -> bool:
+    kind = type(prior).__name__
+    masked = kind == "MaskedDistribution" and getattr(prior, "_mask", True) is False
+    return (
+        masked
+        or kind == "ImproperUniform"
+        or (hasattr(prior, "base_dist") and _is_flat(prior.base_dist))
+    )
 
 
 def _has_range(name: str, prior: Any, least: Array, most: Array) -> Array:
-    if type(prior).__name__ == "ImproperUniform":
+    if _is_flat(prior):
         _require(
             most < math.inf,
             lambda: (

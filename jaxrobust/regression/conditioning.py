@@ -14,6 +14,7 @@ from jaxrobust.arrays import anywhere, namespace
 from jaxrobust.design import Design
 from jaxrobust.regression import pilot
 from jaxrobust.regression.families import Family
+from jaxrobust.regression.modes import Mode, Modes, root_weights
 from jaxrobust.results import Array
 from jaxrobust_kernels.regression.target import Parameters
 
@@ -52,28 +53,27 @@ class Units(NamedTuple):
     rotation: Array
 
 
-def frame(x: Any, y: Any, z: Any, family: Family, intercept: bool, dtype: Any) -> Frame:
-    """Standardise each array, in float64 unless it is traced."""
-    (x, x_eps), (y, y_eps), (z, _) = (_widen(a, dtype) for a in (x, y, z))
-    traced = checks.is_traced(x, y, z)
+def frame(
+    data: tuple[Any, Any, Any], eps: tuple[Any, Any], family: Family, intercept: bool, dtype: Any
+) -> Frame:
+    """Standardise x, y and z, in float64 unless traced. ``eps`` is the rounding of x and of y."""
+    x, y, z = (a.astype(dtype) if checks.is_traced(a) else np.asarray(a, np.float64) for a in data)
+    x_eps, y_eps = (
+        np.maximum(e, jnp.finfo(a.dtype).eps).astype(a.dtype)
+        for e, a in zip(eps, (x, y), strict=True)
+    )
+    step = getattr(family, "rounding", None)
+    traced = checks.is_traced(x, y, z, step)
     columns, x_error = _predictors(x, x_eps, intercept, rotate=traced and not checks.is_traced(x))
     standard, centre, size, y_error, num_equal = _responses(y, y_eps, intercept, family.law == "t")
     z, rotation, mean, sd = _scale_predictors(z)
-    step = getattr(family, "rounding", None)
-    half = 0.0 if step is None or (checks.is_traced(step) and not traced) else step / 2 / size
+    half = 0.0 if step is None else step / 2 / size
     rows = pilot.Rows(columns.basis, standard, z, y_error, x_error, half)
     if traced:
         rows = pilot.Rows(*(jnp.asarray(a, dtype) for a in rows))
-        eps = jnp.finfo(dtype).eps
-        rows = rows._replace(y_error=rows.y_error + eps, x_error=rows.x_error + eps * abs(rows.x))
+        ulp = jnp.finfo(dtype).eps
+        rows = rows._replace(y_error=rows.y_error + ulp, x_error=rows.x_error + ulp * abs(rows.x))
     return Frame(rows, columns._replace(basis=None), centre, size, rotation, mean, sd, num_equal)
-
-
-def _widen(a: checks.Values, dtype: Any) -> tuple[Array, float]:
-    """Concrete values in float64 and traced ones in ``dtype``, and their relative rounding."""
-    wide = a.astype(dtype) if checks.is_traced(a) else np.asarray(a, np.float64)
-    given = a.dtype if jnp.issubdtype(a.dtype, jnp.floating) else wide.dtype
-    return wide, max(float(jnp.finfo(given).eps), float(jnp.finfo(wide.dtype).eps))
 
 
 def _standardise(a: Array, centred: bool) -> tuple[Array, Array, Array]:
@@ -84,8 +84,8 @@ def _standardise(a: Array, centred: bool) -> tuple[Array, Array, Array]:
     return (a - centre[None]) / size[None], centre, size
 
 
-@anywhere("eps", "intercept", "rotate")
-def _predictors(x: Array, eps: float, intercept: bool, rotate: bool) -> tuple[Design, Array]:
+@anywhere("intercept", "rotate")
+def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[Design, Array]:
     """Centred and scaled columns, and their rounding.
 
     A rotation protects nearly collinear columns that are about to be rounded to JAX's dtype.
@@ -93,7 +93,8 @@ def _predictors(x: Array, eps: float, intercept: bool, rotate: bool) -> tuple[De
     xp, dot = namespace(x)
     columns, centre, size = _standardise(x, intercept)
     ones = xp.ones((len(x), int(intercept)), x.dtype)
-    columns, error = (xp.concatenate([ones, a], axis=1) for a in (columns, abs(x) / size[None]))
+    columns = xp.concatenate([ones, columns], axis=1)
+    error = xp.concatenate([ones * xp.finfo(x.dtype).eps, abs(x) * (eps / size)[None]], axis=1)
     mixing = xp.diag(1 / xp.concatenate([ones[0], size]))
     if rotate:
         capped = columns / xp.maximum(1, abs(columns).max(axis=1, keepdims=True))
@@ -103,11 +104,11 @@ def _predictors(x: Array, eps: float, intercept: bool, rotate: bool) -> tuple[De
             dot(error, abs(inverse)),
             dot(mixing, inverse),
         )
-    return Design(columns, xp.concatenate([0 * ones[0], centre]), mixing, True), eps * error
+    return Design(columns, xp.concatenate([0 * ones[0], centre]), mixing, True), error
 
 
-@anywhere("eps", "intercept", "robust")
-def _responses(y: Array, eps: float, intercept: bool, robust: bool) -> tuple[Array, ...]:
+@anywhere("intercept", "robust")
+def _responses(y: Array, eps: Array, intercept: bool, robust: bool) -> tuple[Array, ...]:
     """Standardised responses, their centre, size and rounding, and how many of them are equal."""
     xp = namespace(y)[0]
     standard, centre, size = _standardise(y, intercept)
@@ -133,14 +134,14 @@ def _scale_predictors(z: Array) -> tuple[Array, Array, Array, Array]:
 
 
 @anywhere()
-def around(frame: Frame, modes: pilot.Mode) -> tuple[dict[str, Any], Units, Array]:
+def around(frame: Frame, found: Modes) -> tuple[dict[str, Any], Units, Array]:
     """The arrays of a ``Target`` centred on the best mode, the way back, and if that collapsed.
 
     The array ``half`` is for a rounding step of one.
     """
-    rows, best = frame.rows, pilot.Mode(*(a[0] for a in modes))
+    rows, modes, best = frame.rows, found.pair, Mode(*(a[0] for a in found.pair))
     xp, dot = namespace(rows)
-    roots, _, logs = pilot.root_weights(rows, best)
+    roots, _, logs = root_weights(rows, best)
     factor = rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
     inverse, scale = xp.linalg.inv(factor), xp.exp(best.log_scale)
     residuals, scales = rows.y - dot(rows.x, best.coef), scale * xp.exp(logs)
@@ -160,6 +161,7 @@ def around(frame: Frame, modes: pilot.Mode) -> tuple[dict[str, Any], Units, Arra
         "half": 0.5 / divisors / frame.size,
         "excess": excess.sum(),
         "starts": starts,
+        "leaps": dot(found.leaps, factor.T) / scale,
     }
     offset = frame.centre * (xp.arange(len(best.coef)) == 0)
     units = Units(

@@ -1,4 +1,4 @@
-"""Rough fits that find the posterior, and the rows that one fit can pass through exactly.
+"""Rough fits that resist outliers, and the rows that one fit can pass through exactly.
 
 They run in NumPy float64 on concrete data, and in JAX on traced data.
 """
@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust.arrays import anywhere, each, iterate, namespace
+from jaxrobust.arrays import anywhere, iterate, namespace
 from jaxrobust.results import Array
 
 _NUM_SUBSETS = 3000
 _NUM_TRACED_SUBSETS = 64
 _NUM_SCORED_ROWS = 300
-_NUM_TILTS = 6
-_RIVAL = 5  # A mode within this many log units of the best holds mass that matters.
 
 
 class Rows(NamedTuple):
@@ -68,16 +66,6 @@ class Rows(NamedTuple):
         score = dot((self.y - dot(self.x, coef)) * roots * roots, self.x)
         change = dot(inverse, dot(score, inverse))
         return coef + xp.where(xp.isfinite(change).all(), change, 0)
-
-
-class Mode(NamedTuple):
-    """A local peak of the posterior at a fixed ``shape``, which is 1 / df, and its log mass."""
-
-    coef: Array
-    tilt: Array
-    log_scale: Array
-    shape: Array
-    log_mass: Array
 
 
 def nonzero_median(sizes: Array, zero: Array, default: Array) -> Array:
@@ -152,60 +140,3 @@ def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, ...
     first = logs.sum(axis=1).argmin()
     second = (logs * (logs[first] > xp.median(logs[first]))[None]).sum(axis=1).argmin()
     return fits[first], fits[second], fits[(misses <= 1).sum(axis=1).argmax()]
-
-
-def root_weights(rows: Rows, mode: Mode) -> tuple[Array, Array, Array]:
-    """The roots of the latent precisions, the standardised residuals, and the log scale factors."""
-    xp, dot = namespace(rows)
-    logs = dot(rows.z, mode.tilt)
-    u = xp.hypot(rows.sizes(mode.coef), rows.half / 3**0.5) * xp.exp(-mode.log_scale - logs)
-    u = xp.minimum(u, xp.finfo(u.dtype).max / 1e4)
-    return xp.sqrt(1 + mode.shape) / xp.hypot(1, xp.sqrt(mode.shape) * u), u, logs
-
-
-@anywhere("df")
-def modes(rows: Rows, starts: list[Array], shapes: list[Array], axes: Array, df: int) -> Mode:
-    """The best mode, stacked on its most distant rival, or on itself if it has none.
-
-    EM refines each start at each shape, and the last start with the scale tilted either way along
-    each of the first ``axes``. ``df`` is the scale's degrees of freedom.
-    """
-    xp, dot = namespace(rows)
-    dtype, n = rows.y.dtype, len(rows.y)
-    information = (rows.z**2).sum(axis=0)
-
-    def step(mode: Mode) -> tuple[Mode, Array]:
-        roots, u, logs = root_weights(rows, mode)
-        coef = rows.refit(mode.coef, roots * xp.exp(-logs))
-        roots, v, _ = root_weights(rows, mode._replace(coef=coef))
-        spent = rows.leverages(roots * xp.exp(-logs)) if len(information) else 0
-        squares = (roots * v) ** 2
-        growth = xp.log(squares.sum() / df + xp.finfo(dtype).eps) / 2
-        score = dot(squares * xp.exp(-2 * growth) + spent - 1, rows.z) - mode.tilt
-        turn = score / (1 + 2 * information)
-        turn /= xp.maximum(1, xp.abs(dot(rows.z, turn)).max() / 3)
-        moved = (xp.log((1 + v) / (1 + u)) ** 2).mean() + growth**2 + (turn**2).sum()
-        return Mode(coef, mode.tilt + turn, mode.log_scale + growth, *mode[3:]), n * moved < 0.01
-
-    def climb(job: tuple[Array, Array, Array]) -> Mode:
-        coef, tilt, x = job
-        size = xp.where(x > 0, rows.typical(coef), rows.sizes(coef).max()) + rows.half
-        mode = iterate(xp, step, Mode(coef, tilt, xp.log(size), x, 0 * x), 60)
-        roots, _, logs = root_weights(rows, mode)
-        # Within 0.02 of the log of the density at zero, up to a constant, for df from 1 up.
-        height = -0.23 * x + (1 + 1 / xp.maximum(x, 1e-6)) * xp.log(roots / xp.sqrt(1 + x))
-        volume = -xp.log(xp.abs(xp.diagonal(rows.factor(roots * xp.exp(-logs))))).sum()
-        log_mass = height.sum() + volume - df * mode.log_scale - (mode.tilt**2).sum() / 2
-        return mode._replace(log_mass=xp.nan_to_num(log_mass, nan=-xp.finfo(dtype).max))
-
-    jobs = [(coef, 0 * information, x) for coef in starts for x in shapes]
-    for axis in axes[:_NUM_TILTS]:
-        logs = dot(rows.z, axis)
-        jobs += [(starts[-1], a * axis / (logs.max() - logs.min()), shapes[0]) for a in (-6, 6)]
-    found = each(climb, tuple(xp.asarray(part, dtype) for part in zip(*jobs, strict=True)))
-    best = found.log_mass.argmax()
-    roots, _, logs = root_weights(rows, Mode(*(a[best] for a in found)))
-    shifts = xp.abs(dot(found.coef - found.coef[best][None], rows.x.T))
-    distance = (shifts * (roots * xp.exp(-logs))[None]).mean(axis=1)
-    rival = xp.where(found.log_mass >= found.log_mass[best] - _RIVAL, distance, -1).argmax()
-    return Mode(*(a[xp.stack([best, rival])] for a in found))

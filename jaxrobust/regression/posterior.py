@@ -123,10 +123,10 @@ def _judge(
     fallen = (parameters.log_scale < _COLLAPSE) | (reach > -2 * _COLLAPSE)
     faults = {
         Status.NOT_MIXED: ~have_mixed(table.reshape(-1, *shape)),
-        Status.DIVERGED: diverging,
         Status.LOW_PRECISION: coarse | ~xp.isfinite(table).all(axis=0).reshape(shape),
         Status.OUT_OF_RANGE: (target.excess > 0) & (parameters.log_scale > math.log(REACH / 1e4)),
         Status.COLLAPSED: fallen.mean(axis=1, keepdims=True) > 0.01,
+        Status.DIVERGED: diverging,
     }
     status = xp.zeros(shape, "int32")
     for fault, found in faults.items():

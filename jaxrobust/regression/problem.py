@@ -13,6 +13,7 @@ from jaxrobust.regression import conditioning, families, pilot
 from jaxrobust.regression.bounds import Bounds, shape_bounds
 from jaxrobust.regression.conditioning import Frame, Units
 from jaxrobust.regression.families import Family, StudentT
+from jaxrobust.regression.modes import Modes, search
 from jaxrobust.results import STATIC, Array, Status
 from jaxrobust_kernels.regression.target import Parameters, Target
 
@@ -94,6 +95,7 @@ def prepare_regression(
     checks.require_choice("intercept", intercept, (True, False))
     intercept = bool(intercept)
     checks.require_aligned(y, x=x, scale_x=scale_x)
+    x_eps, y_eps, z_eps = map(design.precision, (x, y, scale_x))
     y = design.response(y)
     x, names = design.predictors("x", x, len(y))
     z, scale_names = design.predictors("scale_x", scale_x, len(y))
@@ -108,11 +110,11 @@ def prepare_regression(
     dtype = jnp.result_type(float)
     given = [a.dtype for a in (x, y, z) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"]
     dtype = jnp.result_type(jnp.float32, *given) if given else dtype
-    whitened = design.whiten("x", x, names, intercept)
+    whitened = design.whiten("x", x, names, intercept, x_eps)
     valid &= whitened.valid & (
-        design.whiten("scale_x", z, scale_names, True).valid if z.size else True
+        design.whiten("scale_x", z, scale_names, True, z_eps).valid if z.size else True
     )
-    frame = conditioning.frame(x, y, z, family, intercept, dtype)
+    frame = conditioning.frame((x, y, z), (x_eps, y_eps), family, intercept, dtype)
     bounds, ties, modes = _survey(frame, family)
     data, units, collapsed = conditioning.around(frame, modes)
     if not checks.is_traced(collapsed):
@@ -143,7 +145,7 @@ def prepare_regression(
     return RegressionProblem(target, units, model, status.astype("int32"))
 
 
-def _survey(frame: Frame, family: Family) -> tuple[Bounds, Array, pilot.Mode]:
+def _survey(frame: Frame, family: Family) -> tuple[Bounds, Array, Modes]:
     """The shapes at which the posterior exists, the number of ties, and its modes."""
     rows, (n, k) = frame.rows, frame.rows.x.shape
     xp, rounded = namespace(rows)[0], getattr(family, "rounding", None) is not None
@@ -171,7 +173,7 @@ def _survey(frame: Frame, family: Family) -> tuple[Bounds, Array, pilot.Mode]:
             lower, upper = 0.0, (n - ties) / (2 * ties)
         shapes = [xp.clip(x, lower, upper) for x in (1.0, 0.1)[: 1 + families.is_free(family)]]
     df = n - k * (not families.is_jeffreys_rule(family))
-    modes = pilot.modes(rows, starts, shapes, frame.rotation, df)
+    modes = search(rows, starts, shapes, frame.rotation, df, family.law == "t")
     return bounds._replace(valid=bounds.valid & ~exact), ties, modes
 
 

@@ -135,7 +135,8 @@ def fisher_information(
     It is 3 by 3, or 2 by 2 for ``Normal``. For coefficients, multiply the first entry by ``X'X``.
     ``scale_form`` says which EP scale is meant, as in ``convert_scale``.
     """
-    scale = _positive("scale", scale).reshape(())
+    if (scale := _positive("scale", scale)).ndim:
+        raise ValueError("scale must be one number; use jax.vmap for many.")
     form = scale_form if family.law == "ep" else "moment"
     at = information(family.law, jnp.asarray(_shape(family), jnp.result_type(float)), form)
     cross = -at.scale * at.slope / scale

@@ -41,8 +41,8 @@ _ADVICE = {
         "ties, collinearity or a single row decide the plug-in curvature; use the posterior"
     ),
     Status.NOT_MIXED: (
-        "the chains disagree or are too short; raise num_warmup and num_draws, or use "
-        'sampler="gibbs". If that fails, outlying predictors may have split the posterior in two'
+        "the chains disagree or are too short; raise num_warmup and num_draws. If the default "
+        "sampler still fails, outlying rows may have split the posterior into distant modes"
     ),
     Status.DIVERGED: 'NUTS lost its trajectory, so a region may be missed; use sampler="gibbs"',
     Status.COLLAPSED: (

@@ -107,6 +107,43 @@ def test_a_cluster_of_outlying_predictors_gets_its_due(noise):
     assert_share(posterior.by_chain()["coef"][..., 1] > 1, steep_share(x, y))
 
 
+@pytest.mark.parametrize(
+    ("n", "groups", "size", "traced"),
+    [
+        (50, 1, 2, False),
+        pytest.param(50, 1, 2, True, marks=pytest.mark.slow),
+        pytest.param(1000, 4, 2, False, marks=pytest.mark.slow),
+        pytest.param(1000, 4, 4, False, marks=pytest.mark.slow),
+    ],
+)
+def test_small_categories_whose_rows_disagree_keep_both_answers(n, groups, size, traced):
+    rng, place = np.random.default_rng(2), np.arange(n)
+    x = (place[:, None] // size == np.arange(groups)) * 1.0
+    # Each category's halves are mirror images, 100 apart.
+    y = np.where(place < groups * size, 100.0 * (place % 2), rng.standard_t(4, n))
+    posterior = (jax.jit(sample_regression) if traced else sample_regression)(KEY, x, y)
+    assert posterior.ok.all()
+    for j in range(groups):
+        assert_share(np.asarray(posterior.by_chain()["coef"][..., 1 + j] > 50), 0.5)
+
+
+def test_float32_columns_are_judged_by_their_own_rounding():
+    x, other = X.astype("float32"), ERRORS.astype("float32")
+    with pytest.raises(ValueError, match="The fit is exact"):
+        prepare_regression(x, 2.1 * x + 1)
+    with pytest.raises(ValueError, match="'c' of x is collinear"):
+        prepare_regression(pd.DataFrame({"a": X, "b": other, "c": x + other}), Y)
+    with pytest.warns(ReliabilityWarning, match="35 of the 50 rows"):
+        prepare_regression(x, 2.1 * x + 1.3 + other * (np.arange(50) < 15))
+
+
+def test_a_shifted_prior_keeps_its_support():
+    shifted = dist.TransformedDistribution(
+        dist.Exponential(0.1), dist.transforms.AffineTransform(2.0, 1.0)
+    )
+    assert prepare_regression(X, Y, family=StudentT(prior=shifted)).model.shape_min == 2
+
+
 def assert_share(events, share):
     error = np.sqrt(share * (1 - share) / jaxrobust.ess_bulk(events))
     assert_allclose(events.mean(), share, atol=4 * error + 0.002)

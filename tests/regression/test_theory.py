@@ -91,6 +91,16 @@ def test_the_ep_density_and_its_gradients_are_finite():
     assert all(np.isfinite(a).all() for a in gradients)
 
 
+def test_curvature_at_the_centre():
+    def curvatures(loc):
+        laws = (lambda m: SafeStudentT(4.0, m)), (lambda m: SafeExponentialPower(2.0, m))
+        return [jax.hessian(lambda m, law=law: law(m).log_prob(0.0))(loc) for law in laws]
+
+    assert_allclose(
+        jax.jit(jax.vmap(curvatures))(jnp.array([0, 1e-20, 1e-6])), [[-1.25] * 3, [-1] * 3], 1e-4
+    )
+
+
 def test_samples_and_moments():
     for ours, theirs in [
         (SafeStudentT(3, 1, 2), stats.t(3, 1, 2)),

@@ -79,6 +79,14 @@ def test_a_traced_family_is_checked_and_host_data_keep_their_digits():
 
 
 @slow
+def test_a_traced_rounding_step_is_checked():
+    def status(step):
+        return jaxrobust.prepare_regression(X, X.round(), family=StudentT(rounding=step)).status
+
+    assert_array_equal(jax.vmap(status)(jnp.array([0.1, 2])), [0, Status.INVALID_INPUT])
+
+
+@slow
 def test_results_live_where_the_data_do(x64):
     assert sample_regression(KEY, X, Y).draws["coef"].dtype == np.float64
     for dtype in jnp.float32, jnp.float64:

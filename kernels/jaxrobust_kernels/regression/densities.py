@@ -57,12 +57,15 @@ def log_size(r: Array) -> Array:
     return jnp.log(jnp.maximum(jnp.abs(r), jnp.finfo(r.dtype).tiny ** 0.9))
 
 
-def t_log_density(log_z: Array, x: Array) -> Array:
-    """The standard Student-t log density at ``exp(log_z)``; ``x = 0`` is the normal law."""
+def t_log_density(log_z: Array, x: Array, z: Array | None = None) -> Array:
+    """The standard Student-t log density at ``exp(log_z)``; ``x = 0`` is the normal law.
+
+    Given ``z`` itself as well, second derivatives hold at zero.
+    """
     log_u = 2 * log_z + log_size(x)
     small = log_u < math.log(0.1 if x.dtype == jnp.float32 else 0.01)
     # For small u = x z^2, the series of log1p(u) / u keeps the digits of the gradient in x.
-    square = jnp.exp(2 * jnp.where(small, log_z, 0))
+    square = jnp.exp(2 * jnp.where(small, log_z, 0)) if z is None else jnp.where(small, z, 0) ** 2
     u = jnp.where(small, x * square, 0)
     near = square * _polynomial(tuple((-1) ** j / (j + 1) for j in range(8, -1, -1)), u)
     far = jnp.logaddexp(0, log_u) / jnp.where(small, 1, x)
@@ -91,7 +94,7 @@ def t_log_mass(z: Array, log_z: Array, half: Array, x: Array) -> Array:
 
 def ep_log_density(log_z: Array, p: Array) -> Array:
     """The EP log density at ``exp(log_z)``, on the scale where the p-th absolute moment is one."""
-    return -jnp.exp(p * log_z) / p - jnp.log(p) / p - lax.lgamma(1 + 1 / p) - math.log(2)
+    return -jnp.exp(p * log_z - jnp.log(p)) - jnp.log(p) / p - lax.lgamma(1 + 1 / p) - math.log(2)
 
 
 def ep_information(p: Array) -> Array:

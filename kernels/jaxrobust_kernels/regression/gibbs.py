@@ -36,11 +36,12 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     noise = noise_from(key, target)
     state, target = unround(noise, state, target)
     point, tuning = state.point, state.tuning
-    if state.offsets is not None or (target.law == "normal" and not len(target.z)):
+    if target.law == "normal" and not len(target.z):  # The sweep is then an exact draw.
         point, tuning = sweep(noise, point, target, tuning)
         rate = jnp.zeros_like(tuning.jump_rate)
     else:
         due = (tuning.jump_rate < _GOOD_RATE) | (tuning.age % _PERIOD == 0)
+        due |= state.offsets is not None
         # Unlike a cond, a loop is still skipped under vmap when no chain needs it.
         # Its seed changes, or XLA would hoist the random variables out and always make them.
         _, _, point, tuning = lax.while_loop(

@@ -72,16 +72,17 @@ def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Po
     """Independent proposals of the whole position from a multivariate t law, and the share taken.
 
     The law has the running mean and variance, and tails that thin as the dimension grows. If the
-    target has two distant modes, the first proposal instead adds or subtracts their difference.
+    target has several modes, the first proposal instead adds or subtracts one of their gaps.
     """
     d = len(point.position)
     df, sd = 2 * (d + 2), jnp.sqrt(tuning.variance)
     u = noise.uniform(Slot.JUMPS, NUM_MOVES, 2 * d + 3)
     chi_square = -2 * jnp.sum(jnp.log(u[:, d:-1]), axis=1, keepdims=True)
     offsets = normal(u[:, :d]) * jnp.sqrt(df / chi_square)
-    positions, gap = tuning.mean[None] + sd[None] * offsets, target.gap()
-    swaps = (jnp.arange(NUM_MOVES) == 0) & jnp.any(gap != 0)
-    swapped = point.position + jnp.sign(offsets[0, 0]) * gap
+    positions, gaps = tuning.mean[None] + sd[None] * offsets, target.gaps()
+    ranks = jnp.cumsum(jnp.any(gaps != 0, axis=1)).astype(u.dtype)
+    swaps = (jnp.arange(NUM_MOVES) == 0) & (ranks[-1] > 0)
+    swapped = point.position + jnp.sign(offsets[0, 0]) * gaps[jnp.sum(ranks < u[0, d] * ranks[-1])]
     proposals = jax.vmap(target.evaluate)(jnp.where(swaps[:, None], swapped[None], positions))
 
     def surprise(point: Point) -> Array:

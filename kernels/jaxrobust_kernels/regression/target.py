@@ -56,6 +56,7 @@ class Target:
         upper: The greatest.
         prior: A NumPyro distribution of df or power, or None for the named prior.
         starts: Two stacked points for chains to start around.
+        leaps: Changes of the coefficients that lead from one mode to another, or zeros.
         law: "t", "ep" or "normal".
         prior_name: "independence", "jeffreys-rule" or "reference".
         free: Whether the shape is estimated.
@@ -71,6 +72,7 @@ class Target:
     upper: Array
     prior: Any
     starts: Parameters
+    leaps: Array
     law: str = dataclasses.field(metadata=_STATIC)
     prior_name: str = dataclasses.field(metadata=_STATIC)
     free: bool = dataclasses.field(metadata=_STATIC)
@@ -100,11 +102,12 @@ class Target:
             parts.append(logit((shape - self.lower) / (self.upper - self.lower))[None])
         return jnp.concatenate(parts)
 
-    def gap(self) -> Array:
-        """The second start's position less the first's, or zero if they are a few widths apart."""
+    def gaps(self) -> Array:
+        """Differences between the positions of modes: the leaps, and that of two distant starts."""
         first, second = jax.vmap(self.join)(self.starts)
         distant = len(self.y) * jnp.sum((second - first)[: len(self.w)] ** 2) > 25
-        return jnp.where(distant, second - first, 0)
+        leaps = jnp.pad(self.leaps, ((0, 0), (0, len(first) - len(self.w))))
+        return jnp.concatenate([jnp.where(distant, second - first, 0)[None], leaps])
 
     def residuals(self, position: Array) -> Array:
         """The responses less their fit."""
