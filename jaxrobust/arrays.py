@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxrobust_kernels.batching import even_size, map_batches
-from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.linalg import matmul, serial
 
 Tree = TypeVar("Tree")
 Arguments = ParamSpec("Arguments")
@@ -41,6 +41,11 @@ def anywhere(
         return call
 
     return decorate
+
+
+def linalg(xp: Any) -> Any:
+    """The factorisations that go with ``xp``."""
+    return np.linalg if xp is np else serial
 
 
 def special(xp: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.arrays import namespace
+from jaxrobust.arrays import linalg, namespace
 from jaxrobust.results import Array
 
 MAX_COEFFICIENTS = 2000
@@ -116,11 +116,11 @@ def _orthogonalise(xp: Any, x: Array, intercept: bool, eps: Array) -> tuple[Desi
     size = xp.where(size > 0, size, 1)
     ones = xp.ones(int(intercept), x.dtype)
     columns = xp.concatenate([xp.tile(ones[None], (n, 1)), centred / size[None]], axis=1)
-    r = xp.linalg.qr(columns, mode="r") / n**0.5
+    r = linalg(xp).qr(columns, mode="r") / n**0.5
     diagonal = xp.diagonal(r)
     # Unit triangular, so that it has an inverse whatever the rank.
     safe = xp.where(xp.abs(diagonal) > xp.finfo(x.dtype).eps ** 2, diagonal, 1)
-    inverse = xp.linalg.inv(xp.triu(r / safe[:, None], 1) + xp.eye(len(r), dtype=x.dtype))
+    inverse = linalg(xp).inv(xp.triu(r / safe[:, None], 1) + xp.eye(len(r), dtype=x.dtype))
     # What is left of a column inherits the rounding of each column that was taken out of it.
     rounding = xp.concatenate([xp.finfo(x.dtype).eps * ones, eps * xp.maximum(largest / size, 1)])
     independent = xp.abs(diagonal) > 4 * dot(rounding, xp.abs(inverse))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.arrays import anywhere, namespace
+from jaxrobust.arrays import anywhere, linalg, namespace
 from jaxrobust.design import Design
 from jaxrobust.regression import pilot
 from jaxrobust.regression.families import Family
@@ -98,7 +98,7 @@ def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[De
     mixing = xp.diag(1 / xp.concatenate([ones[0], size]))
     if rotate:
         capped = columns / xp.maximum(1, abs(columns).max(axis=1, keepdims=True))
-        inverse = xp.linalg.inv(xp.linalg.qr(capped, mode="r")) * len(x) ** 0.5
+        inverse = linalg(xp).inv(linalg(xp).qr(capped, mode="r")) * len(x) ** 0.5
         columns, error, mixing = (
             dot(columns, inverse),
             dot(error, abs(inverse)),
@@ -129,7 +129,7 @@ def _scale_predictors(z: Array) -> tuple[Array, Array, Array, Array]:
     mean, largest = rough.mean(axis=0), xp.abs(rough).max(axis=0)
     sd = largest * (rough / largest[None]).std(axis=0)
     standard = (rough - mean[None]) / sd[None]
-    axes = xp.linalg.eigh(dot(standard.T, standard))[1]
+    axes = linalg(xp).eigh(dot(standard.T, standard))[1]
     return dot(standard, axes), axes, centre + size * mean, size * sd
 
 
@@ -143,7 +143,7 @@ def around(frame: Frame, found: Modes) -> tuple[dict[str, Any], Units, Array]:
     xp, dot = namespace(rows)
     roots, _, logs = root_weights(rows, best)
     factor = rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
-    inverse, scale = xp.linalg.inv(factor), xp.exp(best.log_scale)
+    inverse, scale = linalg(xp).inv(factor), xp.exp(best.log_scale)
     residuals, scales = rows.y - dot(rows.x, best.coef), scale * xp.exp(logs)
     excess = xp.maximum(0, xp.log(abs(residuals) / REACH) - xp.log(scales))
     divisors = scales * xp.exp(excess)

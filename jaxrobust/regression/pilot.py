@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust.arrays import anywhere, iterate, namespace
+from jaxrobust.arrays import anywhere, iterate, linalg, namespace
 from jaxrobust.results import Array
 
 _NUM_SUBSETS = 3000
@@ -50,19 +50,19 @@ class Rows(NamedTuple):
     def factor(self, roots: Array) -> Array:
         """The triangular factor of the predictors, with each row multiplied by its root weight."""
         xp = namespace(self)[0]
-        r = xp.linalg.qr(self.x * roots[:, None], mode="r")
+        r = linalg(xp).qr(self.x * roots[:, None], mode="r")
         return r + xp.diag(xp.diagonal(r) == 0) * xp.finfo(r.dtype).eps
 
     def leverages(self, roots: Array) -> Array:
         """The share of each row's weighted residual that the fit absorbs."""
         xp, dot = namespace(self)
-        return (dot(self.x * roots[:, None], xp.linalg.inv(self.factor(roots))) ** 2).sum(axis=1)
+        return (dot(self.x * roots[:, None], linalg(xp).inv(self.factor(roots))) ** 2).sum(axis=1)
 
     def refit(self, coef: Array, roots: Array) -> Array:
         """A weighted least-squares fit. A remote response enters only times its weight."""
         xp, dot = namespace(self)
         roots = roots / roots.max()
-        inverse = xp.linalg.inv(self.factor(roots))
+        inverse = linalg(xp).inv(self.factor(roots))
         score = dot((self.y - dot(self.x, coef)) * roots * roots, self.x)
         change = dot(inverse, dot(score, inverse))
         return coef + xp.where(xp.isfinite(change).all(), change, 0)
@@ -131,9 +131,9 @@ def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, ...
     ranks = np.sort(generator.integers(pools - k + 1, size=(count, k))) + np.arange(k)
     subsets = xp.argsort(sizes)[ranks]
     systems = rows.x[subsets]
-    singular = ~xp.isfinite(xp.linalg.slogdet(systems)[1])[:, None, None]
+    singular = ~xp.isfinite(linalg(xp).slogdet(systems)[1])[:, None, None]
     systems = xp.where(singular, xp.eye(k, dtype=systems.dtype)[None], systems)
-    fits = xp.nan_to_num(xp.linalg.solve(systems, rows.y[subsets][..., None])[..., 0])
+    fits = xp.nan_to_num(linalg(xp).solve(systems, rows.y[subsets][..., None])[..., 0])
     scored = np.sort(generator.permutation(n)[: _NUM_SCORED_ROWS + 2 * k])
     misses = xp.abs(rows.y[scored][None] - dot(fits, rows.x[scored].T)) / tolerance[scored][None]
     logs = xp.fmin(xp.log1p(misses), 1e3)

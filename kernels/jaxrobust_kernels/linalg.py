@@ -1,8 +1,10 @@
-"""Linear algebra for Hessians that may be singular to within rounding."""
+"""Linear algebra for Hessians that may be singular to within rounding, and safe batches of it."""
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,6 +14,31 @@ _MAX_ITERATIONS = 100
 
 # Accelerators round the factors to 10 bits or fewer unless told otherwise.
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+def batches_can_deadlock() -> bool:
+    """Whether two large batches of LAPACK calls can each wait for ever for the other's thread."""
+    return jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12)
+
+
+class _Serial:
+    """``jax.numpy.linalg``, for matrices only, taking a batch one by one where it could deadlock."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*matrices: Array, **options: Any) -> Any:
+            plain = functools.partial(getattr(jnp.linalg, name), **options)
+            if not batches_can_deadlock():
+                return plain(*matrices)
+            function: Any = jax.custom_jvp(jax.custom_batching.sequential_vmap(plain))
+            function.defjvp(functools.partial(jax.jvp, plain))
+            for _ in range(matrices[0].ndim - 2):
+                function = jax.vmap(function)
+            return function(*matrices)
+
+        return call
+
+
+serial = _Serial()
 
 
 def conjugate_gradients(product: Callable[[Array], Array], b: Array) -> Array:
