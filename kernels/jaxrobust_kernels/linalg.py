@@ -22,7 +22,7 @@ def batches_can_deadlock() -> bool:
 
 
 class _Serial:
-    """``jax.numpy.linalg``, for matrices only, taking a batch one by one where it could deadlock."""
+    """``jax.numpy.linalg``, for matrices only; it takes a batch one by one if that is safer."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*matrices: Array, **options: Any) -> Any:
