@@ -12,18 +12,37 @@ if TYPE_CHECKING:
     from jaxrobust import samplers as samplers
     from jaxrobust.bootstrap import DirichletProcess as DirichletProcess
     from jaxrobust.bootstrap import draw_weights as draw_weights
+    from jaxrobust.comparisons.groups import difference as difference
+    from jaxrobust.comparisons.groups import sample_group_medians as sample_group_medians
+    from jaxrobust.comparisons.hypotheses import LocationTest as LocationTest
+    from jaxrobust.comparisons.hypotheses import location_test as location_test
     from jaxrobust.diagnostics.convergence import ess_bulk as ess_bulk
     from jaxrobust.diagnostics.convergence import ess_tail as ess_tail
     from jaxrobust.diagnostics.convergence import nested_rhat as nested_rhat
     from jaxrobust.diagnostics.convergence import rhat as rhat
     from jaxrobust.diagnostics.table import Summary as Summary
     from jaxrobust.diagnostics.table import summary as summary
+    from jaxrobust.functionals.minimizer import sample_minimizer as sample_minimizer
+    from jaxrobust.functionals.statistic import bayesian_bootstrap as bayesian_bootstrap
+    from jaxrobust.location.contours import sample_contours as sample_contours
+    from jaxrobust.location.depth import sample_depth as sample_depth
+    from jaxrobust.location.depth import sample_rank as sample_rank
+    from jaxrobust.location.depth import spatial_depth as spatial_depth
+    from jaxrobust.location.depth import spatial_rank as spatial_rank
     from jaxrobust.location.estimates import median as median
     from jaxrobust.location.estimates import quantile as quantile
     from jaxrobust.location.limit import NormalLimit as NormalLimit
     from jaxrobust.location.limit import normal_limit as normal_limit
     from jaxrobust.location.posteriors import sample_median as sample_median
     from jaxrobust.location.posteriors import sample_quantile as sample_quantile
+    from jaxrobust.location.tyler import hr_median as hr_median
+    from jaxrobust.location.tyler import sample_hr_median as sample_hr_median
+    from jaxrobust.quantile_regression import (
+        sample_quantile_regression as sample_quantile_regression,
+    )
+    from jaxrobust.regions import Region as Region
+    from jaxrobust.regions import confidence_region as confidence_region
+    from jaxrobust.regions import credible_region as credible_region
     from jaxrobust.regression.families import ExponentialPower as ExponentialPower
     from jaxrobust.regression.families import Normal as Normal
     from jaxrobust.regression.families import StudentT as StudentT
@@ -53,10 +72,12 @@ __version__ = "0.1.0"
 _MODULES = {
     "DirichletProcess": "bootstrap",
     "ExponentialPower": "regression.families",
+    "LocationTest": "comparisons.hypotheses",
     "Loo": "regression.validation",
     "Normal": "regression.families",
     "NormalLimit": "location.limit",
     "Posterior": "results",
+    "Region": "regions",
     "RegressionFit": "regression.likelihood",
     "RegressionProblem": "regression.problem",
     "ReliabilityWarning": "results",
@@ -64,17 +85,23 @@ _MODULES = {
     "Status": "results",
     "StudentT": "regression.families",
     "Summary": "diagnostics.table",
+    "bayesian_bootstrap": "functionals.statistic",
     "compare": "regression.validation",
+    "confidence_region": "regions",
     "convert_scale": "regression.theory",
+    "credible_region": "regions",
     "datasets": "datasets",
+    "difference": "comparisons.groups",
     "distributions": "distributions",
     "draw_weights": "bootstrap",
     "ess_bulk": "diagnostics.convergence",
     "ess_tail": "diagnostics.convergence",
     "fisher_information": "regression.theory",
     "fit_regression": "regression.likelihood",
+    "hr_median": "location.tyler",
     "influence": "regression.theory",
     "kurtosis": "regression.theory",
+    "location_test": "comparisons.hypotheses",
     "log_likelihood": "regression.predictive",
     "loo": "regression.validation",
     "median": "location.estimates",
@@ -86,10 +113,19 @@ _MODULES = {
     "prepare_regression": "regression.problem",
     "quantile": "location.estimates",
     "rhat": "diagnostics.convergence",
+    "sample_contours": "location.contours",
+    "sample_depth": "location.depth",
+    "sample_group_medians": "comparisons.groups",
+    "sample_hr_median": "location.tyler",
     "sample_median": "location.posteriors",
+    "sample_minimizer": "functionals.minimizer",
     "sample_quantile": "location.posteriors",
+    "sample_quantile_regression": "quantile_regression",
+    "sample_rank": "location.depth",
     "sample_regression": "regression.posterior",
     "samplers": "samplers",
+    "spatial_depth": "location.depth",
+    "spatial_rank": "location.depth",
     "summary": "diagnostics.table",
 }
 
