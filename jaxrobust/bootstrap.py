@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrobust import checks
 from jaxrobust.results import STATIC
+from jaxrobust_kernels.location.measures import num_atoms
 from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.process import Process
 from jaxrobust_kernels.weights import row_weights
 
 MAX_CONCENTRATION = 1e5
@@ -39,7 +41,7 @@ class DirichletProcess:
     base: Any
 
 
-def checked_prior(prior: Any, k: int) -> DirichletProcess | None:
+def checked_prior(prior: Any, k: int, columns: str = "the columns of x") -> DirichletProcess | None:
     """A prior that suits ``k`` columns, with a Python float as its concentration."""
     if prior is None:
         return None
@@ -58,7 +60,7 @@ def checked_prior(prior: Any, k: int) -> DirichletProcess | None:
     shape = prior.base.shape()
     if len(shape) > 1 or math.prod(shape) != k:
         raise ValueError(
-            f"base must have event shape ({k},), to match the columns of x, but its samples have "
+            f"base must have event shape ({k},), to match {columns}, but its samples have "
             f"shape {shape}; a scalar distribution needs .expand([{k}]).to_event(1)."
         )
     for leaf in jax.tree.leaves(prior.base):
@@ -77,6 +79,51 @@ def on_mesh(mesh: Any, tree: Any) -> Any:
     return jax.tree.map(
         lambda a: jax.device_put(a, everywhere) if isinstance(a, jax.Array) else a, tree
     )
+
+
+def checked_process(prior: Any, k: int, columns: str, fewest: int) -> Process | None:
+    """``prior`` over ``k`` ``columns``, truncated for data of at least ``fewest`` observations."""
+    prior = checked_prior(prior, k, columns)
+    if prior is None:
+        return None
+    atoms = num_atoms(prior.concentration, fewest)
+    checks.require_size(f"The prior's atoms times {columns}", atoms * k)
+    base = jax.tree.map(jnp.asarray, prior.base)
+    return Process(base, prior.concentration, atoms, jnp.result_type(float) == np.float64)
+
+
+class Plan(NamedTuple):
+    """How many draws to make, how many at once on a device, and on which devices."""
+
+    num_draws: int
+    batch_size: int | None
+    mesh: Mesh | None
+
+
+def checked_plan(num_draws: Any, batch_size: Any, mesh: Any, n: int) -> Plan:
+    """The static options of a sampler of ``n`` weights."""
+    num_draws = checks.positive_integer("num_draws", num_draws)
+    checks.require_size("num_draws", num_draws)
+    if batch_size is not None:
+        batch_size = checks.positive_integer("batch_size", batch_size)
+        checks.require_size("batch_size times the number of rows", min(batch_size, num_draws) * n)
+    on_mesh(mesh, ())
+    return Plan(num_draws, batch_size, mesh)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _no_derivative(name: str, value: Any) -> Any:
+    return value
+
+
+@_no_derivative.defjvp
+def _refuse(name: str, *_: Any) -> NoReturn:
+    raise TypeError(f"{name} is not differentiable; pass its inputs through jax.lax.stop_gradient.")
+
+
+def refuse_derivatives(name: str, tree: Any) -> Any:
+    """``tree``, such that differentiating the sampler ``name`` raises, rather than misleads."""
+    return jax.tree.map(lambda a: _no_derivative(name, a) if checks.is_traced(a) else a, tree)
 
 
 def draw_weights(key: jax.Array, n: int, draws: Any, *, counts: Any = None) -> jax.Array:

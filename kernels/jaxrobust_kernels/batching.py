@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
 
 
 class Iterate(Protocol):
@@ -18,6 +19,8 @@ class Iterate(Protocol):
 
 State = TypeVar("State", bound=Iterate)
 Tree = TypeVar("Tree")
+Inputs = TypeVar("Inputs")
+Common = TypeVar("Common")
 
 
 def on_cpu() -> bool:
@@ -47,6 +50,30 @@ def map_batches(function: Callable[[Array], Tree], total: int, batch_size: int) 
     size = even_size(total, batch_size)
     indices = jnp.minimum(jnp.arange(-(-total // size) * size), total - 1).reshape(-1, size)
     return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:total], lax.map(function, indices))
+
+
+def share_out(
+    run: Callable[[Inputs, Array, int], tuple[Tree, Common]],
+    inputs: Inputs,
+    total: int,
+    mesh: Mesh | None,
+) -> tuple[Tree, Common]:
+    """Give each device of ``mesh`` an equal run of ``total`` jobs, and join the results.
+
+    ``run(inputs, first, count)`` returns the stacked results of ``count`` jobs from number
+    ``first`` on, and anything else that is the same on all devices.
+    """
+    if mesh is None:
+        return run(inputs, jnp.int32(0), total)
+    count, whole = -(-total // mesh.size), PartitionSpec()
+
+    def on_device(inputs: Inputs) -> tuple[Tree, Common]:
+        results, common = run(inputs, count * lax.axis_index(mesh.axis_names), count)
+        results = lax.all_gather(results, mesh.axis_names, tiled=True)
+        return jax.tree.map(lambda a: a[:total], results), common
+
+    shared = jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return shared(inputs)
 
 
 def drain(

@@ -1,0 +1,1 @@
+"""Weighted quantile regression by the simplex method."""
