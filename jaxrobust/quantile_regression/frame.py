@@ -19,6 +19,7 @@ from jaxrobust_kernels.quantile_regression.fit import Fit
 from jaxrobust_kernels.quantile_regression.posterior import Data
 
 _MIN_DRAWS = 10  # Fewer do not show a posterior's spread.
+_FIT_ROUNDING = 2.0**-39
 
 
 class Frame(NamedTuple):
@@ -142,28 +143,34 @@ def _restore(xp: Any, frame: Frame, draws: Fit, estimates: Fit, size: Array) -> 
     first = (xp.arange(high.shape[-1]) == 0)[None, None]
     factors, centres, origin, units = (a[None, None] for a in frame)
 
-    def linear(a: Array, centres: Array) -> Array:
-        a = a * factors
+    def unshifted(a: Array, centres: Array) -> Array:
         return a - xp.where(first, (a * centres).sum(axis=-1, keepdims=True), 0)
 
     # Ties put much of a posterior on round numbers, zero above all, and noise must not part those.
-    terms, doubt = linear(xp.abs(high), -xp.abs(centres)) + xp.abs(origin), doubt * factors
-    rounding = doubt + xp.finfo(high.dtype).eps * terms
-    values = origin + linear(high + low, centres)
-    grid = xp.ldexp(xp.ones_like(rounding), xp.frexp(rounding)[1] + 12)
-    nearest = xp.round(values / grid) * grid + 0.0
-    values = xp.where(xp.abs(values - nearest) <= rounding, nearest, values)
+    # Tidying may not move the fit, so the intercept is worked out from the tidied slopes.
+    eps, sizes = xp.finfo(high.dtype).eps, xp.abs(high) * factors
+    leeway = factors * xp.minimum(doubt, _FIT_ROUNDING * (1 + xp.abs(high).max(-1, keepdims=True)))
+    spacing, doubt = eps * (unshifted(sizes, -xp.abs(centres)) + xp.abs(origin)), doubt * factors
+    values = _tidy(xp, (high + low) * factors, xp.where(first, 0, leeway + spacing))
+    values = _tidy(xp, origin + unshifted(values, centres), xp.where(first, leeway + spacing, 0))
 
     # Where draws do not differ beyond their rounding, the data's spread stands in for theirs.
-    deviations = xp.abs(linear((high - high[:1]) + (low - low[:1]), centres))
+    deviations = xp.abs(unshifted(((high - high[:1]) + (low - low[:1])) * factors, centres))
     differs = (deviations > 4 * (doubt + doubt[:1])) & (status == Status.OK)[..., None]
     number = differs.sum(axis=0, keepdims=True)
     logs = xp.log(xp.where(differs, deviations, 1)).sum(axis=0, keepdims=True)
     spread = xp.where(number >= _MIN_DRAWS, 2 * xp.exp(logs / number), 0.1 * units / size**0.5)
-    coarse = ~(SPACINGS * rounding < xp.maximum(spread, xp.where(differs, deviations, 0)))
+    coarse = ~(SPACINGS * (doubt + spacing) < xp.maximum(spread, xp.where(differs, deviations, 0)))
     status = xp.where(coarse.any(axis=-1) & (status == Status.OK), Status.LOW_PRECISION, status)
     values = xp.where((status == Status.INVALID_INPUT)[..., None], xp.nan, values)
     return values, status.astype(np.int32)
+
+
+def _tidy(xp: Any, values: Array, leeway: Array) -> Array:
+    """``values``, except that one within ``leeway`` of a far rounder number becomes that number."""
+    grid = xp.ldexp(xp.ones_like(leeway), xp.frexp(leeway)[1] + 12)
+    nearest = xp.round(values / grid) * grid
+    return xp.where(xp.abs(values - nearest) <= leeway, xp.where(nearest == 0, 0, nearest), values)
 
 
 _restore_on_device = jax.jit(functools.partial(_restore, jnp))

@@ -1,0 +1,1 @@
+"""Posteriors of functions that users write."""

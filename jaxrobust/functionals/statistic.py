@@ -1,0 +1,90 @@
+"""The posterior of any statistic."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxrobust import checks
+from jaxrobust.bootstrap import DirichletProcess, Plan, checked_plan, on_mesh
+from jaxrobust.functionals.inputs import function, prepare
+from jaxrobust.results import Posterior, Status
+from jaxrobust_kernels.batching import map_batches, share_out
+from jaxrobust_kernels.functionals.measure import Source, fitting_batch_size
+
+
+def bayesian_bootstrap(
+    key: jax.Array,
+    statistic: Callable[[Any, jax.Array], Any],
+    data: Any,
+    *,
+    clusters: Any = None,
+    prior: DirichletProcess | None = None,
+    num_draws: int = 4000,
+    counts: Any = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Posterior:
+    """Draw from the posterior of ``statistic(data, weights)`` (Rubin's Bayesian bootstrap).
+
+    Draw ``i`` gets the weights of ``draw_weights(key, n, [i])``, which sum to one. Host data in an
+    untraced call are worked on in float64, and JAX arrays in their own dtype.
+
+    Args:
+        key: A JAX PRNG key.
+        statistic: A pure JAX function that returns any pytree of arrays.
+        data: A pytree of arrays, each with a leading axis of ``n`` rows. A data frame becomes a
+            dict of its columns, and a list of numbers an array.
+        clusters: ``(n,)`` labels. Rows with the same label share one random weight.
+        prior: A ``DirichletProcess`` whose base draws all the numbers of one row, in the order of
+            ``jax.tree.leaves(data)``. Its atoms reach ``statistic`` as further rows.
+        num_draws: Static.
+        counts: ``(n,)`` whole numbers: how many observations each row stands for.
+        batch_size: Draws in memory at once on a device. The default suits the device.
+        mesh: Devices among which to share the draws.
+
+    Returns:
+        A ``Posterior`` whose ``draws`` is the statistic's pytree, with a leading axis of draws. A
+        draw that is not finite has the status ``INVALID_INPUT``.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> def mean(x, weights):
+        ...     return {"mean": weights @ x}
+        >>> jaxrobust.bayesian_bootstrap(jax.random.key(0), mean, [2.0, 3.0, 7.0])
+        Posterior(draws={'mean': (4000,)}, num_chains=1, num_rows=3)
+    """
+    statistic = function("statistic", statistic)
+    inputs = prepare(key, data, counts, clusters, prior, statistic)
+    plan = checked_plan(num_draws, batch_size, mesh, len(inputs.source.masses))
+    with inputs.precision():
+        draws, estimate = _sample(*on_mesh(mesh, (statistic, inputs.source)), plan)
+    return inputs.posterior(*draws, *estimate)
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def _sample(statistic: Callable[..., Any], source: Source, plan: Plan) -> tuple[Any, Any]:
+    @jax.jit  # So that the statistic is traced once.
+    def evaluate(statistic: Callable[..., Any], rows: Any, weights: jax.Array) -> Any:
+        with jax.default_matmul_precision("highest"):
+            value = jax.tree.map(jnp.asarray, statistic(rows, weights))
+        if not (leaves := jax.tree.leaves(value)):
+            raise ValueError("statistic returned no arrays; return an array or a pytree of them.")
+        size = sum(leaf.size for leaf in leaves)
+        checks.require_size("num_draws times the size of one draw", plan.num_draws * size)
+        finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+        return value, jnp.where(finite, Status.OK, Status.INVALID_INPUT).astype(jnp.int32)
+
+    def run(inputs: tuple[Any, Source], first: jax.Array, count: int) -> tuple[Any, Any]:
+        def draw(index: jax.Array) -> Any:
+            return evaluate(inputs[0], *inputs[1].draw(first + index))
+
+        batch_size = plan.batch_size or fitting_batch_size(draw, first)
+        return map_batches(jax.vmap(draw), count, batch_size), evaluate(
+            inputs[0], *inputs[1].mean()
+        )
+
+    return share_out(run, (statistic, source), plan.num_draws, plan.mesh)

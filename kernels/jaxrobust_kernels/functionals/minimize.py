@@ -1,0 +1,143 @@
+"""Minimise a weighted loss for every draw, each started from the minimum for the mean weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxrobust_kernels.batching import drain, map_batches, on_cpu, select
+from jaxrobust_kernels.functionals import gauge as gauges
+from jaxrobust_kernels.functionals.gauge import Gauge
+from jaxrobust_kernels.functionals.measure import Measure, Source, fitting_batch_size
+from jaxrobust_kernels.functionals.search import Given, Lbfgs
+from jaxrobust_kernels.status import Status
+
+_PENDING = -1
+_MAX_STAGES = 20
+_STEPS_WITHOUT_HOPE = 50
+_MAX_STATE_ENTRIES = 2**23
+
+
+class State(NamedTuple):
+    """One minimisation; ``search`` is the state of its rule."""
+
+    search: Any
+    num_steps: Array
+    status: Array
+
+    @property
+    def done(self) -> Array:
+        """Whether the minimisation needs no more steps."""
+        return self.status != _PENDING
+
+
+@dataclasses.dataclass(frozen=True)
+class Solver:
+    """A loss, and how to minimise it.
+
+    Attributes:
+        loss: Takes a vector of parameters and one row.
+    """
+
+    loss: Callable[[Array, Any], Array]
+    rule: Lbfgs | Given
+    tolerance: float
+    max_steps: int
+
+    def losses(self, params: Array, rows: Any) -> Array:
+        """The loss of each row."""
+        return jax.vmap(self.loss, (None, 0))(params, rows).astype(params.dtype)
+
+    def init(self, gauge: Gauge) -> State:
+        """A state at the gauge's origin."""
+        return State(self.rule.init(gauge), jnp.int32(0), jnp.int32(_PENDING))
+
+    def step(self, state: State, measure: Measure, gauge: Gauge, most: Array | int) -> State:
+        """Judge the present parameters and, unless that ends the search, move on."""
+        rows, weights = measure
+
+        def mean_loss(params: Array) -> Array:
+            return jnp.sum(weights * self.losses(params, rows))
+
+        params = self.rule.params(state.search, gauge)
+        value, gradient = jax.value_and_grad(mean_loss)(params)
+        error = jnp.where(jnp.isfinite(value), gauge.judge(gradient), jnp.nan)
+        stuck = self.rule.stuck(state.search)
+        spent = (state.num_steps >= most) | stuck
+        status = jnp.where(spent | ~jnp.isfinite(params).all(), Status.NOT_CONVERGED, _PENDING)
+        status = jnp.where(jnp.isnan(error) & (state.num_steps == 0), Status.INVALID_INPUT, status)
+        # A search that rounding brings to a halt may show that the allowance was a little short.
+        status = jnp.where(error <= jnp.where(stuck, 4, 1), Status.OK, status).astype(jnp.int32)
+        search = self.rule.update(state.search, value, gradient, mean_loss, gauge)
+        return State(select(status == _PENDING, search, state.search), state.num_steps + 1, status)
+
+
+def pilot(solver: Solver, source: Source, start: Array) -> Gauge:
+    """The gauge at the minimum for the mean weights. Its status covers the search too.
+
+    Each stage ends by the gauge of its start, so only a stage with nothing left to do proves a
+    minimum. A loss that falls for ever, ever more gently, has none.
+    """
+    rows, weights = measure = source.mean()
+    size = source.masses.sum() + (0 if source.prior is None else source.prior.concentration)
+
+    def losses(params: Array) -> Array:
+        return solver.losses(params, rows)
+
+    batch_size = fitting_batch_size(losses, start)
+
+    def take(origin: Array, unused: Array) -> Gauge:
+        return gauges.measure(
+            losses, weights, size, origin, start, unused, solver.tolerance, batch_size
+        )
+
+    def stage(carry: tuple[Array, Array, Gauge]) -> tuple[Array, Array, Gauge]:
+        number, origin, previous = carry
+        gauge = take(origin, previous.flat)
+        state = lax.while_loop(
+            lambda s: ~s.done & (gauge.error > 2),
+            lambda s: solver.step(s, measure, gauge, solver.max_steps),
+            solver.init(gauge),
+        )
+        return number + 1, solver.rule.params(state.search, gauge), gauge
+
+    shapes = jax.eval_shape(take, start, start > 0)
+    blank = jax.tree.map(lambda a: jnp.full(a.shape, 3, a.dtype), shapes)
+    number, _, gauge = lax.while_loop(
+        lambda c: (c[0] < _MAX_STAGES) & (c[2].error > 2), stage, (0, start, blank)
+    )
+    status = jnp.where(gauge.error <= 2, gauge.status, Status.NOT_CONVERGED)
+    status = jnp.where(jnp.isnan(gauge.error) & (number == 1), Status.INVALID_INPUT, status)
+    return gauge._replace(status=status.astype(jnp.int32))
+
+
+def solve(
+    solver: Solver, source: Source, gauge: Gauge, first: Array, count: int, batch_size: int | None
+) -> tuple[Array, Array]:
+    """Parameters and statuses for ``count`` draws from number ``first`` on."""
+    start = solver.init(gauge)
+    batch_size = batch_size or min(
+        256 if on_cpu() else count,
+        fitting_batch_size(lambda: solver.losses(gauge.origin, source.draw(first)[0])),
+    )
+    hopeless = gauge.status == Status.NOT_CONVERGED
+    most = jnp.where(hopeless, min(_STEPS_WITHOUT_HOPE, solver.max_steps), solver.max_steps)
+    axes = None if source.prior is None else 0, 0  # Without a prior, draws share their rows.
+
+    def group(draws: Array) -> tuple[Array, Array]:
+        def load(indices: Array) -> Callable[[State], State]:
+            measures = jax.vmap(source.draw, out_axes=axes)(first + draws[indices])
+            step = jax.vmap(solver.step, (0, axes, None, None))
+            return lambda states: step(states, measures, gauge, most)
+
+        states = jax.tree.map(lambda a: jnp.broadcast_to(a, draws.shape + jnp.shape(a)), start)
+        states = drain(load, states, batch_size)
+        params = jax.vmap(solver.rule.params, (0, None))(states.search, gauge)
+        return params, states.status
+
+    # The optimizer's memory can be many times the size of a draw.
+    entries = sum(map(jnp.size, jax.tree.leaves(start)))
+    return map_batches(group, count, max(batch_size, _MAX_STATE_ENTRIES // entries))
