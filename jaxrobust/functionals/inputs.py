@@ -125,7 +125,7 @@ def prepare(key: Any, data: Any, counts: Any, clusters: Any, prior: Any, *others
     traced = checks.is_traced(key, leaves, counts, clusters, process, others, jnp.zeros(()))
     on_host = not traced and any(isinstance(leaf, np.ndarray) for leaf in leaves)
     dtype = np.dtype(np.float64) if on_host else _working_dtype(leaves)
-    masses = np.ones(n) if counts is None else counts
+    masses: Array = np.ones(n) if counts is None else counts
     size = masses.sum() if clusters is None else clusters.max() + 1.0
     xp: Any = jnp if checks.is_traced(leaves, masses, clusters) else np
     valid = xp.isfinite(size) & xp.isfinite(masses).all()
@@ -157,9 +157,9 @@ def _itemsize(dtype: Any) -> int:
 
 
 def _working_dtype(leaves: list[Array]) -> Any:
-    floats = [a.dtype for a in leaves if jnp.issubdtype(a.dtype, jnp.floating)]
+    floats: list[Any] = [a.dtype for a in leaves if jnp.issubdtype(a.dtype, jnp.floating)]
     return jax.dtypes.canonicalize_dtype(
-        functools.reduce(jnp.promote_types, floats, "float32") if floats else float
+        functools.reduce(jnp.promote_types, floats, np.dtype("float32")) if floats else float
     )
 
 

@@ -117,10 +117,11 @@ def sample_quantile_regression(
     xp = design.namespace(levels)[0]
     costs = xp.stack([levels, 1 - levels], axis=1)
     costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
-    fits = sample(*on_mesh(mesh, (key, data, costs, process)), **plan._asdict())
+    draws, estimates = sample(*on_mesh(mesh, (key, data, costs, process)), **plan._asdict())
 
     size = np.float64(n) if counts is None else counts.sum()
-    values, status = restore(frame, *fits, size, not (on_device or checks.is_traced(fits)))
+    on_host = not (on_device or checks.is_traced(draws))
+    values, status = restore(frame, draws, estimates, size, on_host)
     xp = design.namespace(values)[0]
     if process is not None:
         rounded = min(atom_dtype(process), dtype, key=lambda a: np.dtype(a).itemsize)

@@ -67,7 +67,7 @@ class Source(NamedTuple):
             return jnp.concatenate([leaf.astype(dtype), part.astype(dtype)])
 
         weights = jnp.concatenate([weights, masses])
-        return structure.unflatten(map(extend, leaves, parts)), weights / weights.sum()
+        return jax.tree.unflatten(structure, map(extend, leaves, parts)), weights / weights.sum()
 
 
 def fitting_batch_size(function: Callable[..., Any], *arguments: Any) -> int:

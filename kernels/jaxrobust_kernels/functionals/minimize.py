@@ -107,7 +107,7 @@ def pilot(solver: Solver, source: Source, start: Array) -> Gauge:
     shapes = jax.eval_shape(take, start, start > 0)
     blank = jax.tree.map(lambda a: jnp.full(a.shape, 3, a.dtype), shapes)
     number, _, gauge = lax.while_loop(
-        lambda c: (c[0] < _MAX_STAGES) & (c[2].error > 2), stage, (0, start, blank)
+        lambda c: (c[0] < _MAX_STAGES) & (c[2].error > 2), stage, (jnp.int32(0), start, blank)
     )
     status = jnp.where(gauge.error <= 2, gauge.status, Status.NOT_CONVERGED)
     status = jnp.where(jnp.isnan(gauge.error) & (number == 1), Status.INVALID_INPUT, status)

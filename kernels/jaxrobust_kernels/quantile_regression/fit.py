@@ -98,7 +98,7 @@ def begin(fit: Fit, rows: Rows, problem: simplex.Problem) -> tuple[simplex.State
 def descend(
     states: simplex.State, problems: simplex.Problem, axes: simplex.Problem, idle: Array
 ) -> simplex.State:
-    """Step a batch until three quarters of those not ``idle`` are optimal, or inverses are stale."""
+    """Step a batch until three quarters of those not ``idle`` are optimal, or inverses age."""
     step = jax.vmap(simplex.step, (0, axes))
     most, stragglers = simplex.usual_steps(states.rows.shape[1]), jnp.sum(~idle) // 4
     return lax.while_loop(
