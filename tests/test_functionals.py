@@ -190,7 +190,7 @@ def test_bad_input_to_the_minimizer_is_named(change, error, message):
 
 
 @pytest.mark.slow
-def test_a_prior_gives_the_exact_law_of_a_probability():
+def test_a_prior_gives_the_exact_law_of_a_probability(rank_promotion):
     base = dist.Normal(jnp.array([0.0, 5.0]), 1.0)
     frame, counts = pd.DataFrame({"z": Y[:10], "a": X[:10, 0]}), np.arange(10) % 3
     options = {"prior": jaxrobust.DirichletProcess(6, base), "counts": counts, "num_draws": 20_000}

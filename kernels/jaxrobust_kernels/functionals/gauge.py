@@ -126,6 +126,12 @@ def measure(
 
     level |= ~jnp.all(along(rises, jnp.arange(4 * d)).reshape(2, 2, d).any(axis=0) | ignored[None])
     level |= jnp.any((spreads > 0) & (spreads < jnp.finfo(origin.dtype).tiny / eps))
+    # The way down may lie between the axes. It is then the way that the search has come.
+    noise = 16 * eps * magnitude + 2 * jnp.sum(spreads * spacings)
+    behind, ahead = (
+        jnp.sum(weights * (losses(place) - values)) for place in (start, 2 * origin - start)
+    )
+    level |= (behind > 1000 * noise) & (ahead <= 0)
     status = jnp.where(
         level, Status.UNDETERMINED, jnp.where(coarse, Status.LOW_PRECISION, Status.OK)
     )
@@ -135,7 +141,7 @@ def measure(
         axes=axes,
         allowance=allowance,
         reach=jnp.where(reach > 0, reach, 1),
-        noise=16 * eps * magnitude + 2 * jnp.sum(spreads * spacings),
+        noise=noise,
         error=magnitude,
         flat=flat & unused,
         status=status.astype(jnp.int32),
