@@ -1,0 +1,1 @@
+"""Comparisons between groups: their medians, differences and tests."""

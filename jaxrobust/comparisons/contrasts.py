@@ -1,0 +1,145 @@
+"""Line up the draws of independent samples, and subtract one from the others."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrobust.regions.cloud import namespace
+from jaxrobust.regions.evidence import Evidence, evidence_of
+from jaxrobust.regions.region import variable_name
+from jaxrobust.results import Array, Axis, Posterior, Status
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DifferenceModel(Evidence):
+    """The samples behind a difference.
+
+    Attributes:
+        estimate: The difference of their estimates, or None if their models have none.
+        sample_draws: ``(draws, samples, ...)``: their own draws.
+        contrast: ``(differences, samples)``: the matrix that was applied to those.
+        num_observations: ``(samples,)``.
+    """
+
+    estimate: Array | None
+
+
+class Samples(NamedTuple):
+    """Independent samples, along the axis that follows the draws' or the batch's."""
+
+    posteriors: Sequence[Posterior]
+    labels: tuple[str, ...]
+    axes: tuple[Axis, ...]
+    draws: Array
+    estimate: Array | None
+    num_observations: Array
+
+
+def worst(status: Array, axis: int) -> Array:
+    """One status for several along ``axis``. Invalid input, which gives NaN, outranks the rest."""
+    invalid = (status == Status.INVALID_INPUT).any(axis=axis)
+    return namespace(status).where(invalid, np.int32(Status.INVALID_INPUT), status.max(axis=axis))
+
+
+def is_grouped(posterior: Posterior, var: str | None) -> bool:
+    """Whether a posterior holds a variable for each of several groups."""
+    name = variable_name(posterior, var)
+    return [axis.name for axis in posterior.variables()[name].axes[:1]] == ["group"]
+
+
+def gather(posteriors: Sequence[Posterior], var: str | None) -> Samples:
+    """The groups of one posterior, or several posteriors of one sample each."""
+    first, grouped = posteriors[0], [is_grouped(posterior, var) for posterior in posteriors]
+    variables = [each.variables()[variable_name(each, var)] for each in posteriors]
+    draws, axes = variables[0]
+    if len(posteriors) == 1:
+        if not grouped[0]:
+            raise ValueError("posterior has no groups; give another, or use sample_group_medians.")
+        labels = axes[0].labels or ()
+        return Samples(
+            posteriors,
+            labels,
+            axes[1:],
+            draws,
+            first.model.estimate,
+            evidence_of(first).num_observations,
+        )
+    if any(grouped) or any(isinstance(each.model, DifferenceModel) for each in posteriors):
+        raise ValueError("Each posterior must be of one sample, not of groups or of a difference.")
+    for each, variable in zip(posteriors[1:], variables[1:], strict=True):
+        for what, ours, theirs in (
+            ("shape of draws", draws.shape, variable.draws.shape),
+            ("batch and number of draws", first.status.shape, each.status.shape),
+            ("kind of model", type(first.model).__name__, type(each.model).__name__),
+            ("p", getattr(first.model, "p", None), getattr(each.model, "p", None)),
+            *(
+                (f"{a.name} labels", a.labels or b.labels, b.labels or a.labels)
+                for a, b in zip(axes, variable.axes, strict=False)
+            ),
+        ):
+            if ours != theirs:
+                raise ValueError(f"The posteriors differ in their {what}: {ours} and {theirs}.")
+
+    axis, xp = first.status.ndim - 1, namespace(*(variable.draws for variable in variables))
+    # Draws of one number and one key share their weights, which would correlate the samples.
+    shift = max(draws.shape[axis] // (2 * len(posteriors)), 1)
+    draws = xp.stack([xp.roll(v.draws, i * shift, axis) for i, v in enumerate(variables)], axis + 1)
+    rolled = [
+        dataclasses.replace(each, status=xp.roll(each.status, i * shift, axis))
+        for i, each in enumerate(posteriors)
+    ]
+    estimate = _stack(posteriors, "estimate", axis)
+    if estimate is not None and estimate.shape != draws.shape[:axis] + draws.shape[axis + 1 :]:
+        estimate = None
+    sizes = xp.concatenate([evidence_of(each).num_observations for each in posteriors], axis=-1)
+    return Samples(rolled, tuple(map(str, range(len(rolled)))), axes, draws, estimate, sizes)
+
+
+def _stack(posteriors: Sequence[Posterior], part: str, axis: int) -> Array | None:
+    """An array that every model has as ``part``, stacked, or None."""
+    arrays: list[Any] = [getattr(each.model, part, None) for each in posteriors]
+    if not all(isinstance(a, np.ndarray | jax.Array) for a in arrays):
+        return None
+    return namespace(*arrays).stack(arrays, axis)
+
+
+def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Posterior:
+    """The posterior of each ``chosen`` sample minus the last one chosen; by default, of all."""
+    picks = np.arange(len(samples.labels)) if chosen is None else np.asarray(chosen)
+    posteriors, xp = samples.posteriors, namespace(samples.draws)
+    first, batch = posteriors[0], posteriors[0].status.shape[:-1]
+
+    def subtract(a: Array, axis: int) -> Array:
+        gaps = xp.take(a, picks[:-1], axis) - xp.take(a, picks[-1:], axis)
+        return gaps.squeeze(axis) if len(picks) == 2 else gaps
+
+    axis, count = len(batch), len(picks) - 1
+    contrast = np.hstack([np.eye(count), -np.ones((count, 1))])
+    sizes = samples.num_observations[..., picks]
+    evidence = list(map(evidence_of, posteriors))
+    model = DifferenceModel(
+        estimate=None if samples.estimate is None else subtract(samples.estimate, axis),
+        sample_draws=xp.take(samples.draws, picks, axis + 1),
+        contrast=xp.broadcast_to(xp.asarray(contrast, sizes.dtype), batch + contrast.shape),
+        num_observations=sizes,
+        u=_stack(posteriors, "u", axis),
+        levels=_stack(posteriors, "levels", axis),
+        p=evidence[0].p,
+        affine=any(each.affine for each in evidence),
+        concentration=max(each.concentration for each in evidence),
+    )
+    labels = tuple(f"{samples.labels[i]} - {samples.labels[picks[-1]]}" for i in picks[:-1])
+    axes = (Axis("contrast", labels),) * (count > 1) + samples.axes
+    return Posterior(
+        draws={"difference": subtract(samples.draws, axis + 1)},
+        status=worst(xp.stack([each.status for each in posteriors]), 0),
+        model=model,
+        num_chains=1,
+        num_rows=sum(each.num_rows for each in posteriors),
+        names=first.names,
+        axes=(("difference", axes),),
+    )

@@ -1,0 +1,228 @@
+"""Medians by group, and the posterior of a difference."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from numpy.typing import NDArray
+
+from jaxrobust import checks
+from jaxrobust.bootstrap import DirichletProcess
+from jaxrobust.comparisons import contrasts
+from jaxrobust.location.posteriors import sample_median
+from jaxrobust.precision import too_coarse
+from jaxrobust.regions.cloud import namespace
+from jaxrobust.results import Array, Axis, Posterior
+
+MAX_GROUPS = 100_000
+_COMPILE_COST = 2**28  # Rows times draws that take about as long as one compilation.
+
+
+def sample_group_medians(
+    key: jax.Array,
+    x: Any,
+    groups: Any,
+    *,
+    p: float = 2.0,
+    prior: DirichletProcess | None = None,
+    num_draws: int = 4000,
+    counts: Any = None,
+    num_groups: int | None = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Posterior:
+    """Draw from the independent posteriors of each group's median.
+
+    Group number g, in the sorted order of the labels, is sampled as by ``sample_median`` with the
+    key ``jax.random.fold_in(key, g)``. That function describes the other arguments. Groups are
+    padded to a common size, so that they share a compiled program.
+
+    Args:
+        key: A JAX PRNG key.
+        x: ``(n, k)`` data.
+        groups: ``(n,)`` labels, or the name of the column of ``x`` that holds them.
+        num_groups: Needed only for traced labels, which must be 0 to ``num_groups - 1``. Each
+            group then costs as much as all the rows.
+
+    Returns:
+        A ``Posterior`` whose ``draws["median"]`` is ``(num_draws, groups, k)``. The parts of its
+        ``model`` have a leading axis of groups.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> iris = jaxrobust.datasets.iris()[["sepal_length", "sepal_width", "species"]]
+        >>> jaxrobust.sample_group_medians(jax.random.key(0), iris, "species")
+        Posterior(draws={'median': (4000, 3, 2)}, num_chains=1, num_rows=150)
+    """
+    if isinstance(groups, str):
+        if groups not in getattr(x, "columns", ()):
+            raise ValueError(f"x has no column {groups!r}; give one label for each row as groups.")
+        x, groups = x.drop(columns=groups), x[groups]
+    checks.require_aligned(x, groups=groups, counts=counts)
+    key, (x, names) = checks.key(key), checks.data(x)
+    (n, k), num_draws = x.shape, checks.positive_integer("num_draws", num_draws)
+    codes, labels = _encode(groups, n, num_groups)
+    counts = checks.counts(counts, n)
+    checks.require_size("The number of groups", len(labels), MAX_GROUPS)
+    checks.require_size("num_draws times the size of one draw", num_draws * len(labels) * k)
+    sample = functools.partial(
+        sample_median, p=p, prior=prior, num_draws=num_draws, batch_size=batch_size, mesh=mesh
+    )
+    if checks.is_traced(codes):
+        stacked = _sample_masked(sample, key, x, codes, counts, len(labels))
+    else:
+        if counts is not None and not checks.is_traced(counts):
+            totals = np.bincount(codes, counts, len(labels))
+            if not totals.all():
+                raise ValueError(
+                    f"counts is all zero in group {labels[totals.argmin()]!r}; drop its rows."
+                )
+        traced = checks.is_traced(jax.random.fold_in(key, 0), x, counts, prior)
+        stacked = _sample_padded(sample, key, x, codes, counts, num_draws, traced)
+    draws = {"median": stacked.draws["median"].swapaxes(0, 1)}
+    axes = (("median", (Axis("group", labels), Axis("column", names))),)
+    return Posterior(draws, contrasts.worst(stacked.status, 0), stacked.model, 1, n, names, axes)
+
+
+def _encode(groups: Any, n: int, num_groups: int | None) -> tuple[Array, tuple[str, ...]]:
+    """Each row's group number, and the groups' labels."""
+    if np.shape(groups) != (n,):
+        raise ValueError(
+            f"groups must have shape ({n},), one label per row of x, not {np.shape(groups)}."
+        )
+    if checks.is_traced(groups):
+        if num_groups is None:
+            raise TypeError("groups is traced; pass num_groups, or keep the labels in NumPy.")
+        count = checks.positive_integer("num_groups", num_groups)
+        checks.require_size("num_groups", count, MAX_GROUPS)
+        return groups, tuple(map(str, range(count)))
+    import pandas
+
+    column = pandas.Series(np.asarray(groups) if isinstance(groups, jax.Array) else groups)
+    codes, values = pandas.factorize(column, sort=True)
+    if (codes < 0).any():
+        raise ValueError(f"groups is missing in row {codes.argmin()}; label or drop that row.")
+    labels = tuple(map(str, values))
+    if len(set(labels)) < len(labels):
+        raise ValueError("groups has different labels that print alike; give them all one type.")
+    if num_groups is not None and num_groups != len(labels):
+        raise ValueError(f"num_groups is {num_groups}, but groups holds {len(labels)} labels.")
+    return codes, labels
+
+
+def _sample_masked(
+    sample: Callable[..., Posterior], key: Array, x: Array, codes: Array, counts: Array, count: int
+) -> Posterior:
+    """Stacked posteriors of all the rows, with counts of zero outside each group."""
+    labelled = ((codes >= 0) & (codes < count) & (codes % 1 == 0)).all()
+    counts = jnp.where(labelled, 1.0 if counts is None else counts, jnp.nan)
+    return lax.map(
+        lambda g: sample(jax.random.fold_in(key, g), x, counts=counts * (codes == g)),
+        jnp.arange(count),
+    )
+
+
+def _sample_padded(
+    sample: Callable[..., Posterior],
+    key: Array,
+    x: Array,
+    codes: NDArray[Any],
+    counts: Array | None,
+    num_draws: int,
+    traced: bool,
+) -> Posterior:
+    """Stacked posteriors of each group's own rows, and copies of one that count for nothing."""
+    sizes, order = np.bincount(codes), np.argsort(codes, kind="stable")
+    starts = np.cumsum(sizes) - sizes
+
+    def one(job: tuple[Array, Array, Array | None]) -> Posterior:
+        posterior = sample(jax.random.fold_in(key, job[0]), job[1], counts=job[2])
+        return Posterior(posterior.draws, posterior.status, posterior.model, 1, 0, None)
+
+    parts, numbers = [], []
+    for members in _buckets(sizes, num_draws):
+        places = np.arange(sizes[members].max())
+        real = places < sizes[members, None]
+        rows = order[starts[members, None] + places * real]
+        frequencies = (
+            counts[rows] * real if counts is not None else None if real.all() else 1 * real
+        )
+        jobs = members, x[rows], frequencies
+        # A loop in Python keeps the digits of host data, but a trace would unroll it.
+        if traced and (isinstance(x, jax.Array) or _fits_device(jobs[1])):
+            parts.append(lax.map(one, jobs))
+        else:
+            each = [one(jax.tree.map(lambda a, i=i: a[i], jobs)) for i in range(len(members))]
+            parts.append(jax.tree.map(lambda *a: namespace(*a).stack(a), *each))
+        numbers.append(members)
+    back = np.argsort(np.concatenate(numbers))
+    return jax.tree.map(lambda *a: namespace(*a).concatenate(a)[back], *parts)
+
+
+def _buckets(sizes: NDArray[Any], num_draws: int) -> Iterator[NDArray[Any]]:
+    """Groups to pad to one size. Another size is worth it where padding outweighs compiling."""
+    left = np.argsort(-sizes, kind="stable")
+    while len(left):
+        small = sizes[left] < sizes[left[0]] / 2
+        if int((sizes[left[0]] - sizes[left])[small].sum()) * num_draws < _COMPILE_COST:
+            small[:] = False
+        yield left[~small]
+        left = left[small]
+
+
+def _fits_device(tables: NDArray[Any]) -> bool:
+    """Whether JAX's float has the range and the digits for every one of ``tables``."""
+    dtype = jnp.result_type(float)
+    return bool(np.abs(tables).max() < np.finfo(dtype).max / 4) and not any(
+        too_coarse(table, dtype, len(table)) for table in tables
+    )
+
+
+def difference(
+    posterior: Posterior,
+    other: Posterior | None = None,
+    *,
+    between: Sequence[Any] | None = None,
+    var: str | None = None,
+) -> Posterior:
+    """The posterior of a difference between two independent samples.
+
+    For paired data, take the median of the rows' differences instead.
+
+    Args:
+        posterior: From ``sample_group_medians``, or any posterior if there is an ``other``.
+        other: A posterior to subtract, of the same kind and from other rows. Its draws are
+            paired with different draw numbers, so the two may have been given the same key.
+        between: The labels ``(a, b)`` of two groups, for a minus b. Two groups need none, and
+            give the first minus the second.
+        var: Which variable, if there are several.
+
+    Returns:
+        A ``Posterior`` of ``draws["difference"]``, which ``confidence_region`` calibrates for both
+        sample sizes.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> iris = jaxrobust.datasets.iris()[["sepal_length", "sepal_width", "species"]]
+        >>> groups = jaxrobust.sample_group_medians(jax.random.key(0), iris, "species")
+        >>> gap = jaxrobust.difference(groups, between=("virginica", "setosa"))
+        >>> gap.model.estimate.round(1)
+        array([ 1.5, -0.4])
+    """
+    if other is not None and between is not None:
+        raise ValueError("Give either another posterior or between=, not both.")
+    samples = contrasts.gather([posterior] if other is None else [posterior, other], var)
+    labels = samples.labels
+    if between is None:
+        if len(labels) != 2:
+            raise ValueError(f"between must name two of the groups {list(labels)}.")
+        return contrasts.against_last(samples)
+    pair = [] if isinstance(between, str) or np.ndim(between) != 1 else list(map(str, between))
+    if len(pair) != 2 or len(set(pair) & set(labels)) != 2:
+        raise ValueError(f"between must name two of the groups {list(labels)}, not {between!r}.")
+    return contrasts.against_last(samples, [labels.index(label) for label in pair])

@@ -1,0 +1,229 @@
+"""How far from the draws' mean the truth lies over repeated samples.
+
+The squared distance, in the metric of the draws' covariance, is close to Hotelling's statistic.
+This module finds its degrees of freedom and its scale. ``docs/regions.md`` gives the reasons
+for each correction, and ``bench/coverage.py`` measures the outcome.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrobust.regions.cloud import Cloud, dual_norm, holding, matmul, measure, namespace
+from jaxrobust.regions.evidence import Evidence
+from jaxrobust.results import Array
+from jaxrobust_kernels import fisher
+
+# These four were chosen by simulation, and the coverage table uses other data sets.
+_PEAK_POWER = 3
+_LEAST_SHRINKAGE = 0.25
+_SMALL_SAMPLE = 30
+_TAIL_COST = 8
+
+_LOG_TIMES = np.arange(-8, 16, 0.75)
+
+
+class Shortfalls(NamedTuple):
+    """Why calibration can fail. All but ``crowded`` have a last axis of samples."""
+
+    num_observations: Array
+    rank: Array
+    few: Array
+    extreme: Array
+    informed: Array
+    crowded: Array
+
+    @property
+    def none(self) -> Array:
+        """Whether the calibration holds."""
+        return ~((self.few | self.extreme | self.informed).any(axis=-1) | self.crowded)
+
+    def refuse(self) -> None:
+        """Raise for the first shortfall, if any, of one concrete posterior."""
+        n, rank, *faults, crowded = map(np.asarray, self)
+        causes = (
+            "calibration needs at least {least} for draws that span {rank} dimensions; collect "
+            "more rows or use fewer columns",
+            "too few lie beyond so extreme a quantile; ask for a more central one",
+            "a prior whose concentration is above the square root of that can hold the region "
+            "away from the truth; sample with prior=None",
+        )
+        for bad, cause in zip(faults, causes, strict=True):
+            if bad[i := bad.argmax()]:
+                cause = cause.format(least=math.ceil(_fewest(rank[i])), rank=int(rank[i]))
+                raise ValueError(
+                    f"{f'Group number {i}' if len(n) > 1 else 'The sample'} has {n[i]:.0f} "
+                    f"observations, but {cause}. credible_region has no such limit."
+                )
+        if crowded:
+            raise ValueError(
+                "The draws span too many dimensions to calibrate from so few observations and "
+                'draws; raise num_draws, compare fewer groups or columns, or use kind="box".'
+            )
+
+
+def _fewest(rank: Array) -> Array:
+    return namespace(rank).maximum(1.5 * rank, rank + 4)
+
+
+class Calibration(NamedTuple):
+    """The law of the truth's distance from the centre, as the larger of two bounds.
+
+    Attributes:
+        top: Degrees of freedom of an F law; the distance is ``sqrt(scale * F)``.
+        bottom: Its other degrees of freedom.
+        distances: The draws' own distances, stretched; the second bound.
+        leniency: That bound may leave out this many times the share of draws that a level does.
+        pull: The most that a prior adds to either.
+    """
+
+    top: Array
+    bottom: Array
+    scale: Array
+    distances: Array
+    leniency: Array
+    pull: Array
+    shortfalls: Shortfalls
+
+    def radius(self, level: float) -> Array:
+        """The distance within which the truth lies in ``level`` of samples."""
+        xp = namespace(self.distances)
+        critical = fisher.critical_value(1 - level, self.top, self.bottom)
+        smooth = xp.sqrt(self.scale * xp.asarray(critical, self.scale.dtype))
+        drawn = holding(self.distances, 1 - (1 - level) * self.leniency)
+        return xp.maximum(smooth, drawn) + self.pull
+
+    def tail(self, distance: Array) -> Array:
+        """One less the level at which ``radius`` reaches ``distance``."""
+        xp = namespace(self.distances, distance)
+        distance = xp.maximum(distance - self.pull, 0)
+        value = xp.minimum(distance, 1e15) ** 2 / self.scale
+        smooth = xp.asarray(fisher.tail(value, self.top, self.bottom), distance.dtype)
+        beyond = (self.distances >= distance[..., None]).mean(axis=-1, dtype=distance.dtype)
+        return xp.maximum(smooth, beyond / self.leniency)
+
+
+def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
+    """Calibrate the ``cloud`` of ``draws``, which are ``(..., num_draws, d)``."""
+    xp, batch, mass = namespace(draws), cloud.rank.shape, evidence.concentration
+    dtype, num_draws, box = cloud.unit.dtype, draws.shape[-2], cloud.whitening is None
+    n = evidence.num_observations.astype(dtype)
+    if n.shape[-1] == 1:
+        samples = Cloud._make(a if a is None else xp.expand_dims(a, len(batch)) for a in cloud)
+    else:
+        parts = draws if evidence.sample_draws is None else evidence.sample_draws
+        samples = measure(parts.reshape(*batch, num_draws, n.shape[-1], -1).swapaxes(-2, -3), box)
+
+    # Few rows lie beyond an extreme quantile, and they skew its estimate.
+    extremity = _extremity(evidence, batch, xp).astype(dtype)[..., None]
+    skew = 1 + _TAIL_COST * extremity**2 / xp.maximum(n * (1 - extremity), 1e-3)
+    spans = xp.minimum(samples.rank, 1) if box else samples.rank
+    shortfalls = Shortfalls(
+        n, spans, ~(n >= _fewest(spans)), ~(skew <= 2), mass**2 > n, xp.zeros(batch, bool)
+    )
+    n, skew = xp.where(shortfalls.none[..., None], n, 1e6), skew.max(axis=-1)
+    # By Cauchy and Schwarz, a prior moves a linear statistic by at most this many posterior sds.
+    pull = xp.sqrt((mass * (1 + mass / n)).sum(axis=-1))
+
+    one, rank = xp.ones(batch, dtype), xp.maximum(cloud.rank, 1).astype(dtype)
+    if box:
+        # Only the draws know the sides' joint tail. The F bound is one side's t interval.
+        stretch = 1 + xp.log(2 * rank) * (1 / n.min(axis=-1) + 2 / num_draws)
+        distances = cloud.distances * xp.sqrt(skew * stretch)[..., None]
+        return Calibration(one, n.min(axis=-1) - 1, skew, distances, one, pull, shortfalls)
+
+    shares, freedom = _welch(evidence.contrast, cloud, samples, n)
+    kurtosis = _sign_kurtosis(evidence, samples, n)
+    scale = skew * (1 + (rank - 1) / (freedom + 1) * (shares * (kurtosis - 1)).sum(axis=-1))
+    spatial = evidence.p == 2 and not evidence.affine
+    sharp = spatial & (extremity[..., 0] == 0) & (samples.rank > 1).all(axis=-1)
+    shrinkage = xp.where(sharp, (shares * _shrinkage(samples, n, kurtosis)).sum(axis=-1), 1)
+
+    # The draws' covariance is a Wishart estimate of a Wishart estimate; match its inverse's mean.
+    freedom = 1 / (1 / freedom + xp.maximum(1 - rank / freedom, 0) / (num_draws - 1))
+    bottom = xp.maximum(freedom - rank + 1, 1)
+    scale = scale * freedom / bottom
+    return Calibration(
+        top=rank,
+        bottom=bottom,
+        scale=scale * shrinkage * rank * (1 + 1 / num_draws),
+        distances=cloud.distances * xp.sqrt(xp.where(sharp, 1, scale))[..., None],
+        leniency=xp.where(sharp, xp.maximum(_SMALL_SAMPLE / n.min(axis=-1), 1), 1),
+        pull=pull,
+        shortfalls=shortfalls._replace(crowded=bottom < 2),
+    )
+
+
+def _extremity(evidence: Evidence, batch: tuple[int, ...], xp: Any) -> Array:
+    """The largest dual norm among the directions of quantiles; 0 for anything else."""
+    if evidence.levels is not None:
+        sizes = xp.abs(2 * evidence.levels - 1)
+    elif evidence.u is not None and evidence.p is not None:
+        sizes = dual_norm(evidence.u, evidence.p)
+    else:
+        return xp.zeros(batch)
+    return sizes.reshape(*batch, -1).max(axis=-1)
+
+
+def _welch(contrast: Array | None, cloud: Cloud, samples: Cloud, n: Array) -> tuple[Array, Array]:
+    """Each sample's share of the variance, and the degrees of freedom of their sum.
+
+    These match the mean and total variance of a Wishart matrix to those of the whitened sum.
+    """
+    xp, (*batch, count, k) = namespace(n), samples.unit.shape
+    if count == 1:
+        return xp.ones_like(n), n[..., 0] - 1
+    d = cloud.unit.shape[-1]
+    rows = (cloud.whitening / cloud.unit[..., None]).reshape(*batch, -1, k * d)
+    rows = xp.where(xp.repeat(cloud.varies, d, axis=-1).reshape(rows.shape), rows, 0)
+    if contrast is not None:
+        rows = matmul(contrast.swapaxes(-1, -2), rows)
+    rows = matmul(samples.root, samples.unit[..., None] * rows.reshape(*batch, count, k, d))
+    own = matmul(rows, rows.swapaxes(-1, -2))
+    traces = xp.maximum(xp.trace(own, axis1=-2, axis2=-1), 1e-12)
+    total = traces.sum(axis=-1)
+    variance = ((traces**2 + (own**2).sum(axis=(-2, -1))) / (n - 1)).sum(axis=-1)
+    freedom = xp.where(cloud.rank > 0, total * (total + 1) / variance, n.sum(axis=-1))
+    return traces / total[..., None], freedom
+
+
+def _sign_kurtosis(evidence: Evidence, samples: Cloud, n: Array) -> Array:
+    """Mardia's kurtosis of the rows' spatial signs, over its value for spherical data.
+
+    In elongated data, the few rows near the centre of the long axes decide the short ones. The
+    signs of elliptical data have a law that depends on the shape alone, which the draws show.
+    With ``1 / r**2 = int exp(-t r**2) dt`` its moments are integrals over one variable.
+    """
+    xp = namespace(n)
+    if evidence.u is None or evidence.p in (None, 1) or evidence.affine:
+        return xp.ones_like(n)
+    k = evidence.u.shape[-1]
+    variances = xp.linalg.svd(samples.spread.reshape(*n.shape, -1, k), compute_uv=False) ** 2
+    variances = variances / xp.maximum(variances.sum(axis=-1, keepdims=True), 1e-30)
+    # Flat dimensions hold no signs.
+    index = xp.broadcast_to(xp.arange(k), variances.shape)
+    spanned = (index < xp.maximum(samples.rank, 1)[..., None])[..., None, :]
+    t = xp.broadcast_to(xp.asarray(np.exp(_LOG_TIMES), n.dtype), (*n.shape, len(_LOG_TIMES)))
+    damping = 1 / (1 + 2 * t[..., None] * variances[..., None, :])
+    # The centre is itself uncertain, which keeps every row from being very near it.
+    density = xp.exp(xp.log(damping).sum(axis=-1) / 2 - 2 * t / n[..., None])
+    density *= t * float(_LOG_TIMES[1] - _LOG_TIMES[0])
+    terms = spanned * damping / (density[..., None] * damping).sum(axis=-2, keepdims=True)
+    fourth = (t * density * (terms.sum(axis=-1) ** 2 + 2 * (terms**2).sum(axis=-1))).sum(axis=-1)
+    return xp.maximum(fourth / spanned.sum(axis=(-2, -1)) ** 2, 1)
+
+
+def _shrinkage(samples: Cloud, n: Array, kurtosis: Array) -> Array:
+    """The spatial median's sampling variance over its posterior variance.
+
+    In a small sample the weights change the curvature. That inflates the draws' variance and
+    makes their law peaked, so their mean distance, against a normal law's, measures it.
+    """
+    xp = namespace(n)
+    k = xp.maximum(samples.rank, 1).astype(n.dtype)
+    normal = k - 0.5 + 1 / (8 * k) + 1 / (16 * k**2)  # The squared mean of a chi variable.
+    peak = xp.minimum(samples.distances.mean(axis=-1) ** 2 / normal, 1)
+    # With few columns the curvature is noisy in large samples too, which lengthens the tail.
+    noise = 1 + xp.sqrt(2 / (k**3 * n))
+    return noise * xp.maximum(peak ** (_PEAK_POWER / kurtosis), _LEAST_SHRINKAGE)

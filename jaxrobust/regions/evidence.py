@@ -1,0 +1,57 @@
+"""What calibration needs to know of a posterior, read from its model by attribute.
+
+The models live in higher layers, and every attribute is optional:
+
+- ``num_observations``: independent observations; with a last axis, those of independent samples.
+- ``sample_draws`` and ``contrast``: ``(draws, samples, ...)``, and the matrix that combines them.
+  Without them, independent samples lie along the variable's first axis.
+- ``p`` and ``u``: the norm order and directions of geometric quantiles.
+- ``affine``: whether those were solved in standardised coordinates.
+- ``levels``: the levels of ordinary quantiles.
+- ``concentration``: that of a Dirichlet-process prior.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust.regions.cloud import namespace
+from jaxrobust.results import STATIC, Array, Posterior
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """Those attributes, with defaults in place of missing ones."""
+
+    num_observations: Array
+    sample_draws: Array | None
+    contrast: Array | None
+    u: Array | None
+    levels: Array | None
+    p: float | None = dataclasses.field(metadata=STATIC)
+    affine: bool = dataclasses.field(metadata=STATIC)
+    concentration: float = dataclasses.field(metadata=STATIC)
+
+
+def evidence_of(posterior: Posterior) -> Evidence:
+    """The evidence behind a posterior. ``num_observations`` always has an axis of samples."""
+
+    def part(name: str) -> Any:
+        return getattr(posterior.model, name, None)
+
+    batch, n = posterior.status.shape[:-1], part("num_observations")
+    xp = namespace(*jax.tree.leaves(posterior.draws))
+    n = xp.asarray(np.full(batch, posterior.num_rows) if n is None else n, float)
+    return Evidence(
+        num_observations=n.reshape(*batch, -1),
+        sample_draws=part("sample_draws"),
+        contrast=part("contrast"),
+        u=part("u"),
+        levels=part("levels"),
+        p=None if part("u") is None else part("p"),
+        affine=bool(part("affine")),
+        concentration=part("concentration") or 0.0,
+    )

@@ -1,0 +1,284 @@
+"""Regions that hold a share of the draws, or that cover the truth in a share of samples."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.regions import cloud as clouds
+from jaxrobust.regions.calibration import Calibration, calibrate
+from jaxrobust.regions.cloud import namespace
+from jaxrobust.regions.evidence import Evidence, evidence_of
+from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
+
+MAX_ELLIPSOID = 4096
+_LEAST_OUTSIDE = 5  # Draws that must lie outside a confidence box to place its sides.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """An ellipsoid or a box around the mean of draws with ``d`` entries each.
+
+    Attributes:
+        centre: With the shape of one draw.
+        lower: The lower corner of the box, or of the least box around the ellipsoid.
+        upper: Its upper corner.
+        axes: ``(d, d)``: each row is a principal axis of the ellipsoid, over ``centre.ravel()``.
+            None for a box.
+        semi_axes: ``(d,)``: their half-lengths, longest first; for a box, half of each side.
+        radius: The distance of the boundary from the centre, in posterior standard deviations.
+        rank: How many dimensions the draws span. Below ``d`` the region is flat.
+        log_volume: Stays in range where ``volume`` does not.
+        status: The worst ``Status`` among the draws, or ``INVALID_INPUT`` for a NaN region.
+        num_failed: How many draws are not ``ok``. The region includes them.
+        unit: ``(d,)`` standard deviations, which ``distance`` divides by.
+        whitening: ``(d, d)``, which it then multiplies by. None for a box.
+    """
+
+    centre: Array
+    lower: Array
+    upper: Array
+    axes: Array | None
+    semi_axes: Array
+    radius: Array
+    rank: Array
+    log_volume: Array
+    status: Array
+    num_failed: Array
+    unit: Array
+    whitening: Array | None
+    kind: str = dataclasses.field(metadata=STATIC)
+    level: float = dataclasses.field(metadata=STATIC)
+
+    @property
+    def ok(self) -> Array:
+        """Whether the region can be trusted."""
+        return self.status == Status.OK
+
+    @property
+    def volume(self) -> Array:
+        """The volume in ``d`` dimensions; zero if the region is flat."""
+        with np.errstate(over="ignore"):
+            return namespace(self.log_volume).exp(self.log_volume)
+
+    def distance(self, point: Any) -> Array:
+        """How far points lie from the centre, on the scale of ``radius``.
+
+        Args:
+            point: One point with the shape of a draw, or an array of them. Its leading axes
+                broadcast against those of a batch of regions.
+        """
+        batch = self.radius.shape
+        shape, point = self.centre.shape[len(batch) :], checks.numbers("point", point)
+        point = point.reshape(shape) if point.ndim == 0 and math.prod(shape) == 1 else point
+        leading = point.shape[: max(point.ndim - len(shape), 0)]
+        if point.shape != leading + shape:
+            raise ValueError(
+                f"point must have the shape of one draw, {shape}, after any leading axes, "
+                f"not {point.shape}."
+            )
+        if not checks.is_traced(point) and np.isnan(np.asarray(point)).any():
+            raise ValueError("point holds NaN; drop or impute it.")
+        try:
+            both = np.broadcast_shapes(leading, batch)
+        except ValueError:
+            raise ValueError(
+                f"The leading axes {leading} of point do not match the batch {batch} of regions."
+            ) from None
+        xp = np if isinstance(self.unit, np.ndarray) and not checks.is_traced(point) else jnp
+        lift = functools.partial(_lift, rank=len(both) + 2)
+        with np.errstate(all="ignore"):
+            z = _subtract(
+                xp, lift(point.reshape(*leading, 1, -1)), lift(self.centre.reshape(*batch, 1, -1))
+            )
+            z = z / lift(self.unit[..., None, :])
+            # A point too remote for the dtype would otherwise come out as NaN.
+            z = xp.clip(z, -1e30, 1e30)
+            if self.whitening is None:
+                return clouds.distance(z, None)[..., 0]
+            if not batch:
+                return clouds.distance(z.reshape(-1, z.shape[-1]), self.whitening).reshape(both)[()]
+            return clouds.distance(z, lift(self.whitening))[..., 0]
+
+    def contains(self, point: Any) -> Array:
+        """Whether points, as for ``distance``, lie in the region. A NaN region holds none."""
+        distance = self.distance(point)
+        return distance <= _lift(self.radius, distance.ndim)
+
+    def __repr__(self) -> str:
+        parts = {"kind": repr(self.kind), "level": self.level}
+        if np.ndim(self.radius) == 0 and not checks.is_traced(self):
+            parts |= {"lower": self.lower, "upper": self.upper, "ok": self.ok}
+        return f"Region({', '.join(f'{name}={value}' for name, value in parts.items())})"
+
+
+def _lift(a: Array, rank: int) -> Array:
+    return a.reshape((1,) * (rank - a.ndim) + a.shape)
+
+
+def _subtract(xp: Any, point: Array, centre: Array) -> Array:
+    """``point - centre``, keeping the digits of a host centre when the point is traced."""
+    if xp is np:
+        return np.asarray(point, np.float64) - centre
+    if not isinstance(centre, np.ndarray):
+        return point - centre
+    high = centre.astype(jnp.result_type(float))
+    return jax.lax.optimization_barrier(point - high) - (centre - high)
+
+
+def credible_region(
+    posterior: Posterior, *, level: float = 0.95, kind: str = "ellipsoid", var: str | None = None
+) -> Region:
+    """The region around the draws' mean that holds ``level`` of them.
+
+    It covers the truth at that level only when there are many rows for each entry of a draw.
+    ``confidence_region`` corrects that.
+
+    Args:
+        posterior: Any posterior, or a batch of them.
+        level: Between 0 and 1; static.
+        kind: ``"ellipsoid"``, shaped by the draws' covariance, or ``"box"``, whose sides are
+            one multiple of each entry's standard deviation.
+        var: Which variable, if there are several. The region is joint over all of its entries.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> x = jaxrobust.datasets.iris().iloc[:50, :2]
+        >>> posterior = jaxrobust.sample_median(jax.random.key(0), x)
+        >>> float(jaxrobust.credible_region(posterior).contains(posterior.draws["median"]).mean())
+        0.95
+    """
+    return build(posterior, var, kind, level, calibrated=False)[0]
+
+
+def confidence_region(
+    posterior: Posterior, *, level: float = 0.95, kind: str = "ellipsoid", var: str | None = None
+) -> Region:
+    """The region around the draws' mean that covers the truth in ``level`` of repeated samples.
+
+    It has the shape of ``credible_region``, which describes the arguments, and a calibrated size.
+    That is sharp for the spatial median, and errs on the wide side for other posteriors.
+
+    Raises:
+        ValueError: If there are too few observations for the columns, the quantile or the prior.
+            Traced or in a batch, that region is NaN with the status ``INVALID_INPUT``.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> x = jaxrobust.datasets.iris().iloc[:50, :2]
+        >>> region = jaxrobust.confidence_region(jaxrobust.sample_median(jax.random.key(0), x))
+        >>> region.contains([[5.0, 3.4], [5.0, 3.0]])
+        array([ True, False])
+    """
+    return build(posterior, var, kind, level, calibrated=True)[0]
+
+
+def checked_level(level: Any) -> float:
+    """A static level strictly between 0 and 1."""
+    level = checks.real("level", level)
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie strictly between 0 and 1, not {level}; 0.95 is 95%.")
+    return level
+
+
+def variable_name(posterior: Any, var: str | None) -> str:
+    """``var``, if the posterior has it, or the name of its only variable."""
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"posterior must be a Posterior, not {type(posterior).__name__}.")
+    names = list(posterior.variables())
+    if var is None and len(names) == 1:
+        return names[0]
+    if var is None or var not in names:
+        raise ValueError(f"var must name one of the variables {names}, not {var!r}.")
+    return var
+
+
+def build(
+    posterior: Posterior, var: str | None, kind: str, level: float, *, calibrated: bool
+) -> tuple[Region, Any]:
+    """A checked region and, if it is ``calibrated``, its ``Calibration``."""
+    if kind not in ("ellipsoid", "box"):
+        raise ValueError(f'kind must be "ellipsoid" or "box", not {kind!r}.')
+    name, level, status = variable_name(posterior, var), checked_level(level), posterior.status
+    draws = posterior.variables()[name].draws
+    d = math.prod(draws.shape[status.ndim :])
+    if d == 0 or draws.dtype.kind == "c":
+        raise ValueError(f"The variable {name!r} must hold real numbers, and at least one.")
+    if kind == "box":
+        least = max(round(_LEAST_OUTSIDE / (1 - level)) * calibrated, 2)
+    elif d > MAX_ELLIPSOID:
+        raise ValueError(
+            f'An ellipsoid has at most {MAX_ELLIPSOID} dimensions, not {d}; use kind="box".'
+        )
+    else:
+        least = d + 2
+    if status.shape[-1] < least:
+        raise ValueError(
+            f"This {kind}, in {d} dimensions at level {level}, needs num_draws of at least "
+            f"{least}, not {status.shape[-1]}, and more to be accurate."
+        )
+    evidence = evidence_of(posterior) if calibrated else None
+    if isinstance(draws, np.ndarray):
+        with np.errstate(all="ignore"):
+            region, calibration = _build(draws, np.asarray(status), evidence, kind, level)
+    else:
+        region, calibration = _build_on_device(draws, status, evidence, kind, level)
+    if calibration is not None and status.ndim == 1 and not checks.is_traced(calibration):
+        calibration.shortfalls.refuse()
+    warn_of_failures(region.status, "regions")
+    return region, calibration
+
+
+def _build(
+    draws: Array, statuses: Array, evidence: Evidence | None, kind: str, level: float
+) -> tuple[Region, Calibration | None]:
+    xp, shape = namespace(draws), statuses.shape[:-1] + draws.shape[statuses.ndim :]
+    draws = draws.reshape(*statuses.shape, -1)
+    d, cloud = draws.shape[-1], clouds.measure(draws, kind == "box")
+    valid, calibration = ~xp.isnan(cloud.centre[..., 0]), None
+    if evidence is None:
+        radius = clouds.holding(cloud.distances, level)
+    else:
+        calibration = calibrate(evidence, draws, cloud)
+        radius, valid = calibration.radius(level), valid & calibration.shortfalls.none
+    # Draws on the boundary stay inside, and a flat region keeps the thickness of its rounding.
+    radius = radius * (1 + 64 * float(xp.finfo(cloud.unit.dtype).eps))
+    radius = xp.where(valid, xp.where(cloud.rank > 0, radius, xp.maximum(radius, d)), xp.nan)
+    half = radius[..., None] * cloud.unit * cloud.varies
+    log_volume = xp.log(cloud.unit).sum(axis=-1) + d * xp.log(radius)
+    if cloud.whitening is None:
+        axes, semi_axes, log_volume = None, half, log_volume + d * math.log(2)
+    else:
+        _, lengths, axes = xp.linalg.svd(cloud.spread, full_matrices=False)
+        spanned = xp.broadcast_to(xp.arange(d), lengths.shape) < cloud.rank[..., None]
+        semi_axes = (radius * cloud.unit.max(axis=-1))[..., None] * lengths * spanned
+        ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1)
+        diagonal = xp.diagonal(cloud.whitening, axis1=-2, axis2=-1)
+        log_volume += ball - xp.log(xp.abs(diagonal)).sum(axis=-1)
+    status = xp.where(valid, statuses.max(axis=-1), np.int32(Status.INVALID_INPUT))
+    region = Region(
+        centre=cloud.centre.reshape(shape),
+        lower=(cloud.centre - half).reshape(shape),
+        upper=(cloud.centre + half).reshape(shape),
+        axes=axes,
+        semi_axes=semi_axes,
+        radius=radius[()],
+        rank=cloud.rank,
+        log_volume=xp.where(valid & (cloud.rank < d), -xp.inf, log_volume)[()],
+        status=status[()],
+        num_failed=(statuses != Status.OK).sum(axis=-1),
+        unit=cloud.unit,
+        whitening=cloud.whitening,
+        kind=kind,
+        level=level,
+    )
+    return region, calibration
+
+
+_build_on_device = jax.jit(_build, static_argnames=("kind", "level"))
