@@ -129,7 +129,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         u=_stack(posteriors, "u", axis),
         levels=_stack(posteriors, "levels", axis),
         p=evidence[0].p,
-        affine=any(each.affine for each in evidence),
+        equivariant=any(each.equivariant for each in evidence),
         concentration=max(each.concentration for each in evidence),
     )
     labels = tuple(f"{samples.labels[i]} - {samples.labels[picks[-1]]}" for i in picks[:-1])

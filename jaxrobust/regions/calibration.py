@@ -136,7 +136,7 @@ def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
     shares, freedom = _welch(evidence.contrast, cloud, samples, n)
     kurtosis = _sign_kurtosis(evidence, samples, n)
     scale = skew * (1 + (rank - 1) / (freedom + 1) * (shares * (kurtosis - 1)).sum(axis=-1))
-    spatial = evidence.p == 2 and not evidence.affine
+    spatial = evidence.p == 2 and not evidence.equivariant
     sharp = spatial & (extremity[..., 0] == 0) & (samples.rank > 1).all(axis=-1)
     shrinkage = xp.where(sharp, (shares * _shrinkage(samples, n, kurtosis)).sum(axis=-1), 1)
 
@@ -196,7 +196,7 @@ def _sign_kurtosis(evidence: Evidence, samples: Cloud, n: Array) -> Array:
     With ``1 / r**2 = int exp(-t r**2) dt`` its moments are integrals over one variable.
     """
     xp = namespace(n)
-    if evidence.u is None or evidence.p in (None, 1) or evidence.affine:
+    if evidence.u is None or evidence.p in (None, 1) or evidence.equivariant:
         return xp.ones_like(n)
     k = evidence.u.shape[-1]
     variances = xp.linalg.svd(samples.spread.reshape(*n.shape, -1, k), compute_uv=False) ** 2

@@ -6,7 +6,7 @@ The models live in higher layers, and every attribute is optional:
 - ``sample_draws`` and ``contrast``: ``(draws, samples, ...)``, and the matrix that combines them.
   Without them, independent samples lie along the variable's first axis.
 - ``p`` and ``u``: the norm order and directions of geometric quantiles.
-- ``affine``: whether those were solved in standardised coordinates.
+- ``equivariant``: whether those follow affine maps of the rows.
 - ``levels``: the levels of ordinary quantiles.
 - ``concentration``: that of a Dirichlet-process prior.
 """
@@ -32,7 +32,7 @@ class Evidence:
     u: Array | None
     levels: Array | None
     p: float | None = dataclasses.field(metadata=STATIC)
-    affine: bool = dataclasses.field(metadata=STATIC)
+    equivariant: bool = dataclasses.field(metadata=STATIC)
     concentration: float = dataclasses.field(metadata=STATIC)
 
 
@@ -52,6 +52,6 @@ def evidence_of(posterior: Posterior) -> Evidence:
         u=part("u"),
         levels=part("levels"),
         p=None if part("u") is None else part("p"),
-        affine=bool(part("affine")),
+        equivariant=bool(part("equivariant")),
         concentration=part("concentration") or 0.0,
     )
