@@ -52,6 +52,7 @@ DESIGNS = [
     ("t3", 2, (15, 60), (1, 3)),
     ("t3", 2, (20, 30, 40, 50, 60), (1, 2, 1, 2, 1)),
     ("normal", 10, (40, 60), (2, 1)),
+    ("normal", 10, (30, 50, 60), (3, 1, 1)),
     ("elongated", 10, (40, 50, 60), (1, 1, 1)),
 ]
 
@@ -111,8 +112,8 @@ def report(label, values):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["grid", "others", "size"])
-    parser.add_argument("--replicates", type=int, default=2000, help="data sets in each row")
-    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--replicates", type=int, default=1000, help="data sets in each row")
+    parser.add_argument("--draws", type=int, default=400)
     parser.add_argument("--columns", type=int, nargs="+", help="only the rows with these k")
     arguments = parser.parse_args()
     warnings.simplefilter("error", jaxrobust.ReliabilityWarning)

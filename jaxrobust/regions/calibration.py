@@ -16,7 +16,7 @@ from jaxrobust.results import Array
 from jaxrobust_kernels import fisher
 
 # These four were chosen by simulation, and the coverage table uses other data sets.
-_PEAK_POWER = 3
+_PEAK_POWER = 3.25
 _LEAST_SHRINKAGE = 0.25
 _SMALL_SAMPLE = 30
 _TAIL_COST = 8
@@ -138,7 +138,11 @@ def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
     scale = skew * (1 + (rank - 1) / (freedom + 1) * (shares * (kurtosis - 1)).sum(axis=-1))
     spatial = evidence.p == 2 and not evidence.equivariant
     sharp = spatial & (extremity[..., 0] == 0) & (samples.rank > 1).all(axis=-1)
-    shrinkage = xp.where(sharp, (shares * _shrinkage(samples, n, kurtosis)).sum(axis=-1), 1)
+    if evidence.p is None and evidence.levels is None:
+        # The Bayesian bootstrap understates the variance of a mean, though not of a quantile.
+        ratio = (shares * (n + 1) / (n - 1)).sum(axis=-1)
+    else:
+        ratio = xp.where(sharp, (shares * _shrinkage(samples, n, kurtosis)).sum(axis=-1), 1)
 
     # The draws' covariance is a Wishart estimate of a Wishart estimate; match its inverse's mean.
     freedom = 1 / (1 / freedom + xp.maximum(1 - rank / freedom, 0) / (num_draws - 1))
@@ -147,7 +151,7 @@ def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
     return Calibration(
         top=rank,
         bottom=bottom,
-        scale=scale * shrinkage * rank * (1 + 1 / num_draws),
+        scale=scale * ratio * rank * (1 + 1 / num_draws),
         distances=cloud.distances * xp.sqrt(xp.where(sharp, 1, scale))[..., None],
         leniency=xp.where(sharp, xp.maximum(_SMALL_SAMPLE / n.min(axis=-1), 1), 1),
         pull=pull,
@@ -169,7 +173,8 @@ def _extremity(evidence: Evidence, batch: tuple[int, ...], xp: Any) -> Array:
 def _welch(contrast: Array | None, cloud: Cloud, samples: Cloud, n: Array) -> tuple[Array, Array]:
     """Each sample's share of the variance, and the degrees of freedom of their sum.
 
-    These match the mean and total variance of a Wishart matrix to those of the whitened sum.
+    These give Hotelling's statistic its mean. That is exact where one sample dominates and where
+    all are alike, and for one column it agrees with Welch's formula to first order.
     """
     xp, (*batch, count, k) = namespace(n), samples.unit.shape
     if count == 1:
@@ -182,10 +187,11 @@ def _welch(contrast: Array | None, cloud: Cloud, samples: Cloud, n: Array) -> tu
     rows = matmul(samples.root, samples.unit[..., None] * rows.reshape(*batch, count, k, d))
     own = matmul(rows, rows.swapaxes(-1, -2))
     traces = xp.maximum(xp.trace(own, axis1=-2, axis2=-1), 1e-12)
-    total = traces.sum(axis=-1)
-    variance = ((traces**2 + (own**2).sum(axis=(-2, -1))) / (n - 1)).sum(axis=-1)
-    freedom = xp.where(cloud.rank > 0, total * (total + 1) / variance, n.sum(axis=-1))
-    return traces / total[..., None], freedom
+    shares = traces / traces.sum(axis=-1, keepdims=True)
+    spent = traces + (own**2).sum(axis=(-2, -1)) / traces
+    excess = (shares * spent / xp.maximum(n - 1 - spent, 1)).sum(axis=-1)
+    freedom = (cloud.rank.astype(n.dtype) + 1) * (1 + 1 / excess)
+    return shares, xp.minimum(freedom, 1e12)
 
 
 def _sign_kurtosis(evidence: Evidence, samples: Cloud, n: Array) -> Array:

@@ -58,6 +58,11 @@ class Cloud(NamedTuple):
         return self.root * (self.unit / self.unit.max(axis=-1, keepdims=True))[..., None, :]
 
 
+def thickness(dtype: Any) -> float:
+    """The least width of a cloud, in standard deviations: well above the error of whitening."""
+    return max(64 * float(jnp.finfo(dtype).eps), 1e-12)
+
+
 def measure(draws: Array, box: bool) -> Cloud:
     """The cloud of ``(..., num_draws, d)`` draws.
 
@@ -88,7 +93,7 @@ def measure(draws: Array, box: bool) -> Cloud:
         distances, rank = distance(z, None), varies.sum(axis=(-2, -1))
     else:
         root = xp.linalg.qr(z, mode="r") / math.sqrt(num_draws - 1)
-        ridge = rounding / unit + 16 * float(xp.finfo(z.dtype).eps)
+        ridge = rounding / unit + (4 * eps + thickness(z.dtype))
         ridge = ridge * xp.eye(d, dtype=z.dtype).reshape((1,) * (z.ndim - 2) + (d, d))
         whitening = xp.linalg.inv(xp.linalg.qr(xp.concatenate([root, ridge], axis=-2), mode="r"))
         distances = distance(z, whitening)

@@ -248,7 +248,8 @@ def _build(
         calibration = calibrate(evidence, draws, cloud)
         radius, valid = calibration.radius(level), valid & calibration.shortfalls.none
     # Draws on the boundary stay inside, and a flat region keeps the thickness of its rounding.
-    radius = radius * (1 + 64 * float(xp.finfo(cloud.unit.dtype).eps))
+    eps, oblique = float(xp.finfo(radius.dtype).eps), cloud.rank < cloud.varies.sum(axis=-1)
+    radius = radius * (1 + 64 * eps) + oblique * radius * (eps / clouds.thickness(radius.dtype) / 2)
     radius = xp.where(valid, xp.where(cloud.rank > 0, radius, xp.maximum(radius, d)), xp.nan)
     half = radius[..., None] * cloud.unit * cloud.varies
     log_volume = xp.log(cloud.unit).sum(axis=-1) + d * xp.log(radius)
