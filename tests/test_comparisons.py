@@ -118,8 +118,9 @@ def test_several_unequal_samples_of_means_keep_the_size_in_any_order():
 
 def test_a_constant_column_is_left_out_unless_it_differs():
     a, b = np.random.default_rng(5).normal(size=(2, 1000, 3)) * [1, 1, 0]
-    flat = location_test(spatial_medians(a + 2, 20), spatial_medians(b + [0, 1, 2], 30))
-    plain = location_test(spatial_medians(a[:, :2] + 2, 20), spatial_medians(b[:, :2] + [0, 1], 30))
+    first, second = a + 2, b + np.arange(3)
+    flat = location_test(spatial_medians(first, 20), spatial_medians(second, 30))
+    plain = location_test(spatial_medians(first[:, :2], 20), spatial_medians(second[:, :2], 30))
     assert flat.df == 2
     assert_allclose(flat.p_value, plain.p_value, rtol=1e-3)
     assert location_test(spatial_medians(a, 20), spatial_medians(b + 1e-6, 30)).p_value < 1e-20
@@ -153,7 +154,7 @@ def test_bad_groups_are_refused(table):
 
 def test_bad_comparisons_are_refused(grouped):
     draws = np.random.default_rng(7).normal(size=(200, 2))
-    one = posterior_of(draws)
+    one, gap = posterior_of(draws), difference(grouped, between=("a", "c"))
     for call, message in (
         (lambda: difference(grouped), "between must name two"),
         (lambda: difference(grouped, between=("a", "a")), "between must name two"),
@@ -164,6 +165,7 @@ def test_bad_comparisons_are_refused(grouped):
         (lambda: difference(one, spatial_medians(draws, 9)), "kind of model"),
         (lambda: location_test(grouped, null=[0, 0]), "one or two samples"),
         (lambda: location_test(one, null=[0, 0, 0]), "shape of a draw"),
+        (lambda: location_test(gap, null=pandas.Series({"w": 0, "v": 1})), "reindex"),
         (lambda: location_test(one, null=[0, np.inf]), "not finite"),
         (lambda: location_test(one, posterior_of(draws, 3)), "number 1 has 3 observations"),
     ):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrobust import checks
 from jaxrobust.comparisons import contrasts
 from jaxrobust.regions.cloud import namespace
-from jaxrobust.regions.region import Region, build
+from jaxrobust.regions.region import Region, build, require_order
 from jaxrobust.results import Array, Posterior
 
 
@@ -90,6 +90,7 @@ def location_test(
         posterior, var = contrasts.against_last(samples), None
     region, calibration = build(posterior, var, "ellipsoid", level, calibrated=True)
     shape = region.centre.shape[region.radius.ndim :]
+    require_order("null", null, region.names)
     null = np.zeros(shape) if null is None else checks.numbers("null", null)
     if null.shape != shape and not (null.ndim == 0 and shape == (1,)):
         raise ValueError(f"null must have the shape of a draw, {shape}, not {null.shape}.")

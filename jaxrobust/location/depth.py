@@ -12,6 +12,7 @@ from jaxrobust import checks
 from jaxrobust.bootstrap import DirichletProcess, checked_plan, checked_process, on_mesh
 from jaxrobust.location.frame import condition
 from jaxrobust.precision import SPACINGS, atom_dtype, too_coarse
+from jaxrobust.regions.region import require_order
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.location import ranks
 from jaxrobust_kernels.location.ranks import Points
@@ -177,10 +178,7 @@ def _checked_points(
     points: Any, names: tuple[str, ...] | None, k: int
 ) -> tuple[checks.Values, tuple[int, ...]]:
     """``(m, k)`` points, and the shape that one number for each should have."""
-    if names and hasattr(points, "axes") and (k > 1 or points.ndim == 2):
-        labels = tuple(map(str, points.axes[-1]))
-        if labels != names and set(labels) & set(names):
-            raise ValueError(f"points has the columns {labels}, but x has {names}; reindex it.")
+    require_order("points", points, names)
     array = checks.data(points, "points")[0] if hasattr(points, "columns") else points
     array = checks.numbers("points", array)
     single = array.shape == (k,) or (array.ndim == 0 and k == 1)
@@ -198,8 +196,8 @@ def _split(values: checks.Values, centre: Array, scale: Array, dtype: Any) -> Po
     if isinstance(values, jax.Array):
         wide = values.dtype.kind in "iu" and values.dtype.itemsize >= 4
         low = values % 2048 if wide else jnp.zeros_like(values, dtype)
-        high = values - low
-        return Points(high.T.astype(dtype), low.T.astype(dtype), np.zeros((1, len(values)), dtype))
+        exponent: Array = np.zeros((1, len(values)), dtype)
+        return Points((values - low).T.astype(dtype), low.T.astype(dtype), exponent)
     halves = values.T / 2 - centre[:, None] / 2  # Halved, so that no difference overflows.
     sizes, power = np.abs(halves).max(axis=0, keepdims=True), np.frexp(scale)[1] - 2
     exponent = np.maximum(np.frexp(sizes)[1] - power - _MAX_EXPONENT, 0) * (sizes > 0)
@@ -253,7 +251,7 @@ def _sample(
         coarse |= too_coarse(placed.x * 1.0, atom_dtype(process), size)
         with np.errstate(all="ignore"):
             high = placed.centre.astype(dtype)
-            centre = np.stack([high, (placed.centre - high).astype(dtype)])
+            centre: Array = np.stack([high, (placed.centre - high).astype(dtype)])
             atoms = ranks.Atoms(process, centre, placed.scale.astype(dtype))
 
     frequencies = None if counts is None else counts.astype(dtype)

@@ -39,6 +39,7 @@ class Region:
         num_failed: How many draws are not ``ok``. The region includes them.
         unit: ``(d,)`` standard deviations, which ``distance`` divides by.
         whitening: ``(d, d)``, which it then multiplies by. None for a box.
+        names: The labels of a draw's last axis, or None.
     """
 
     centre: Array
@@ -55,6 +56,7 @@ class Region:
     whitening: Array | None
     kind: str = dataclasses.field(metadata=STATIC)
     level: float = dataclasses.field(metadata=STATIC)
+    names: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
 
     @property
     def ok(self) -> Array:
@@ -74,6 +76,7 @@ class Region:
             point: One point with the shape of a draw, or an array of them. Its leading axes
                 broadcast against those of a batch of regions.
         """
+        require_order("point", point, self.names)
         batch = self.radius.shape
         shape, point = self.centre.shape[len(batch) :], checks.numbers("point", point)
         point = point.reshape(shape) if point.ndim == 0 and math.prod(shape) == 1 else point
@@ -116,6 +119,14 @@ class Region:
         if np.ndim(self.radius) == 0 and not checks.is_traced(self):
             parts |= {"lower": self.lower, "upper": self.upper, "ok": self.ok}
         return f"Region({', '.join(f'{name}={value}' for name, value in parts.items())})"
+
+
+def require_order(name: str, value: Any, names: tuple[str, ...] | None) -> None:
+    """Refuse a pandas argument whose last axis carries some of ``names`` in other places."""
+    if names and hasattr(value, "axes"):
+        labels = tuple(map(str, value.axes[-1]))
+        if labels != names and set(labels) & set(names) and len(names) > 1:
+            raise ValueError(f"{name} has the labels {labels}, not {names}; reindex it.")
 
 
 def _lift(a: Array, rank: int) -> Array:
@@ -206,7 +217,7 @@ def build(
     if kind not in ("ellipsoid", "box"):
         raise ValueError(f'kind must be "ellipsoid" or "box", not {kind!r}.')
     name, level, status = variable_name(posterior, var), checked_level(level), posterior.status
-    draws = posterior.variables()[name].draws
+    draws, axes = posterior.variables()[name]
     d = math.prod(draws.shape[status.ndim :])
     if d == 0 or draws.dtype.kind == "c":
         raise ValueError(f"The variable {name!r} must hold real numbers, and at least one.")
@@ -232,7 +243,7 @@ def build(
     if calibration is not None and status.ndim == 1 and not checks.is_traced(calibration):
         calibration.shortfalls.refuse()
     warn_of_failures(region.status, "regions")
-    return region, calibration
+    return dataclasses.replace(region, names=axes[-1].labels if axes else None), calibration
 
 
 def _build(
