@@ -137,6 +137,13 @@ def test_a_traced_point_meets_all_the_digits_of_a_host_centre():
     assert_allclose(jax.jit(region.distance)(jnp.float32(2**30)), region.distance(2**30), rtol=1e-5)
 
 
+@BOTH
+def test_a_traced_nan_point_is_in_no_region(kind):
+    region, points = credible_region(posterior_of(normal_draws()), kind=kind), np.zeros((5000, 3))
+    points[::2, 1] = np.nan
+    assert_array_equal(jax.jit(region.contains)(points), np.arange(5000) % 2)
+
+
 def test_failed_draws_are_counted():
     posterior = posterior_of(normal_draws())
     posterior.status[:3] = Status.NOT_CONVERGED

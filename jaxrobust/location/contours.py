@@ -147,7 +147,9 @@ def _band_radii(lengths: Array, radii: Array, level: float) -> Array:
     middle = xp.arctanh(radii)
     half = holding(xp.abs(z - middle[None, :, None]).max(axis=2).T, level)
     highest = xp.minimum(middle + half, xp.maximum(z.max(axis=(0, 2)), middle))
-    return xp.tanh(xp.stack([xp.maximum(middle - half, 0), highest], axis=1))
+    bounds = xp.tanh(xp.stack([xp.maximum(middle - half, 0), highest], axis=1))
+    # A compiled maximum can pass over NaN.
+    return xp.where((xp.isnan(z).any(axis=(0, 2)) | xp.isnan(radii))[:, None], xp.nan, bounds)
 
 
 def _checked_radii(value: Any) -> checks.Values:

@@ -108,7 +108,8 @@ def distance(z: Array, whitening: Array | None) -> Array:
     """The length of standardised rows: Mahalanobis's, or the largest entry without whitening."""
     xp = namespace(z)
     if whitening is None:
-        return xp.abs(z).max(axis=-1)
+        # A compiled maximum can pass over NaN.
+        return xp.where(xp.isnan(z).any(axis=-1), xp.nan, xp.abs(z).max(axis=-1))
     return xp.sqrt((matmul(z, whitening) ** 2).sum(axis=-1))
 
 

@@ -78,7 +78,8 @@ def depth_of(ranks: Array, p: float) -> Array:
         length = jnp.linalg.norm(ranks, {1: jnp.inf, 2: 2, jnp.inf: 1}[p], axis=-1)
     else:
         length = norm(ranks, p / (p - 1))
-    return jnp.maximum(1 - jnp.where(zero, 0, length), 0)
+    depth = jnp.maximum(1 - jnp.where(zero, 0, length), 0)
+    return jnp.where(jnp.isnan(ranks).any(axis=-1), jnp.nan, depth)
 
 
 def _sums(
