@@ -11,7 +11,7 @@ import jaxrobust
 
 BLOCK = 100
 BANDS = {"normal": (0.935, 0.97), "t3": (0.935, 0.97), "elongated": (0.925, 1)}
-GRID = [(m * k, k) for k in (2, 5, 10, 20) for m in (5, 10, 50)]
+GRID = [(m * k, k) for m in (5, 10, 50) for k in (2, 5, 10, 20)]
 
 
 def student(rng, n, k, df):

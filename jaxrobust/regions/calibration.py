@@ -15,7 +15,7 @@ from jaxrobust.regions.evidence import Evidence
 from jaxrobust.results import Array
 from jaxrobust_kernels import fisher
 
-# These four were chosen by simulation, and the coverage table uses other data sets.
+# These, and the constants of ``_shrinkage``, were chosen by simulation.
 _PEAK_POWER = 3.25
 _LEAST_SHRINKAGE = 0.25
 _SMALL_SAMPLE = 30
@@ -230,6 +230,7 @@ def _shrinkage(samples: Cloud, n: Array, kurtosis: Array) -> Array:
     k = xp.maximum(samples.rank, 1).astype(n.dtype)
     normal = k - 0.5 + 1 / (8 * k) + 1 / (16 * k**2)  # The squared mean of a chi variable.
     peak = xp.minimum(samples.distances.mean(axis=-1) ** 2 / normal, 1)
-    # With few columns the curvature is noisy in large samples too, which lengthens the tail.
-    noise = 1 + xp.sqrt(2 / (k**3 * n))
+    # With few columns the curvature is noisy, which lengthens the tail. With many, the signs'
+    # fixed length shortens it a little.
+    noise = 1 + xp.maximum(1.2 / xp.sqrt(k) - 1 / 3, -0.07) / xp.sqrt(n)
     return noise * xp.maximum(peak ** (_PEAK_POWER / kurtosis), _LEAST_SHRINKAGE)
