@@ -102,6 +102,7 @@ def test_bad_points_radii_and_directions_are_refused():
             jaxrobust.sample_contours(KEY, x, **options)
 
 
+@pytest.mark.slow
 def test_the_band_of_one_columns_quartiles_holds_its_share_of_draws():
     x = np.random.default_rng(5).normal(size=400)
     contours = jaxrobust.sample_contours(KEY, x, 0.5, level=0.9)

@@ -57,9 +57,9 @@ def spatial_rank(x: Any, points: Any = None, *, weights: Any = None, p: float = 
 
     Example:
         >>> import jaxrobust
-        >>> jaxrobust.spatial_rank([[0, 0], [2, 0], [0, 2], [2, 2]], [[1, 1], [900, 1]]).round(3)
-        array([[0., 0.],
-               [1., 0.]])
+        >>> jaxrobust.spatial_rank([[0, 0], [2, 0], [0, 2], [2, 2]], [[2, 2], [900, 91]]).round(3)
+        array([[0.427, 0.427],
+               [0.995, 0.1  ]])
     """
     checks.require_aligned(x, weights=weights)
     return _estimate(_place(x, points, p, weights, "weights"), depth=False)
