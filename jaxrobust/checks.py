@@ -6,6 +6,7 @@ inside a caller's ``jit``, ``jax.numpy`` would turn even constants into tracers.
 
 import math
 import operator
+import reprlib
 from typing import Any, TypeAlias
 
 import jax
@@ -13,11 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrobust_kernels.location.problem import dual_order
+
 Values: TypeAlias = NDArray[Any] | jax.Array
 """Float64 on the host, or a JAX array as it was given."""
 
 MAX_ENTRIES = 2**30
 MAX_OBSERVATIONS = 1e12
+MAX_LINKED_COLUMNS = 256  # For methods that cost k^3 in every step.
 
 
 def is_traced(*trees: Any) -> bool:
@@ -165,17 +169,53 @@ def directions(value: Any, k: int, p: float) -> Values:
             f"not {u.shape}."
         )
     if not is_traced(u):
-        sizes, q = np.abs(np.asarray(u, np.float64)).reshape(-1, k), p / (p - 1)
+        sizes, q = np.abs(np.asarray(u, np.float64)).reshape(-1, k), dual_order(p)
         if not (finite := np.isfinite(sizes).all(axis=1)).all():
             raise ValueError(f"u is not finite in row {finite.argmin()}; replace NaN and inf.")
         largest = np.maximum(sizes.max(axis=1), np.finfo(np.float64).tiny)
         norms = largest * np.linalg.norm(sizes / largest[:, None], q, axis=1)
         if norms.max() >= 1:
             raise ValueError(
-                f"u must have a q-norm below 1, where q = p / (p - 1) = {q:g}, but row "
+                f"u must have a q-norm below 1, where 1/p + 1/q = 1 gives q = {q:g}, but row "
                 f"{norms.argmax()} has norm {norms.max():g}; scale it down."
             )
     return u
+
+
+def subset(value: Any, n: int, k: int) -> Values | bool:
+    """The option ``affine``: a static boolean, or k + 1 different row numbers."""
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    rows = value if is_traced(value) else np.asarray(value)
+    if rows.ndim == 0 and rows.dtype == bool:
+        _require_static("affine", value)
+        if not value:
+            return False
+    elif rows.ndim == 0 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TypeError(
+            f"affine must be False, True or {k + 1} integer row numbers, not {reprlib.repr(value)}."
+        )
+    require_size("The number of columns with affine", k, MAX_LINKED_COLUMNS)
+    if n < k + 2:
+        raise ValueError(
+            f"affine sets {k + 1} rows aside for {k} columns, so x needs at least {k + 2} rows, "
+            f"not {n}."
+        )
+    if rows.ndim == 0:
+        return True
+    if rows.shape != (k + 1,):
+        raise ValueError(
+            f"affine must have shape ({k + 1},), one more than the columns of x, not {rows.shape}."
+        )
+    if not is_traced(rows):
+        if (outside := (rows < 0) | (rows >= n)).any():
+            raise ValueError(
+                f"affine holds row {rows[outside.argmax()]}, but rows go by position, from 0 to "
+                f"{n - 1}."
+            )
+        if len(set(rows.tolist())) <= k:
+            raise ValueError(f"affine repeats a row in {rows.tolist()}; give different rows.")
+    return rows
 
 
 def _require_static(name: str, value: Any) -> None:
@@ -207,11 +247,13 @@ def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def norm_order(value: Any) -> float:
-    """A static ``p`` with 1 < p < inf."""
+def norm_order(value: Any, k: int = 1) -> float:
+    """A static ``p`` from 1 to infinity, for data with ``k`` columns."""
     p = real("p", value)
-    if not 1 < p < math.inf:
-        raise ValueError(f"p must be greater than 1 and finite, not {p}; 2 is the spatial median.")
+    if not p >= 1:
+        raise ValueError(f"p must be at least 1, not {p}; 2 is the spatial median.")
+    if p == math.inf:
+        require_size("The number of columns at p = inf", k, MAX_LINKED_COLUMNS)
     return p
 
 

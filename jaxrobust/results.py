@@ -30,7 +30,7 @@ class ReliabilityWarning(UserWarning):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """A median or quantiles. All but ``value`` have one entry for each direction.
+    """A median or quantiles. ``status``, ``num_steps`` and ``residual`` go by direction.
 
     Attributes:
         value: The minimiser, with the shape of ``u``.
@@ -38,12 +38,14 @@ class Solution:
         num_steps: How often the solver evaluated the problem; 0 for rows on a line.
         residual: The dual norm of the mean gradient at the last of those points, or 0 where a
             row meets the optimality condition. It has no units.
+        subset: The k + 1 rows behind an ``affine`` estimate, the base row first; or None.
     """
 
     value: Array
     status: Array
     num_steps: Array
     residual: Array
+    subset: Array = None
 
     @property
     def ok(self) -> Array:

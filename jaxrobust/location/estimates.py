@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.location.frame import condition
+from jaxrobust.location.affine import frame_for, problems
+from jaxrobust.location.frame import Frame
 from jaxrobust.location.restore import restore
-from jaxrobust.results import Solution, warn_of_failures
+from jaxrobust.results import Array, Solution, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
+from jaxrobust_kernels.location.solve import Result
 
 
-def median(x: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
+def median(x: Any, *, weights: Any = None, p: float = 2.0, affine: Any = False) -> Solution:
     """The lp-median: the point with the least weighted sum of p-norm distances to the rows.
 
     It is ``quantile`` at ``u = 0``, and has ``value`` of shape ``(k,)``.
@@ -23,10 +25,12 @@ def median(x: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
     """
     checks.require_aligned(x, weights=weights)
     x, _ = checks.data(x)
-    return _solve(x, np.zeros(x.shape[1]), weights, checks.norm_order(p))
+    return _solve(x, np.zeros(x.shape[1]), weights, checks.norm_order(p, x.shape[1]), affine)
 
 
-def quantile(x: Any, u: Any, *, weights: Any = None, p: float = 2.0) -> Solution:
+def quantile(
+    x: Any, u: Any, *, weights: Any = None, p: float = 2.0, affine: Any = False
+) -> Solution:
     """Geometric quantiles: minimise ``sum_i w_i (|x_i - t|_p + <u, x_i - t>)`` over ``t``.
 
     Where a segment of points does so, the answer is its midpoint. It is differentiable in ``x``,
@@ -37,7 +41,10 @@ def quantile(x: Any, u: Any, *, weights: Any = None, p: float = 2.0) -> Solution
         u: ``(k,)`` or ``(m, k)`` directions, each with a q-norm below 1, where 1/p + 1/q = 1.
             For one column, ``[2 * a - 1]`` gives the a-quantile.
         weights: ``(n,)``, not negative, on any scale.
-        p: The order of the norm, above 1 and finite; static.
+        p: The order of the norm, from 1 to infinity; static.
+        affine: True makes the answer follow any affine map of the rows. It is then solved along
+            the edges between k + 1 well-chosen rows, which take no other part, and are reported
+            as ``subset``. Their positions can be given instead, the base row first.
 
     Returns:
         A ``Solution`` whose ``value`` has the shape of ``u``.
@@ -49,17 +56,25 @@ def quantile(x: Any, u: Any, *, weights: Any = None, p: float = 2.0) -> Solution
                [4.]])
     """
     checks.require_aligned(x, u=u, weights=weights)
-    (x, _), p = checks.data(x), checks.norm_order(p)
-    return _solve(x, checks.directions(u, x.shape[1], p), weights, p)
+    x, _ = checks.data(x)
+    p = checks.norm_order(p, x.shape[1])
+    return _solve(x, checks.directions(u, x.shape[1], p), weights, p, affine)
 
 
-def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float) -> Solution:
-    frame = condition(x, None if weights is None else checks.weights("weights", weights, len(x)))
-    result, spreads = estimate(frame.directions(u), frame.resolution, p)
+def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float, affine: Any) -> Solution:
+    weights = None if weights is None else checks.weights("weights", weights, len(x))
+    frame, _ = frame_for(x, weights, p, affine)
+    result, spreads = estimate(problems(frame, u, p), frame.resolution, p)
+    return report(frame, result, spreads, u)
+
+
+def report(frame: Frame, result: Result, spreads: Array, u: checks.Values) -> Solution:
+    """Solves at ``u`` as a ``Solution`` in the data's units. Warns of failures."""
     value, status = restore(frame, result, spreads)
     warn_of_failures(status, "solves")
-    num_steps, residual = result.num_steps, result.residual
+    num_steps: Array = result.num_steps
+    residual: Array = result.residual
     if isinstance(value, np.ndarray):
         num_steps, residual = np.array(num_steps), np.array(residual, np.float64)
-    facts = (a.reshape(u.shape[:-1]) for a in (status, num_steps, residual))
-    return Solution(value.reshape(u.shape), *facts)
+    status, num_steps, residual = (a.reshape(u.shape[:-1]) for a in (status, num_steps, residual))
+    return Solution(value.reshape(u.shape), status, num_steps, residual, frame.subset)

@@ -1,8 +1,10 @@
 """Move data into coordinates that float32 can solve in.
 
 One robust centre and one scale serve all columns, because the norm ties their units together.
+At p = 1 it does not, and each column can have its own scale.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 
 from jaxrobust.checks import Values, is_traced
 from jaxrobust.results import Array
+from jaxrobust_kernels.location.chart import Chart
 from jaxrobust_kernels.location.measures import Directions
 from jaxrobust_kernels.location.problem import reach, shorten
 from jaxrobust_kernels.order import lower_quantile, typical_size
@@ -27,6 +30,9 @@ class Frame(NamedTuple):
         x: ``(rows - centre) / scale`` as ``(k, n)``, in the dtype of the solve.
         weights: Row weights, scaled so that the largest is of order one.
         resolution: The spacing of the given data at the centre, in units of ``scale``.
+        chart: For equivariant estimates, a further map, in whose coordinates ``x`` and
+            ``resolution`` then are.
+        subset: The rows that gave the chart its axes, if any did.
     """
 
     rows: Array
@@ -36,6 +42,8 @@ class Frame(NamedTuple):
     x: Array
     weights: Array
     resolution: Array
+    chart: Chart | None = None
+    subset: Array = None
 
     def cast(self, values: Values) -> Array:
         """``values`` in the dtype of the solve."""
@@ -46,21 +54,27 @@ class Frame(NamedTuple):
         return Directions(self.x, self.weights, self.cast(u).reshape(-1, u.shape[-1]))
 
 
-def condition(x: Values, weights: Values | None) -> Frame:
-    """Condition host data in float64, and JAX arrays on their device."""
+def condition(x: Values, weights: Values | None, *, by_column: bool = False) -> Frame:
+    """Condition host data in float64, and JAX arrays on their device.
+
+    ``by_column`` gives each column a scale of its own.
+    """
     dtype = jnp.result_type(float)
     if isinstance(x, jax.Array):
         if isinstance(weights, np.ndarray):
-            weights = _rescale(np, weights)
-        return _condition_on_device(x, None, weights)
+            weights = rescale(np, weights)
+        return _condition_on_device(x, None, weights, by_column)
     if is_traced(weights):
         # The centre depends on the weights, so the digits go to the device in two parts.
         limit = float(np.finfo(dtype).max) / 4
-        x = x / np.maximum(np.abs(x).max(axis=1, keepdims=True) / limit, 1)
+        sizes = np.abs(x) if by_column else np.abs(x).max(axis=1, keepdims=True)
+        x = x / np.maximum(sizes / limit, 1)
         high = x.astype(dtype)
-        return _condition_on_device(high, (x - high).astype(dtype), weights)
+        return _condition_on_device(high, (x - high).astype(dtype), weights, by_column)
+    if by_column:
+        return _side_by_side(x, [condition(column[:, None], weights) for column in x.T])
 
-    given = None if weights is None else _rescale(np, np.asarray(weights, np.float64))
+    given = None if weights is None else rescale(np, np.asarray(weights, np.float64))
     columns = np.ascontiguousarray(x.T)
     centre = np.array([_lower_median(column, given) for column in columns])
     d = columns / 2 - centre[:, None] / 2  # Halved, so that no difference overflows.
@@ -72,6 +86,13 @@ def condition(x: Values, weights: Values | None) -> Frame:
     given = np.ones(len(x)) if given is None else given
     resolution = np.minimum(np.spacing(np.abs(centre)) / 2, half) / half
     return Frame(x, 0.0, centre, 2 * half, rounded, given.astype(dtype), resolution.astype(dtype))
+
+
+def _side_by_side(x: Values, frames: list[Frame]) -> Frame:
+    """One frame from those of each column."""
+    _, _, centre, scale, rounded, weights, resolution, *_ = zip(*frames, strict=True)
+    join = np.concatenate
+    return Frame(x, 0.0, join(centre), np.array(scale), join(rounded), weights[0], join(resolution))
 
 
 def _keep_apart(rounded: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
@@ -97,7 +118,7 @@ def _typical_size(sizes: NDArray[Any], weights: NDArray[Any] | None) -> Any:
     return _lower_median(sizes, weights) if weights.any() else 0.0
 
 
-def _rescale(xp: Any, weights: Array) -> Array:
+def rescale(xp: Any, weights: Array) -> Array:
     """Scale weights so that exact ties between their sums survive: to 1, or by a power of two."""
     largest = xp.abs(weights).max()
     largest = largest if xp is np else lax.stop_gradient(largest)
@@ -107,8 +128,10 @@ def _rescale(xp: Any, weights: Array) -> Array:
     )
 
 
-@jax.jit
-def _condition_on_device(x: jax.Array, low: jax.Array | None, weights: jax.Array | None) -> Frame:
+@functools.partial(jax.jit, static_argnames="by_column")
+def _condition_on_device(
+    x: jax.Array, low: jax.Array | None, weights: jax.Array | None, by_column: bool
+) -> Frame:
     if jnp.issubdtype(x.dtype, jnp.floating):
         dtype = jnp.promote_types(x.dtype, jnp.float32)
     else:
@@ -121,11 +144,12 @@ def _condition_on_device(x: jax.Array, low: jax.Array | None, weights: jax.Array
     # The barrier keeps XLA from adding two constant parts up before the centre is subtracted.
     low = jnp.zeros_like(high) if low is None else lax.optimization_barrier(low)
     rows = high + low
-    weights = jnp.ones(len(x), dtype) if weights is None else _rescale(jnp, weights.astype(dtype))
+    weights = jnp.ones(len(x), dtype) if weights is None else rescale(jnp, weights.astype(dtype))
     fixed = lax.stop_gradient(weights)
     centre = lower_quantile(lax.stop_gradient(rows.T), fixed)
     d = (high.T - centre[:, None]) + low.T
-    scale = typical_size(lax.stop_gradient(jnp.max(jnp.abs(d), axis=0)), fixed)
+    sizes = jnp.abs(lax.stop_gradient(d))
+    scale = typical_size(sizes if by_column else sizes.max(axis=0), fixed)
     scale = jnp.where(scale > 0, scale, 1)
     resolution = jnp.finfo(dtype).eps ** (2 if exact else 1) * jnp.abs(centre) / scale
     return Frame(

@@ -12,6 +12,7 @@ from jaxrobust.location.frame import condition
 from jaxrobust.location.restore import restore
 from jaxrobust.results import Array, Status, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
+from jaxrobust_kernels.location.problem import is_polyhedral
 from jaxrobust_kernels.location.sandwich import sandwich
 
 MAX_SIZE = 8192
@@ -56,7 +57,7 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
     Args:
         x: ``(n, k)`` data.
         u: Directions, as for ``quantile``; None for the median.
-        p: The order of the norm; static.
+        p: The order of the norm, above 1 and finite; static.
         counts: Row frequencies, as for ``sample_quantile``.
 
     Example:
@@ -66,6 +67,11 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
     """
     checks.require_aligned(x, u=u, counts=counts)
     (x, _), p = checks.data(x), checks.norm_order(p)
+    if is_polyhedral(p):
+        raise ValueError(
+            f"normal_limit needs 1 < p < inf, since the norm has no curvature at p = {p:g}; "
+            "take the covariance of the draws of sample_median or sample_quantile."
+        )
     n, k = x.shape
     u = np.zeros(k) if u is None else checks.directions(u, k, p)
     checks.require_size("The side of the covariance matrix", u.size, MAX_SIZE)

@@ -1,6 +1,8 @@
 """Posteriors of medians and quantiles under a Dirichlet process."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,11 +12,15 @@ from jax.sharding import Mesh
 
 from jaxrobust import checks
 from jaxrobust.bootstrap import DirichletProcess, checked_prior, on_mesh
-from jaxrobust.location.frame import Frame, condition
+from jaxrobust.location.affine import frame_for, problems, whitened_frame
+from jaxrobust.location.frame import Frame
 from jaxrobust.location.restore import restore
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, warn_of_failures
+from jaxrobust_kernels.location import tyler
+from jaxrobust_kernels.location.estimate import Estimate
 from jaxrobust_kernels.location.measures import Prior, num_atoms
 from jaxrobust_kernels.location.posterior import sample
+from jaxrobust_kernels.location.solve import Result
 
 
 @jax.tree_util.register_dataclass
@@ -26,8 +32,11 @@ class LocationModel:
         estimate: The sample median or quantiles, with the shape of ``u``.
         estimate_status: Its ``Status`` at each direction.
         u: The directions; zero for a median.
-        num_observations: The sum of the counts, or the number of rows.
+        num_observations: The sum of the counts, or the number of rows, less the subset's.
         concentration: The prior's; 0 for the Bayesian bootstrap.
+        subset: The k + 1 rows behind an ``affine`` posterior, the base row first; or None.
+        equivariant: Whether the draws follow affine maps of the rows, so that their law does not
+            depend on how elongated the data are.
     """
 
     estimate: Array
@@ -36,6 +45,8 @@ class LocationModel:
     num_observations: Array
     p: float = dataclasses.field(metadata=STATIC)
     concentration: float = dataclasses.field(metadata=STATIC)
+    subset: Array = None
+    equivariant: bool = dataclasses.field(default=False, metadata=STATIC)
 
 
 def sample_median(
@@ -44,6 +55,7 @@ def sample_median(
     *,
     p: float = 2.0,
     prior: DirichletProcess | None = None,
+    affine: Any = False,
     num_draws: int = 4000,
     counts: Any = None,
     batch_size: int | None = None,
@@ -59,7 +71,7 @@ def sample_median(
         >>> jaxrobust.sample_median(jax.random.key(0), x)
         Posterior(draws={'median': (4000, 2)}, num_chains=1, num_rows=50)
     """
-    return _sample("median", key, x, None, p, prior, num_draws, counts, batch_size, mesh)
+    return sample_location(key, x, None, p, affine, prior, num_draws, counts, batch_size, mesh)
 
 
 def sample_quantile(
@@ -69,6 +81,7 @@ def sample_quantile(
     *,
     p: float = 2.0,
     prior: DirichletProcess | None = None,
+    affine: Any = False,
     num_draws: int = 4000,
     counts: Any = None,
     batch_size: int | None = None,
@@ -83,8 +96,9 @@ def sample_quantile(
         key: A JAX PRNG key.
         x: ``(n, k)`` data: an array, list or data frame. A vector is one column.
         u: ``(k,)`` or ``(m, k)`` directions, as for ``quantile``.
-        p: The order of the norm, above 1 and finite; static.
+        p: The order of the norm, from 1 to infinity; static.
         prior: A ``DirichletProcess``, or None for the Bayesian bootstrap.
+        affine: As for ``quantile``. All draws share the subset, and weight the other rows.
         num_draws: Static.
         counts: ``(n,)`` whole numbers: how many observations each row stands for.
         batch_size: Draws in memory at once on a device. The default suits the device.
@@ -101,50 +115,61 @@ def sample_quantile(
     """
     checks.require_aligned(x, u=u)
     u = checks.numbers("u", u)
-    return _sample("quantile", key, x, u, p, prior, num_draws, counts, batch_size, mesh)
+    return sample_location(key, x, u, p, affine, prior, num_draws, counts, batch_size, mesh)
 
 
-def _sample(
-    name: str,
+def sample_location(
     key: jax.Array,
     x: Any,
     u: Any,
     p: float,
+    affine: Any,
     prior: DirichletProcess | None,
     num_draws: int,
     counts: Any,
     batch_size: int | None,
     mesh: Mesh | None,
+    *,
+    own_shape: bool = False,
 ) -> Posterior:
+    """Draw quantiles, or medians if ``u`` is None: Hettmansperger-Randles ones if ``own_shape``."""
     checks.require_aligned(x, counts=counts)
-    key, (x, names), p = checks.key(key), checks.data(x), checks.norm_order(p)
+    key, (x, names), name = checks.key(key), checks.data(x), "median" if u is None else "quantile"
     n, k = x.shape
+    p = checks.norm_order(p, k)
     u = np.zeros(k) if u is None else checks.directions(u, k, p)
     prior, counts = checked_prior(prior, k), checks.counts(counts, n)
     num_draws = checks.positive_integer("num_draws", num_draws)
-    checks.require_size("num_draws times the size of one draw", num_draws * u.size)
+    checks.require_size("num_draws times the size of one draw", num_draws * u.size * k**own_shape)
     if batch_size is not None:
         batch_size = checks.positive_integer("batch_size", batch_size)
         checks.require_size("batch_size times the number of rows", min(batch_size, num_draws) * n)
 
-    key, x, u, prior = on_mesh(mesh, (key, x, u, prior))
-    frame = condition(x, counts)
+    key, x, u, prior, affine = on_mesh(mesh, (key, x, u, prior, affine))
+    kernel: Callable[..., tuple[Result, Estimate]]
+    if own_shape and k > 1:
+        frame, left, kernel = whitened_frame(x, counts), counts, tyler.sample
+    else:
+        frame, left = frame_for(x, counts, p, affine, counted=True)
+        kernel = functools.partial(sample, p=p)
     # Counts can leave a single observation, and the truncation must not depend on their values.
-    truncated = None if prior is None else _truncate(prior, frame, n if counts is None else 1)
-    result, pilot = sample(
+    fewest = 1 if counts is not None else n if left is None else n - k - 1
+    truncated = None if prior is None else _truncate(prior, frame, fewest)
+    result, pilot = kernel(
         key,
-        frame.directions(u),
-        None if counts is None else frame.cast(counts),
+        problems(frame, u, p),
+        left if counts is None or left is None else frame.cast(left),
         truncated,
         frame.resolution,
-        p=p,
         num_draws=num_draws,
         batch_size=batch_size,
         mesh=mesh,
     )
 
-    size = np.float64(n) if counts is None else counts.sum()
-    values, status = restore(frame, result, pilot.spreads, size, _atom_spacing(truncated))
+    size = np.float64(fewest) if counts is None or left is None else left.sum()
+    spacing = _atom_spacing(truncated)
+    vertices = k > 1 and (p == np.inf or (p == 1 and frame.chart is not None))
+    values, status = restore(frame, result, pilot.spreads, size, spacing, vertices=vertices)
     xp: Any = np if isinstance(values, np.ndarray) else jnp
     invalid = (status == Status.INVALID_INPUT).any(axis=1)
     status = xp.where(invalid, np.int32(Status.INVALID_INPUT), status.max(axis=1))
@@ -157,6 +182,8 @@ def _sample(
         xp.asarray(size, values.dtype),
         p=p,
         concentration=0.0 if prior is None else prior.concentration,
+        subset=frame.subset,
+        equivariant=frame.chart is not None,
     )
     axes = (Axis("direction"), Axis("column", names))[-u.ndim :]
     draws = {name: values.reshape(num_draws, *u.shape)}
@@ -169,7 +196,8 @@ def _truncate(prior: DirichletProcess, frame: Frame, num_observations: int) -> P
     xp: Any = np if isinstance(frame.centre, np.ndarray) else jnp
     high = frame.cast(frame.centre)
     centre = xp.stack([high, frame.cast(frame.centre - high)])
-    return Prior(prior.base, centre, frame.cast(frame.scale), prior.concentration, atoms)
+    scale, chart = jax.tree.map(frame.cast, (frame.scale, frame.chart))
+    return Prior(prior.base, centre, scale, prior.concentration, atoms, chart)
 
 
 def _atom_spacing(prior: Prior | None) -> float:

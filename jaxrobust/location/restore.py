@@ -12,6 +12,10 @@ from jaxrobust import arrays
 from jaxrobust.checks import is_traced
 from jaxrobust.location.frame import Frame
 from jaxrobust.results import Array, Status
+from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.location.chart import Chart
+from jaxrobust_kernels.location.newton import NO_ROW
+from jaxrobust_kernels.location.problem import reach
 from jaxrobust_kernels.location.solve import Result
 
 _SPACINGS = 100  # A spread must span this many steps of the dtype.
@@ -24,36 +28,49 @@ def restore(
     spreads: Array,
     size: Array | None = None,
     atom_spacing: float = 0.0,
+    *,
+    vertices: bool = False,
 ) -> tuple[Array, Array]:
     """Values in the data's units, and their statuses. NumPy float64 if the frame allows it.
 
     Args:
         frame: The frame that ``result`` was solved in.
         result: Solutions, with draws first if they are draws.
-        spreads: The data's column spreads in that frame.
+        spreads: The data's column spreads in that frame. A chart has its own.
         size: The number of observations, if ``result`` holds posterior draws.
         atom_spacing: The relative spacing of the dtype of a base measure's atoms.
+        vertices: Whether draws can pile up on points between the rows, as for a polyhedral norm.
     """
     with np.errstate(all="ignore"):
         if isinstance(frame.rows, np.ndarray):
             if not is_traced(result):
                 result, spreads, size = jax.device_get((result, spreads, size))
-                return _restore(np, frame, result, spreads, size, atom_spacing)
+                return _restore(np, frame, result, spreads, size, atom_spacing, vertices)
             rows, centre, scale = map(frame.cast, (frame.rows, frame.centre, frame.scale))
             low = frame.cast(frame.rows - rows)
             frame = frame._replace(rows=rows, low=low, centre=centre, scale=scale)
-        return _restore_on_device(frame, result, spreads, size, atom_spacing)
+        return _restore_on_device(frame, result, spreads, size, atom_spacing, vertices)
 
 
 def _restore(
-    xp: Any, frame: Frame, result: Result, spreads: Array, size: Array | None, atom_spacing: Array
+    xp: Any,
+    frame: Frame,
+    result: Result,
+    spreads: Array,
+    size: Array | None,
+    atom_spacing: Array,
+    vertices: Array,
 ) -> tuple[Array, Array]:
     hold = (lambda a: a) if xp is np else lax.stop_gradient
-    t, scale, pair = result.value.astype(frame.rows.dtype), frame.scale, result.rows
+    if frame.chart is not None:
+        extent = 1 + xp.abs(hold(result.value))
+        result, spreads = _leave_chart(xp, frame.chart, result), hold(frame.chart.units)
+    t = result.value.astype(frame.rows.dtype)
+    scale, pair = xp.broadcast_to(frame.scale, t.shape), result.rows.reshape(*t.shape[:-1], 2, -1)
     value = xp.broadcast_to(frame.centre, t.shape) + scale * t
     # An answer that sits on rows is given with all of their digits.
-    on_rows = ((pair[..., 0] >= 0) & (pair.max(axis=-1) < len(frame.rows)))[..., None]
-    exact = sum(xp.take(frame.rows, pair[..., i], axis=0, mode="clip") / 2 for i in (0, 1))
+    on_rows = (pair[..., 0, :] >= 0) & (pair.max(axis=-2) < len(frame.rows))
+    exact = sum(_pick(xp, frame.rows, pair[..., i, :]) / 2 for i in (0, 1))
     value = xp.where(on_rows, hold(exact) + scale * (t - hold(t)), value)
 
     frame, fixed, distance = hold(frame), hold(value), scale * xp.abs(hold(t))
@@ -71,22 +88,54 @@ def _restore(
         if len(t) >= _MIN_DRAWS:
             # A posterior can be far narrower than its distance from the centre, and is then lost
             # in the rounding of the solve too. One column's rows are picked without rounding.
-            solved = xp.finfo(result.value.dtype).eps * distance
-            solved = xp.where(on_rows & (t.shape[-1] == 1), 0, solved)
+            solved = xp.finfo(frame.x.dtype).eps * distance
+            solved = xp.where(on_rows & (pair.shape[-1] == t.shape[-1]), 0, solved)
             window = _SPACINGS * xp.maximum(spacing, solved).mean(axis=0)
-            coarse |= _collapsed(xp, frame, (fixed[:1] + middle)[0], drawn[0], window)[None]
+            place = (fixed[:1] + middle)[0]
+            coarse |= _collapsed(xp, frame, place, drawn[0], window, vertices)[None]
     coarse |= varies & ~(_SPACINGS * spacing < spread)
+    if frame.chart is not None:
+        # Correlated columns have a thin direction, which no one column's spread shows.
+        rounding = (spacing / scale) / xp.broadcast_to(spreads, t.shape) + xp.finfo(t.dtype).eps / 2
+        blur = _dot(xp)(rounding, xp.abs(frame.chart.inverse).T)
+        coarse |= ~(_SPACINGS * blur < extent / (1 if size is None else xp.sqrt(size)))
     coarse = coarse.any(axis=-1) & (result.status == Status.OK)
     return value, xp.where(coarse, np.int32(Status.LOW_PRECISION), result.status)
 
 
-def _collapsed(xp: Any, frame: Frame, middle: Array, spread: Array, window: Array) -> Array:
+def _pick(xp: Any, rows: Array, indices: Array) -> Array:
+    """Whole rows, if the last axis of ``indices`` has one entry; or else a row for each column."""
+    if indices.shape[-1] == 1:
+        return xp.take(rows, indices[..., 0], axis=0, mode="clip")
+    flat = xp.clip(indices, 0, len(rows) - 1).reshape(-1, rows.shape[1])
+    return xp.take_along_axis(rows, flat, axis=0).reshape(indices.shape)
+
+
+def _dot(xp: Any) -> Any:
+    return np.matmul if xp is np else matmul
+
+
+def _leave_chart(xp: Any, chart: Chart, result: Result) -> Result:
+    """Solutions in a chart's coordinates, in those of its frame."""
+    offsets = _dot(xp)(result.value.astype(chart.axes.dtype), chart.axes.T)
+    origin, units = (xp.broadcast_to(a, offsets.shape) for a in (chart.origin, chart.units))
+    remote = xp.abs(offsets).max(axis=-1) > 1e-8 * reach(offsets.dtype)
+    # At p = 1 each axis picks rows of its own, and those say nothing of the columns.
+    rows = result.rows if result.rows.shape[-1] == 2 else xp.full_like(result.rows, NO_ROW)
+    status = xp.where(remote, np.int32(Status.OUT_OF_RANGE), result.status)
+    return result._replace(value=origin + units * offsets, rows=rows, status=status)
+
+
+def _collapsed(
+    xp: Any, frame: Frame, middle: Array, spread: Array, window: Array, vertices: Array
+) -> Array:
     """Where draws lie within a ``window``, and not because the rows there share one value."""
 
     def untied(job: tuple[Array, Array]) -> Array:
         d = (frame.rows - job[0][None]) + frame.low
         inside = xp.abs(d) <= job[1][None]
-        return xp.where(inside, d, xp.inf).min(axis=0) != xp.where(inside, d, -xp.inf).max(axis=0)
+        low, high = xp.where(inside, d, xp.inf).min(0), xp.where(inside, d, -xp.inf).max(0)
+        return xp.where(vertices, low < high, low != high)
 
     narrow = spread < window
     if xp is jnp:

@@ -1,46 +1,70 @@
 """Derivatives of solutions, from the optimality condition."""
 
 import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import map_batches
+from jaxrobust_kernels.location import face
 from jaxrobust_kernels.location.curvature import hessian_product, hessian_solver, row_terms
 from jaxrobust_kernels.location.problem import Problem, Source
 from jaxrobust_kernels.location.solve import default_batch_size
 
+Rule = Callable[[Problem, Problem, Array, Array, Any], Array]
+"""How a solution moves: given its problem, the change in that, its value, rows and ``shared``."""
+
+
+def attach(source: Source, values: Array, rows: Array, lengths: Array, p: float) -> Array:
+    """Return ``values``, the quantiles of a source's problems, with their derivatives in it."""
+    return attach_rule(source, values, rows, lengths, functools.partial(_follow, p=p))
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def attach(source: Source, values: Array, rows: Array, lengths: Array, p: float) -> Array:
-    """Return ``values``, the solutions of a source's problems, with their derivatives in it."""
+def attach_rule(source: Source, values: Array, rows: Array, shared: Any, rule: Rule) -> Array:
+    """The same for any solutions that move as ``rule`` says."""
     return values
 
 
-@attach.defjvp
+@attach_rule.defjvp
 def _attach_jvp(
-    p: float, primals: tuple[Source, Array, Array, Array], tangents: tuple[Source, ...]
+    rule: Rule, primals: tuple[Source, Array, Array, Any], tangents: tuple[Source, ...]
 ) -> tuple[Array, Array]:
-    source, values, rows, lengths = primals
-    values = attach(source, values, rows, lengths, p)  # So that higher derivatives see it move.
+    source, _, rows, shared = primals
+    values = attach_rule(*primals, rule)  # So that higher derivatives see it move.
 
     @jax.checkpoint  # Reverse mode rebuilds each problem, and so stores none.
     def one(index: Array) -> Array:
-        value, pair = values[index], rows[index]
         problem, change = jax.jvp(lambda s: s.problem(index), (source,), (tangents[0],))
-        moved = _follow_rows(problem, change.x, pair)
-        if len(value) > 1:
-            free = _follow_gradient(problem, change, value, lengths, p)
-            moved = jnp.where(pair[0] < 0, free, moved)
-        return moved * jnp.where(jnp.isnan(value), jnp.nan, 1)
+        moved = rule(problem, change, values[index], rows[index], shared)
+        return moved * jnp.where(jnp.isnan(values[index]), jnp.nan, 1)
 
     return values, map_batches(jax.vmap(one), len(values), default_batch_size(source))
 
 
-def _follow_rows(problem: Problem, dx: Array, pair: Array) -> Array:
+def _follow(
+    problem: Problem, change: Problem, value: Array, pair: Array, lengths: Array, *, p: float
+) -> Array:
+    if p == 1:
+        columns = problem.x[:, None], problem.weights, change.x[:, None], pair.reshape(2, -1)
+        return jax.vmap(_follow_rows, (0, None, 0, 1))(*columns)[:, 0]
+    moved = _follow_rows(problem.x, problem.weights, change.x, pair)
+    if len(value) == 1:
+        return moved
+    if p == math.inf:
+        free = face.follow(problem, change.x, value, lax.stop_gradient(lengths))
+    else:
+        free = _follow_gradient(problem, change, value, lengths, p)
+    return jnp.where(pair[0] < 0, free, moved)
+
+
+def _follow_rows(x: Array, weights: Array, dx: Array, pair: Array) -> Array:
     """A solution that sits on rows moves with them; copies of a row share by weight."""
-    x, weights, _ = lax.stop_gradient(problem)
+    x, weights = lax.stop_gradient((x, weights))
     shares = jnp.all(x[None] == x.T[pair][:, :, None], axis=1) * weights[None]
     shares /= jnp.maximum(shares.sum(1, keepdims=True), jnp.finfo(x.dtype).tiny)
     return jnp.sum(dx * shares.mean(0)[None], axis=1)

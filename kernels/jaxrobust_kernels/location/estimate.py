@@ -8,12 +8,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import map_batches, select
+from jaxrobust_kernels.location import interior
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.measures import Directions
-from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
+from jaxrobust_kernels.location.problem import (
+    Problem,
+    Source,
+    column_spreads,
+    is_polyhedral,
+    is_valid,
+    lengths,
+)
 from jaxrobust_kernels.location.solve import (
     Result,
     begin,
+    by_column,
     default_batch_size,
     finish,
     flag,
@@ -34,20 +43,37 @@ def estimate(source: Directions, resolution: Array, p: float) -> Estimate:
     fixed = lax.stop_gradient(source)
     spreads = column_spreads(fixed.x, fixed.weights)
     units, general = lengths(spreads), None
-    if len(source.x) > 1:
+    if len(source.x) > 1 and is_polyhedral(p):
+        general = polyhedral(fixed, len(source.u), units, p)
+    elif len(source.x) > 1:
         states = begin(jnp.zeros_like(fixed.u), jnp.max(units), is_valid(Problem(*fixed), p))
         general = finish(fixed, states, units, p, default_batch_size(fixed))
     return Estimate(settle(source, general, units, resolution, p), spreads)
 
 
+def polyhedral(
+    source: Source, total: int, units: Array, p: float, batch_size: int | None = None
+) -> Result:
+    """The first ``total`` problems of a source at p = 1 or infinity, in plain batches."""
+
+    def one(index: Array) -> Result:
+        problem = source.problem(index)
+        return by_column(problem) if p == 1 else interior.solve(problem, units)
+
+    most = (16 if p == 1 else 1) * default_batch_size(source)
+    return map_batches(jax.vmap(one), total, batch_size or most)
+
+
 def settle(
     source: Directions, general: Result | None, units: Array, resolution: Array, p: float
 ) -> Result:
-    """Complete the Newton solver's answers: prefer a line's, flag failures, attach derivatives."""
+    """Complete the general solver's answers: prefer a line's, flag failures, add derivatives."""
     fixed, resolution = lax.stop_gradient((source, resolution))
     solve = jax.vmap(lambda index: on_line(fixed, index, resolution, p))
-    result, collinear = map_batches(solve, len(source.u), default_batch_size(fixed))
-    if general is not None:
-        result = select(collinear, result, general)
+    if general is not None and p == 1:
+        result = general
+    else:
+        result, collinear = map_batches(solve, len(source.u), default_batch_size(fixed))
+        result = result if general is None else select(collinear, result, general)
     result = flag(result, is_valid(Problem(*fixed), p), fixed.x, fixed.u, p)
     return result._replace(value=attach(source, result.value, result.rows, units, p))

@@ -12,7 +12,6 @@ from jaxrobust_kernels.batching import even_size, on_cpu
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.measures import Draws
-from jaxrobust_kernels.weights import row_weights
 
 _MAX_UNROLLED = 16
 _MAX_DIFFERENCED = 4
@@ -85,7 +84,7 @@ def load(
 
     rows = jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
     # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
-    weights = -row_weights(draws.seed, numbers[None, :, None], rows, tiles.counts, tiles.x.dtype)
+    weights = -draws.weigh(numbers[None, :, None], rows, tiles.counts)
     sums = lax.map(lambda part: matmul(part[0], part[1].T), (weights, tiles.scores)).sum(0)
     atoms, sticks = None, None
     if draws.prior is not None:

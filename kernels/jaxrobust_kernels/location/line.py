@@ -1,5 +1,7 @@
 """Problems whose rows lie on one line, where the answer is an ordinary weighted quantile."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -44,6 +46,9 @@ def solve(problem: Problem, resolution: Array, p: float) -> tuple[Array, Array]:
 
     tangent = slope / jnp.maximum(norm(slope, p), 1)
     along = jnp.sum(u * tangent)
-    across = u - along * jnp.sign(tangent) * jnp.abs(tangent) ** (p - 1)
+    if p == math.inf:  # The gradient of the norm along the line has one entry.
+        across, p = u - along * (jnp.arange(len(u)) == axis), 1
+    else:
+        across = u - along * jnp.sign(tangent) * jnp.abs(tangent) ** (p - 1)
     parallel = jnp.all(jnp.abs(across) <= eps * p * jnp.abs(along)) | jnp.all(span == 0)
     return segment(x[axis], weights, along), collinear & parallel

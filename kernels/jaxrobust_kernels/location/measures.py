@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust_kernels.location.chart import Chart
 from jaxrobust_kernels.location.problem import Problem, reach, shorten
 from jaxrobust_kernels.philox import philox
 from jaxrobust_kernels.weights import Stream, row_weights, stick_weights
@@ -46,6 +47,7 @@ class Prior:
         base: A pytree with NumPyro's ``sample(key, shape)``.
         centre: ``(2, k)``: the data's centre, and what rounding it to this dtype left out.
         scale: The data's scale.
+        chart: The affine map that came after those, if any.
     """
 
     base: Any
@@ -53,6 +55,7 @@ class Prior:
     scale: Array
     concentration: float = dataclasses.field(metadata={"static": True})
     num_atoms: int = dataclasses.field(metadata={"static": True})
+    chart: Chart | None = None
 
     def sample(self, seed: Array, draw: Array) -> Array:
         """One draw's atoms as the base measure gives them, ``(k, num_atoms)``."""
@@ -66,7 +69,8 @@ class Prior:
         atoms = self.sample(seed, draw) - self.centre[0, :, None]
         atoms = (atoms - self.centre[1, :, None]).astype(dtype)
         weights = stick_weights(seed, draw, self.concentration, self.num_atoms, dtype)
-        return shorten(atoms, self.scale, reach(dtype)), weights
+        atoms = shorten(atoms, self.scale, reach(dtype))
+        return atoms if self.chart is None else self.chart.coordinates(atoms), weights
 
 
 class Draws(NamedTuple):
@@ -74,7 +78,7 @@ class Draws(NamedTuple):
 
     Attributes:
         x: Conditioned data, ``(k, n)``.
-        counts: Row frequencies, or None for one each.
+        counts: Row frequencies, a mask of the rows seen once, or None for one each.
         u: One direction, ``(k,)``.
         first: The number of the draw that has index 0.
     """
@@ -86,10 +90,16 @@ class Draws(NamedTuple):
     seed: Array
     first: Array
 
+    def weigh(self, draw: Array, rows: Array, counts: Array | None) -> Array:
+        """``row_weights``, which a mask spares the gamma sampler."""
+        if counts is not None and counts.dtype == bool:
+            return counts * self.weigh(draw, rows, None)
+        return row_weights(self.seed, draw, rows, counts, self.x.dtype)
+
     def problem(self, index: Array) -> Problem:
         """The problem of one draw: the rows, then the atoms."""
         x, draw = self.x, self.first + index
-        weights = row_weights(self.seed, draw, jnp.arange(x.shape[1]), self.counts, x.dtype)
+        weights = self.weigh(draw, jnp.arange(x.shape[1]), self.counts)
         if self.prior is not None:
             atoms, sticks = self.prior.measure(self.seed, draw)
             x, weights = jnp.concatenate([x, atoms], axis=1), jnp.concatenate([weights, sticks])
@@ -97,7 +107,9 @@ class Draws(NamedTuple):
 
     def mean_measure(self) -> Measure:
         """Points and expected weights; one fixed set of atoms stands in for the base measure."""
-        counts = jnp.ones_like(self.x[0]) if self.counts is None else self.counts
+        counts = (
+            jnp.ones_like(self.x[0]) if self.counts is None else self.counts.astype(self.x.dtype)
+        )
         if self.prior is None:
             return self.x, counts
         atoms, _ = self.prior.measure(self.seed, jnp.int32(-1))

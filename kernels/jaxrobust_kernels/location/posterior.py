@@ -1,7 +1,8 @@
 """Posterior draws of quantiles: the fast path where it applies, then the safeguarded solver."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,15 @@ from jaxrobust_kernels.batching import map_batches
 from jaxrobust_kernels.location import secant
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
-from jaxrobust_kernels.location.estimate import Estimate, settle
+from jaxrobust_kernels.location.estimate import Estimate, estimate, polyhedral, settle
 from jaxrobust_kernels.location.measures import Directions, Draws, Measure, Prior
-from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
+from jaxrobust_kernels.location.problem import (
+    Problem,
+    column_spreads,
+    is_polyhedral,
+    is_valid,
+    lengths,
+)
 from jaxrobust_kernels.location.solve import (
     Result,
     begin,
@@ -49,19 +56,17 @@ def sample(
     # Errors are measured against the rows for their own estimate, and with the atoms for draws.
     units = lengths(spreads), lengths(spreads if prior is None else column_spreads(*mean))
     valid = is_valid(Problem(*lax.stop_gradient(data)), p)
-    share = max(2, num_draws if mesh is None else -(-num_draws // mesh.size))
 
     def run(
-        draws: Draws, mean: Measure, u: Array, valid: Array, units: tuple[Array, Array]
+        draws: Draws, share: int, mean: Measure, u: Array, valid: Array, units: tuple[Array, Array]
     ) -> tuple[Result, Result | None]:
-        if mesh is not None:
-            draws = draws._replace(first=share * lax.axis_index(mesh.axis_names))
-
         def one(direction: tuple[Array, Array]) -> tuple[Result, Result | None]:
             source = draws._replace(u=direction[0])
             fixed = lax.stop_gradient(source)
             if len(fixed.u) == 1:
                 result, pilot = _on_line(fixed, share, p, batch_size), None
+            elif is_polyhedral(p):
+                result, pilot = polyhedral(fixed, share, units[1], p, batch_size), None
             else:
                 result, pilot = _in_space(fixed, mean, direction[1], units, share, p, batch_size)
             result = flag(result, direction[1], fixed.x, fixed.u, p)
@@ -70,16 +75,39 @@ def sample(
             ), pilot
 
         result, pilot = lax.map(one, (u, valid))
-        result = jax.tree.map(lambda a: a.swapaxes(0, 1), result)
+        return jax.tree.map(lambda a: a.swapaxes(0, 1), result), pilot
+
+    result, pilot = share_draws(run, draws, num_draws, mesh, mean, data.u, valid, units)
+    if pilot is None:
+        return result, estimate(data, resolution, p)
+    return result, Estimate(settle(data, pilot, units[0], resolution, p), spreads)
+
+
+def share_draws(
+    run: Callable[..., tuple[Result, Any]],
+    draws: Draws,
+    num_draws: int,
+    mesh: Mesh | None,
+    *arguments: Any,
+) -> tuple[Result, Any]:
+    """Give each device of ``mesh`` its part of the draws, and join what they make.
+
+    ``run(draws, share, *arguments)`` returns ``share`` draws, and anything that all have in common.
+    """
+    share = max(2, num_draws if mesh is None else -(-num_draws // mesh.size))
+
+    def part(draws: Draws, *arguments: Any) -> tuple[Result, Any]:
+        if mesh is not None:
+            draws = draws._replace(first=share * lax.axis_index(mesh.axis_names))
+        result, common = run(draws, share, *arguments)
         if mesh is not None:
             result = lax.all_gather(result, mesh.axis_names, tiled=True)
-        return jax.tree.map(lambda a: a[:num_draws], result), pilot
+        return jax.tree.map(lambda a: a[:num_draws], result), common
 
     if mesh is not None:
         whole = PartitionSpec()
-        run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    result, pilot = run(draws, mean, data.u, valid, units)
-    return result, Estimate(settle(data, pilot, units[0], resolution, p), spreads)
+        part = jax.shard_map(part, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return part(draws, *arguments)
 
 
 def _on_line(draws: Draws, num_draws: int, p: float, batch_size: int | None) -> Result:

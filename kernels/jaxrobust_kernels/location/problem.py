@@ -1,5 +1,6 @@
 """One weighted problem, and the lengths that its tolerances are measured in."""
 
+import math
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -34,13 +35,25 @@ class Source(Protocol):
 def norm(a: Array, p: float) -> Array:
     """The p-norm along the last axis, free of overflow and underflow."""
     largest = jnp.max(jnp.abs(a), axis=-1, keepdims=True)
+    if p == math.inf:
+        return largest[..., 0]
     ratios = jnp.where(jnp.abs(a) == largest, 1, jnp.abs(a) / largest)
     return largest[..., 0] * jnp.sum(ratios**p, axis=-1) ** (1 / p)
 
 
+def dual_order(p: float) -> float:
+    """The q for which 1/p + 1/q = 1."""
+    return math.inf if p == 1 else 1.0 if p == math.inf else p / (p - 1)
+
+
+def is_polyhedral(p: float) -> bool:
+    """Whether the norm has flat faces, so that the objective has no curvature."""
+    return p in (1, math.inf)
+
+
 def dual_norm(a: Array, p: float) -> Array:
     """The q-norm along the last axis, where 1/p + 1/q = 1."""
-    return norm(a, p / (p - 1))
+    return norm(a, dual_order(p))
 
 
 def reach(dtype: DTypeLike) -> float:
@@ -49,9 +62,12 @@ def reach(dtype: DTypeLike) -> float:
 
 
 def shorten(x: Array, scale: Array | float, limit: float) -> Array:
-    """``x / scale``, with no entry above ``limit`` and the direction of each column kept."""
-    divisor = jnp.maximum(scale, jnp.max(jnp.abs(x), axis=0, keepdims=True) / limit)
-    return x / lax.stop_gradient(divisor)
+    """``x / scale``, with no entry above ``limit`` and the direction of each column kept.
+
+    A ``(k,)`` scale stands for k separate problems, and each is shortened alone.
+    """
+    sizes = jnp.abs(x) if jnp.ndim(scale) else jnp.max(jnp.abs(x), axis=0, keepdims=True)
+    return x / lax.stop_gradient(jnp.maximum(jnp.reshape(scale, (-1, 1)), sizes / limit))
 
 
 def column_spreads(x: Array, weights: Array) -> Array:

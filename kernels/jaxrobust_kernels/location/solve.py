@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxrobust_kernels.batching import drain, on_cpu
 from jaxrobust_kernels.location import line, newton
-from jaxrobust_kernels.location.problem import Source, dual_norm, is_valid, reach
+from jaxrobust_kernels.location.problem import Problem, Source, dual_norm, is_valid, reach
 from jaxrobust_kernels.status import Status
 
 
@@ -17,7 +17,8 @@ class Result(NamedTuple):
     """Solutions in conditioned coordinates, stacked along leading axes.
 
     Attributes:
-        rows: Two rows whose midpoint is exactly the solution, or ``newton.NO_ROW`` twice.
+        rows: Two rows whose midpoint is exactly the solution, or ``newton.NO_ROW`` twice. At
+            p = 1 each column has its own: the k lower rows, then the k upper ones.
     """
 
     value: Array
@@ -71,9 +72,19 @@ def on_line(source: Source, index: Array, resolution: Array, p: float) -> tuple[
     """A problem's answer if it is the problem of a line, and whether it is."""
     problem = source.problem(index)
     rows, applies = line.solve(problem, resolution, p)
-    value = problem.x[:, rows].mean(axis=1)
+    return _exact(problem, problem.x[:, rows].mean(axis=1), rows, p), applies
+
+
+def by_column(problem: Problem) -> Result:
+    """The answer at p = 1, where each column is the problem of a line."""
+    rows = jax.vmap(line.segment, (0, None, 0))(*problem)
+    value = jnp.take_along_axis(problem.x, rows, axis=1).mean(axis=1)
+    return _exact(problem, value, rows.T.ravel(), 1)
+
+
+def _exact(problem: Problem, value: Array, rows: Array, p: float) -> Result:
     status = jnp.where(is_valid(problem, p), Status.OK, Status.INVALID_INPUT).astype(jnp.int32)
-    return Result(value, rows, status, jnp.int32(0), jnp.zeros((), value.dtype)), applies
+    return Result(value, rows, status, jnp.int32(0), jnp.zeros((), value.dtype))
 
 
 def flag(result: Result, valid: Array, x: Array, u: Array, p: float) -> Result:

@@ -1,0 +1,137 @@
+"""Frames whose axes the data choose, so that estimates follow any affine map of the rows."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.checks import Values, is_traced
+from jaxrobust.location.frame import Frame, condition, rescale
+from jaxrobust.results import Array
+from jaxrobust_kernels.location import affine as kernels
+from jaxrobust_kernels.location.chart import Chart
+from jaxrobust_kernels.location.measures import Directions
+from jaxrobust_kernels.location.problem import reach
+
+Tree = TypeVar("Tree")
+
+
+def frame_for(
+    x: Values, weights: Values | None, p: float, affine: Any, *, counted: bool = False
+) -> tuple[Frame, Values | None]:
+    """The frame that the option ``affine`` asks for, and what it leaves of the weights.
+
+    The subset's rows lose their weight or, if the weights are ``counted`` frequencies, one
+    observation each. Without weights, what is left is a mask.
+    """
+    affine = checks.subset(affine, *x.shape)
+    if affine is False:
+        return condition(x, weights, by_column=p == 1), weights
+    dtype = jnp.result_type(float)
+    with _eagerly(x, weights, affine) as precise:
+        frame = condition(x, weights)
+        dtype, xp = (dtype, np) if precise else (frame.x.dtype, jnp)
+        if affine is True:
+            affine, spanned = _run(
+                kernels.choose, precise, frame.x, frame.weights, frame.resolution
+            )
+            _require_span(spanned, x, weights)
+            rows = xp.where(spanned, affine, 0)
+        else:
+            rows = xp.asarray(affine)
+            # A repeated row makes the axes singular, and so marks the subset as bad.
+            rows = xp.where(((rows >= 0) & (rows < len(x))).all(), rows, 0).astype(np.int32)
+
+        others = xp.isin(xp.arange(len(x)), rows, invert=True)
+        left = frame.weights * (others | (frame.weights < 0))  # Bad traced weights must still show.
+        if counted and weights is not None:
+            left = xp.maximum(xp.asarray(weights, frame.x.dtype) - ~others, 0)
+        if not is_traced(left) and not left.any():
+            raise ValueError(
+                f"affine sets aside rows {rows.tolist()}, and no other row has weight; "
+                f"give at least {len(rows) + 1} rows a positive weight."
+            )
+        scaled = rescale(xp, left)
+        charted = _run(
+            kernels.transform, precise, frame.x, scaled, frame.resolution, rows, reach(dtype)
+        )
+        if not is_traced(charted.regular) and not charted.regular:
+            raise ValueError(
+                f"affine names rows {rows.tolist()}, which lie in one hyperplane to within the "
+                f"rounding of {x.dtype}; choose others, or pass affine=True."
+            )
+        frame = _in_chart(frame._replace(weights=scaled, subset=rows), charted, dtype)
+        return frame, others if weights is None else left
+
+
+def whitened_frame(x: Values, weights: Values | None) -> Frame:
+    """A frame in which the Hettmansperger-Randles median is about zero, and its shape round."""
+    checks.require_size("The number of columns of x", x.shape[1], checks.MAX_LINKED_COLUMNS)
+    if len(x) <= x.shape[1]:
+        raise ValueError(
+            f"A shape for {x.shape[1]} columns needs more rows than that, but x has {len(x)}; "
+            "use the spatial median."
+        )
+    dtype = jnp.result_type(float)
+    with _eagerly(x, weights) as precise:
+        frame = condition(x, weights)
+        dtype = dtype if precise else frame.x.dtype
+        charted = _run(
+            kernels.whiten, precise, frame.x, frame.weights, frame.resolution, reach(dtype)
+        )
+        _require_span(charted.regular, x, weights)
+        return _in_chart(frame, charted, dtype)
+
+
+def problems(frame: Frame, u: Values, p: float) -> Directions:
+    """The problems of a frame at directions ``u`` in the data's coordinates."""
+    chart = frame.chart
+    if chart is None or (not is_traced(u) and not np.asarray(u).any()):
+        return frame.directions(u)
+    u = u if is_traced(u) else np.asarray(u, np.float64)
+    with _eagerly(chart.axes, u) as precise:
+        return frame.directions(_run(_turn, precise, chart, u.reshape(-1, u.shape[-1]), p))
+
+
+_turn = jax.jit(Chart.directions, static_argnums=2)
+
+
+@contextlib.contextmanager
+def _eagerly(x: Values, *others: Any) -> Iterator[bool]:
+    """Compute with concrete arguments at once, even inside ``jit``, so that faults can raise.
+
+    Yields whether ``x`` is concrete host data, for which the block runs in float64.
+    """
+    if is_traced(x, others):
+        yield False
+        return
+    precise = isinstance(x, np.ndarray)
+    with jax.core.eval_context(), jax.enable_x64() if precise else contextlib.nullcontext():
+        yield precise
+
+
+def _run(kernel: Callable[..., Tree], precise: bool, *arguments: Any) -> Tree:
+    return jax.device_get(kernel(*arguments)) if precise else kernel(*arguments)
+
+
+def _in_chart(frame: Frame, charted: kernels.Charted, dtype: Any) -> Frame:
+    z, weights, blur = (a.astype(dtype) for a in (charted.z, frame.weights, charted.resolution))
+    return frame._replace(x=z, weights=weights, resolution=blur, chart=charted.chart)
+
+
+def _require_span(spanned: Array, x: Values, weights: Values | None) -> None:
+    if is_traced(spanned, x, weights) or spanned:
+        return
+    rows = np.asarray(x) if weights is None else np.asarray(x)[np.asarray(weights) > 0]
+    constant = np.flatnonzero((rows == rows[:1]).all(axis=0))
+    cause = (
+        f"column {constant[0]} is constant; drop it"
+        if len(constant)
+        else f"its {len(rows)} rows lie in one hyperplane, to within the rounding of {x.dtype}; "
+        "drop a column that the others determine"
+    )
+    raise ValueError(f"An affine-equivariant estimate needs x to have full rank, but {cause}.")

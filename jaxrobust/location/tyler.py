@@ -1,0 +1,97 @@
+"""The Hettmansperger-Randles median: the spatial median in the metric of Tyler's shape."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrobust import checks
+from jaxrobust.bootstrap import DirichletProcess
+from jaxrobust.location.affine import whitened_frame
+from jaxrobust.location.estimates import median, report
+from jaxrobust.location.posteriors import sample_location
+from jaxrobust.results import Array, Posterior, Solution
+from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.location import tyler
+from jaxrobust_kernels.location.chart import Chart
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ShapeSolution(Solution):
+    """A ``Solution`` with Tyler's ``(k, k)`` ``shape`` matrix, scaled to determinant one."""
+
+    shape: Array = None
+
+
+def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
+    """The affine-equivariant median of Hettmansperger and Randles, with Tyler's shape.
+
+    Seen from ``value``, and whitened by ``shape``, the rows' directions have mean zero and equal
+    variance along every axis. Both are differentiable in ``x`` and ``weights``. Where so many rows
+    share a line or plane that no such shape exists, the status is ``NO_SHAPE``.
+
+    Args:
+        x: ``(n, k)`` data of full rank: an array, list or data frame.
+        weights: ``(n,)``, not negative, on any scale.
+
+    Example:
+        >>> import jaxrobust
+        >>> jaxrobust.hr_median(jaxrobust.datasets.iris().iloc[:50, :2]).value.round(2)
+        array([5. , 3.4])
+    """
+    checks.require_aligned(x, weights=weights)
+    x, _ = checks.data(x)
+    if x.shape[1] == 1:
+        solution = median(x, weights=weights)
+        return ShapeSolution(**vars(solution), shape=0 * solution.value[None] + 1)
+    weights = None if weights is None else checks.weights("weights", weights, len(x))
+    frame, u = whitened_frame(x, weights), np.zeros(x.shape[1])
+    result, root = tyler.estimate(frame.directions(u), frame.resolution)
+    solution = report(frame, result, None, u)
+    assert frame.chart is not None
+    if isinstance(solution.value, np.ndarray):
+        with np.errstate(all="ignore"):
+            shape = _shape(np, np.matmul, frame.chart, np.asarray(root, np.float64))
+    else:
+        shape = _shape_on_device(frame.chart, root)
+    return ShapeSolution(**vars(solution), shape=shape)
+
+
+def _shape(xp: Any, dot: Any, chart: Chart, root: Array) -> Array:
+    factor = dot(chart.axes, xp.linalg.inv(root))
+    # The units are powers of two, so dividing by a middle one is exact and keeps products in range.
+    units = chart.units / xp.sort(chart.units)[len(root) // 2]
+    log_det = xp.linalg.slogdet(chart.axes)[1] - xp.linalg.slogdet(root)[1] + xp.log(units).sum()
+    factor = (units * xp.exp(-log_det / len(root)))[:, None] * factor
+    return dot(factor, factor.T)
+
+
+_shape_on_device = jax.jit(lambda chart, root: _shape(jnp, matmul, chart, root))
+
+
+def sample_hr_median(
+    key: jax.Array,
+    x: Any,
+    *,
+    prior: DirichletProcess | None = None,
+    num_draws: int = 4000,
+    counts: Any = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Posterior:
+    """Draw from the posterior of ``hr_median``; ``draws["median"]`` is ``(num_draws, k)``.
+
+    Every draw fits its own shape. The arguments are those of ``sample_quantile``.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> x = jaxrobust.datasets.iris().iloc[:50, :2]
+        >>> jaxrobust.sample_hr_median(jax.random.key(0), x)
+        Posterior(draws={'median': (4000, 2)}, num_chains=1, num_rows=50)
+    """
+    options = prior, num_draws, counts, batch_size, mesh
+    return sample_location(key, x, None, 2.0, False, *options, own_shape=True)
