@@ -72,3 +72,39 @@ def _step(x, weights, u, t, p, smoothing):
         low += width * (np.sum(ahead * step[overshot], axis=1, keepdims=True) > 0)
     step[overshot] *= low + width
     return step
+
+
+def linear_program(x, weights, u):
+    """A minimiser for the maximum norm, by HiGHS: over t and r, with -r <= x - t <= r."""
+    from scipy import optimize, sparse
+
+    (n, k), centre, scale = x.shape, np.median(x, axis=0), spread(x)
+    d, weights = ((x - centre) / scale).ravel(), weights / weights.mean()
+    t, r = sparse.kron(np.ones((n, 1)), sparse.eye(k)), sparse.kron(sparse.eye(n), np.ones((k, 1)))
+    result = optimize.linprog(
+        np.concatenate([-n * np.asarray(u, np.float64), weights]),
+        sparse.bmat([[t, -r], [-t, -r]]),
+        np.concatenate([d, -d]),
+        bounds=(None, None),
+    )
+    assert result.success
+    return centre + scale * result.x[:k]
+
+
+def hettmansperger_randles(x, weights=None, steps=500):
+    """The median and its shape, by alternating Weiszfeld's and Tyler's steps. No row may be hit."""
+    weights = np.ones(len(x)) if weights is None else weights
+    centre, shape = np.average(x, 0, weights), np.cov(x.T, aweights=weights)
+    for _ in range(steps):
+        d = x - centre
+        r = np.sqrt(np.sum(d * np.linalg.solve(shape, d.T).T, axis=1)) + 1e-300
+        centre, shape = np.average(x, 0, weights / r), (d.T / r * weights) @ (d / r[:, None])
+        shape /= np.linalg.det(shape) ** (1 / len(shape))
+    return centre, shape
+
+
+def criterion(x, subset, shape):
+    """The arithmetic over the geometric mean of the eigenvalues of T' inv(shape) T."""
+    edges = x[subset[1:]] - x[subset[0]]
+    values = np.linalg.eigvalsh(edges @ np.linalg.solve(shape, edges.T))
+    return values.mean() / np.exp(np.log(values).mean())

@@ -26,3 +26,24 @@ KINDS = {
 def direction(rng, k, p, length):
     u = rng.normal(size=k)
     return length * u / oracle.norm(u, p / (p - 1))
+
+
+SPANNING = {
+    **{name: KINDS[name] for name in ("student", "likert", "binary", "rounded", "two clusters")},
+    "outliers": lambda rng, n, k: (
+        student(rng, n, k) * np.where(np.arange(n) % 9, 1, 1e100)[:, None]
+    ),
+    "sparse counts": lambda rng, n, k: rng.poisson(0.3, (n, k)).astype(float),
+    "rare level": lambda rng, n, k: np.c_[student(rng, n, k - 1), np.arange(n) == n // 2 + 1],
+}
+
+
+def affine_map(rng, k, condition):
+    """A map of rows and its inverse. The columns' units add up to 1e24 to the condition number."""
+    first, second = (np.linalg.qr(rng.normal(size=(k, k)))[0] for _ in range(2))
+    matrix = first * np.geomspace(1, 1 / condition, k) @ second
+    units, shift = 10 ** rng.uniform(-12, 12, k), 3 * rng.normal(size=k)
+    return (
+        lambda x: (x @ matrix.T + shift) * units,
+        lambda y: np.linalg.solve(matrix, (np.asarray(y, float) / units - shift).T).T,
+    )

@@ -54,9 +54,9 @@ def test_bad_data(entry, x, error, message):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize("p", [0.5, 1, -2, np.inf, np.nan])
+@pytest.mark.parametrize("p", [0.5, -2, -np.inf, np.nan])
 def test_bad_order(entry, p):
-    with pytest.raises(ValueError, match="p must be greater than 1 and finite"):
+    with pytest.raises(ValueError, match="p must be at least 1"):
         ENTRIES[entry](X, p=p)
 
 
@@ -84,6 +84,8 @@ def test_bad_weights(entry, name, values, message):
     [
         ([1, 0], 2, "q-norm below 1"),
         ([0.6, 0.6], 8, "q-norm below 1"),
+        ([0.5, -0.5], np.inf, "gives q = 1, but row 0 has norm 1;"),
+        ([0.5, -1], 1, "gives q = inf, but row 0 has norm 1;"),
         ([[0, 0], [0.8, 0.8]], 2, "row 1 has norm 1.13"),
         ([np.nan, 0], 2, "u is not finite"),
         ([0.1, 0.1, 0.1], 2, "u must have shape"),
@@ -124,6 +126,7 @@ def test_bad_options(options, error, message):
     ("name", "call"),
     [
         ("p", lambda a: median(X, p=a)),
+        ("affine", lambda a: median(X, affine=a > 0)),
         ("num_draws", lambda a: sample_median(KEY, X, num_draws=a)),
         ("concentration", lambda a: sample_median(KEY, X, prior=DirichletProcess(a, BASE))),
     ],
@@ -131,6 +134,38 @@ def test_bad_options(options, error, message):
 def test_traced_options(name, call):
     with pytest.raises(TypeError, match=f"{name} must be static"):
         jax.jit(call)(2)
+
+
+@pytest.mark.parametrize("p", [1, np.inf])
+def test_no_normal_limit_without_curvature(p):
+    with pytest.raises(ValueError, match="normal_limit needs 1 < p < inf"):
+        normal_limit(X, p=p)
+
+
+@pytest.mark.parametrize("entry", [name for name in ENTRIES if name != "normal_limit"])
+@pytest.mark.parametrize(
+    ("x", "options", "error", "message"),
+    [
+        (X, {"affine": 1}, TypeError, "affine must be False, True or 3 integer row numbers"),
+        (X, {"affine": None}, TypeError, "affine must be False, True or"),
+        (X, {"affine": [0.0, 1.0, 2.0]}, TypeError, "integer row numbers"),
+        (X, {"affine": [True, True, True, False]}, TypeError, "integer row numbers"),
+        (X, {"affine": [0, 1]}, ValueError, r"affine must have shape \(3,\)"),
+        (X, {"affine": [0, 1, 4]}, ValueError, "affine holds row 4"),
+        (X, {"affine": [0, 1, -1]}, ValueError, "affine holds row -1"),
+        (X, {"affine": [0, 1, 1]}, ValueError, "affine repeats a row"),
+        (X[:3], {"affine": True}, ValueError, "needs at least 4 rows"),
+    ],
+)
+def test_bad_subsets(entry, x, options, error, message):
+    with pytest.raises(error, match=message):
+        ENTRIES[entry](x, **options)
+
+
+@pytest.mark.parametrize("options", [{"affine": True}, {"p": np.inf}])
+def test_too_many_linked_columns(options):
+    with pytest.raises(ValueError, match="above the limit of 256"):
+        median(np.zeros((300, 257)), **options)
 
 
 def test_concrete_input_is_checked_inside_jit():
