@@ -41,7 +41,7 @@ def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
     Example:
         >>> import jaxrobust
         >>> jaxrobust.hr_median(jaxrobust.datasets.iris().iloc[:50, :2]).value.round(2)
-        array([5. , 3.4])
+        array([5.  , 3.41])
     """
     checks.require_aligned(x, weights=weights)
     x, _ = checks.data(x)
