@@ -16,6 +16,8 @@ class Status(enum.IntEnum):
     DIVERGED = 7
     COLLAPSED = 8
     INFLUENTIAL = 9
+    NO_SHAPE = 10
+    UNDETERMINED = 11
 
     @property
     def advice(self) -> str:
@@ -25,10 +27,13 @@ class Status(enum.IntEnum):
 
 _ADVICE = {
     Status.OK: "the optimality conditions hold",
-    Status.NOT_CONVERGED: "the solver ran out of steps; enable jax_enable_x64",
+    Status.NOT_CONVERGED: (
+        "the solver ran out of steps; enable jax_enable_x64 or, for your own loss, check that it "
+        "is smooth and has a minimum, and raise max_steps"
+    ),
     Status.INVALID_INPUT: (
-        "traced input was bad (an untraced call names the argument), or the data or the atoms of "
-        "the base measure overflow the dtype (rescale them)"
+        "traced input was bad (an untraced call names the argument), the data or the atoms of the "
+        "base measure overflow the dtype (rescale them), or your own function was not finite"
     ),
     Status.LOW_PRECISION: (
         "the dtype is too coarse for the spread of the result, the base measure or a direction "
@@ -53,5 +58,13 @@ _ADVICE = {
     Status.INFLUENTIAL: (
         "leaving the row out changes the posterior too much for importance sampling; refit "
         "without it"
+    ),
+    Status.NO_SHAPE: (
+        "too much weight lies on one line or plane for Tyler's shape to exist, as with ties or "
+        "under ten rows per column; use the median with affine=True"
+    ),
+    Status.UNDETERMINED: (
+        "the loss is level in some direction, to within rounding; drop redundant parameters, "
+        "centre the data, start nearer, or add a penalty or a prior"
     ),
 }
