@@ -66,12 +66,18 @@ if TYPE_CHECKING:
     from jaxrobust.results import ReliabilityWarning as ReliabilityWarning
     from jaxrobust.results import Solution as Solution
     from jaxrobust.results import Status as Status
+    from jaxrobust.study.runner import coverage_study as coverage_study
+    from jaxrobust.study.scoring import Inference as Inference
+    from jaxrobust.study.scoring import infer as infer
+    from jaxrobust.study.store import load_study as load_study
+    from jaxrobust.study.totals import Study as Study
 
 __version__ = "0.1.0"
 
 _MODULES = {
     "DirichletProcess": "bootstrap",
     "ExponentialPower": "regression.families",
+    "Inference": "study.scoring",
     "LocationTest": "comparisons.hypotheses",
     "Loo": "regression.validation",
     "Normal": "regression.families",
@@ -84,11 +90,13 @@ _MODULES = {
     "Solution": "results",
     "Status": "results",
     "StudentT": "regression.families",
+    "Study": "study.totals",
     "Summary": "diagnostics.table",
     "bayesian_bootstrap": "functionals.statistic",
     "compare": "regression.validation",
     "confidence_region": "regions",
     "convert_scale": "regression.theory",
+    "coverage_study": "study.runner",
     "credible_region": "regions",
     "datasets": "datasets",
     "difference": "comparisons.groups",
@@ -99,8 +107,10 @@ _MODULES = {
     "fisher_information": "regression.theory",
     "fit_regression": "regression.likelihood",
     "hr_median": "location.tyler",
+    "infer": "study.scoring",
     "influence": "regression.theory",
     "kurtosis": "regression.theory",
+    "load_study": "study.store",
     "location_test": "comparisons.hypotheses",
     "log_likelihood": "regression.predictive",
     "loo": "regression.validation",

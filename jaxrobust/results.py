@@ -108,7 +108,7 @@ class Posterior:
 
     def variables(self) -> dict[str, Variable]:
         """The leaves of ``draws`` by name. Nested keys are joined by dots."""
-        leaves, declared = _by_name(self.draws), dict(self.axes)
+        leaves, declared = by_name(self.draws), dict(self.axes)
 
         def axes(name: str) -> tuple[Axis, ...]:
             rank = leaves[name].ndim - self.status.ndim
@@ -145,11 +145,12 @@ class Posterior:
         )
 
     def __repr__(self) -> str:
-        shapes = {name: getattr(a, "shape", a) for name, a in _by_name(self.draws).items()}
+        shapes = {name: getattr(a, "shape", a) for name, a in by_name(self.draws).items()}
         return f"Posterior(draws={shapes}, num_chains={self.num_chains}, num_rows={self.num_rows})"
 
 
-def _by_name(draws: Any) -> dict[str, Array]:
+def by_name(draws: Any) -> dict[str, Array]:
+    """The leaves of a pytree by their dotted paths. A bare array is named "value"."""
     leaves = jax.tree.leaves_with_path(draws)
     named = {jax.tree_util.keystr(p, simple=True, separator=".") or "value": a for p, a in leaves}
     if len(named) < len(leaves):

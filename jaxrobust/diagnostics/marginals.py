@@ -8,6 +8,7 @@ import numpy as np
 from jaxrobust.arrays import each, namespace
 from jaxrobust.results import Array
 
+INTERVALS = ("equal-tailed", "hpd")
 _NUM_CENTRES = 512
 _NUM_TRIALS = 65
 

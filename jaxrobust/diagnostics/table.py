@@ -128,7 +128,7 @@ def summary(
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must be a Posterior, not {type(posterior).__name__}.")
     level = checks.level(level)
-    checks.require_choice("interval", interval, ("equal-tailed", "hpd"))
+    checks.require_choice("interval", interval, marginals.INTERVALS)
     return _summarise(dataclasses.replace(posterior, model=None), level, interval)
 
 

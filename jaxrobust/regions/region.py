@@ -210,6 +210,17 @@ def variable_name(posterior: Any, var: str | None) -> str:
     return var
 
 
+def least_draws(kind: str, level: float, d: int, calibrated: bool) -> int:
+    """How many draws a region of ``d`` entries needs. Raises if no number would do."""
+    if kind == "box":
+        return max(round(_LEAST_OUTSIDE / (1 - level)) * calibrated, 2)
+    if d > MAX_ELLIPSOID:
+        raise ValueError(
+            f'An ellipsoid has at most {MAX_ELLIPSOID} dimensions, not {d}; use kind="box".'
+        )
+    return d + 2
+
+
 def build(
     posterior: Posterior, var: str | None, kind: str, level: float, *, calibrated: bool
 ) -> tuple[Region, Any]:
@@ -221,14 +232,7 @@ def build(
     d = math.prod(draws.shape[status.ndim :])
     if d == 0 or draws.dtype.kind == "c":
         raise ValueError(f"The variable {name!r} must hold real numbers, and at least one.")
-    if kind == "box":
-        least = max(round(_LEAST_OUTSIDE / (1 - level)) * calibrated, 2)
-    elif d > MAX_ELLIPSOID:
-        raise ValueError(
-            f'An ellipsoid has at most {MAX_ELLIPSOID} dimensions, not {d}; use kind="box".'
-        )
-    else:
-        least = d + 2
+    least = least_draws(kind, level, d, calibrated)
     if status.shape[-1] < least:
         raise ValueError(
             f"This {kind}, in {d} dimensions at level {level}, needs num_draws of at least "

@@ -83,7 +83,7 @@ class Normal:
 
 Family: TypeAlias = StudentT | ExponentialPower | Normal
 
-_PRIORS = {
+PRIORS = {
     "t": ("independence", "jeffreys-rule"),
     "ep": ("reference", "independence", "jeffreys-rule"),
 }
@@ -139,8 +139,8 @@ def checked(family: Any) -> tuple[Family, Any]:
         valid = valid & good
     if not isinstance(family.prior, str):
         _check_distribution(family)
-    elif family.law in _PRIORS:
-        checks.require_choice("prior", family.prior, _PRIORS[family.law])
+    elif family.law in PRIORS:
+        checks.require_choice("prior", family.prior, PRIORS[family.law])
     return changed(family, **numbers), valid
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrobust import checks
 from jaxrobust.arrays import anywhere, is_coarse, namespace
+from jaxrobust.bootstrap import on_mesh
 from jaxrobust.diagnostics.convergence import have_mixed
 from jaxrobust.regression.conditioning import REACH
 from jaxrobust.regression.families import Family, StudentT
@@ -32,6 +34,7 @@ def sample_regression(
     num_warmup: int = 1000,
     num_draws: int = 1000,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
 ) -> Posterior:
     """Draw from the posterior of a linear regression under an objective prior.
 
@@ -46,7 +49,8 @@ def sample_regression(
         num_chains: Static, like the other counts.
         num_warmup: Steps that each chain tunes itself for, and then discards.
         num_draws: Draws kept from each chain.
-        batch_size: Chains in memory at once. The default suits the device.
+        batch_size: Chains in memory at once on a device. The default suits the device.
+        mesh: Devices among which to share the chains.
 
     Returns:
         A ``Posterior`` whose ``draws`` are "coef", "scale", "df" or "power" unless that is fixed,
@@ -75,16 +79,16 @@ def sample_regression(
         )
 
     run = chains.run(
-        key,
-        target,
+        *on_mesh(mesh, (key, target)),
         sampler=sampler,
         num_chains=num_chains,
         num_warmup=num_warmup,
         num_draws=num_draws,
         batch_size=batch_size,
+        mesh=mesh,
     )
-    if isinstance(problem.units.coef, np.ndarray) and not checks.is_traced(run):
-        run, problem = jax.device_get((run, problem))
+    on_host = isinstance(problem.units.coef, np.ndarray) and not checks.is_traced(run)
+    problem, run = jax.device_get((problem, run)) if on_host else (on_mesh(mesh, problem), run)
     draws, status = _judge(problem, *run)
     warn_of_failures(status, "draws")
     axes = {

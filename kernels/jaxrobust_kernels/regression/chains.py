@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 
-from jaxrobust_kernels.batching import map_batches, on_cpu
+from jaxrobust_kernels.batching import map_batches, on_cpu, share_out
 from jaxrobust_kernels.philox import philox, seed_from
 from jaxrobust_kernels.regression import gibbs, mixture, nuts
 from jaxrobust_kernels.regression.target import Parameters, Target
@@ -26,7 +27,8 @@ def _key(words: Array, number: Array | int) -> Array:
 
 
 @functools.partial(
-    jax.jit, static_argnames=("sampler", "num_chains", "num_warmup", "num_draws", "batch_size")
+    jax.jit,
+    static_argnames=("sampler", "num_chains", "num_warmup", "num_draws", "batch_size", "mesh"),
 )
 def run(
     key: Array,
@@ -37,11 +39,12 @@ def run(
     num_warmup: int,
     num_draws: int,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
 ) -> tuple[Parameters, Array]:
     """Draws stacked as ``(chain, draw)``, and whether each one diverged."""
-    kernel, seed = SAMPLERS[sampler], seed_from(key)
+    kernel = SAMPLERS[sampler]
 
-    def batch(chains: Array) -> tuple[Parameters, Array]:
+    def batch(seed: Array, target: Target, chains: Array) -> tuple[Parameters, Array]:
         owners = jnp.stack([chains % NUM_SUPERCHAINS, chains])[..., None]
         starts, steps = philox((Stream.CHAIN_KEYS, 0), (owners, jnp.arange(2)[None, None], *seed))[
             0
@@ -66,4 +69,9 @@ def run(
         return jax.tree.map(lambda a: a.swapaxes(0, 1), draws)
 
     entries = target.w.size + 8 * len(target.y)
-    return map_batches(batch, num_chains, batch_size or (2**22 if on_cpu() else 2**28) // entries)
+    size = batch_size or (2**22 if on_cpu() else 2**28) // entries
+
+    def share(inputs: tuple[Array, Target], first: Array, count: int) -> tuple[Any, None]:
+        return map_batches(lambda chains: batch(*inputs, first + chains), count, size), None
+
+    return share_out(share, (seed_from(key), target), num_chains, mesh)[0]

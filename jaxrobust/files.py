@@ -1,0 +1,21 @@
+"""Write files so that a crash leaves the old one or the new one, and never a part."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a hidden path to write to, which takes the place of ``path`` if the block succeeds."""
+    final = Path(path)
+    partial = final.with_name(f".partial-{secrets.token_hex(4)}{final.suffix}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)

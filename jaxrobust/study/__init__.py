@@ -1,0 +1,1 @@
+"""Coverage studies: many simulated data sets, fitted and scored on the device."""

@@ -1,0 +1,58 @@
+"""Run the cells of a configuration into a folder, on all devices of all processes."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from jaxrobust.study import laws, methods, store
+from jaxrobust.study.cells import Cell, Config
+from jaxrobust.study.runner import Experiment, Layout, default_batch_size, run_block
+
+
+def pending(config: Config, folder: Path) -> list[tuple[int, int]]:
+    """The blocks still to run. Only the first process touches ``folder``, and it tells the rest."""
+    blocks = store.blocks(config)
+    fingerprint = zlib.crc32(repr(config[:3]).encode()) >> 1
+    message = np.zeros(len(blocks) + 1, np.int32)  # Its last entry stays zero on a refusal.
+    try:
+        if jax.process_index() == 0:
+            message[:] = *store.begin(folder, config), 1
+    finally:
+        if jax.process_count() > 1:
+            if len(np.unique(multihost_utils.process_allgather(np.int32(fingerprint)))) > 1:
+                raise ValueError("The processes were given different configs.")
+            message = multihost_utils.broadcast_one_to_all(message)
+    if not message[-1]:
+        raise ValueError("Process 0 could not use the folder, and has said why.")
+    return [block for block, done in zip(blocks, message[:-1], strict=True) if not done]
+
+
+def key_of(config: Config, cell: Cell) -> jax.Array:
+    """A key that depends on the seed and the law of the data, and on nothing else in the grid."""
+    name = json.dumps(laws.data_settings(cell), sort_keys=True).encode()
+    seed = jax.random.key(np.uint32(config.seed), impl="threefry2x32")
+    return jax.random.fold_in(seed, np.uint32(zlib.crc32(name)))
+
+
+def run(config: Config, folder: Path, blocks: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Run and store ``blocks``, yielding each as it finishes."""
+    mesh = Mesh(jax.devices(), ("replicates",)) if jax.device_count() > 1 else None
+    for number, first in blocks:
+        cell = config.cells[number]
+        simulate, truth_error = laws.simulator(cell)
+        draws, markov = (cell.num_draws or 1) * (cell.num_chains or 1), cell.model == "regression"
+        batch_size = default_batch_size(cell.n * cell.k, draws, markov)
+        layout = Layout(cell.level, min(config.block_size, cell.num_replicates), batch_size, mesh)
+        experiment = Experiment(simulate, methods.method(cell))
+        study = run_block(
+            key_of(config, cell), experiment, np.int32(first), cell.num_replicates, layout
+        )
+        if jax.process_index() == 0:
+            store.record(folder, config, number, first, study, truth_error)
+        yield number, first

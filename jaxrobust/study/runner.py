@@ -1,0 +1,151 @@
+"""Run replicates on the device, a block at a time."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from jaxrobust import checks
+from jaxrobust.bootstrap import on_mesh
+from jaxrobust.results import Posterior, warn
+from jaxrobust.study.scoring import Inference, Scores, infer, score
+from jaxrobust.study.totals import Study, total
+from jaxrobust_kernels.batching import even_size, map_batches, on_cpu, share_out
+
+MAX_REPLICATES = 10**9
+
+
+class Experiment(NamedTuple):
+    """A simulator and a method. Arrays bound by ``Partial`` can change without recompiling."""
+
+    simulate: jax.tree_util.Partial
+    fit: jax.tree_util.Partial
+
+
+class Layout(NamedTuple):
+    """The level to score at, and how the replicates of a block are laid out on devices."""
+
+    level: float
+    block_size: int
+    batch_size: int
+    mesh: Mesh | None
+
+
+def default_batch_size(data_size: int, num_draws: int, markov: bool) -> int:
+    """How many replicates to fit at once on a device.
+
+    Independent draws already fill a processor's cache, whereas a few chains do not.
+    """
+    if on_cpu():
+        return max(1, min(64, 2**14 // data_size)) if markov else 1
+    return max(1, 2**28 // (num_draws * (data_size if not markov else 64) + 64 * data_size))
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "implementation"))
+def _block(
+    words: jax.Array, first: jax.Array, experiment: Experiment, layout: Layout, implementation: Any
+) -> Scores:
+    def run(inputs: tuple[Any, ...], offset: jax.Array, count: int) -> tuple[Scores, None]:
+        words, first, (simulate, fit) = inputs
+
+        def replicate(number: jax.Array) -> Scores:
+            key = jax.random.wrap_key_data(words, impl=implementation)
+            data_key, fit_key = jax.random.split(jax.random.fold_in(key, first + offset + number))
+            data, truth = _pair(simulate(data_key))
+            result = fit(fit_key, data)
+            if not isinstance(result, Inference):
+                result = infer(result, level=layout.level)
+            return score(result, truth)
+
+        if layout.batch_size == 1:  # A batch of one would still turn branches into selections.
+            return lax.map(replicate, jnp.arange(count)), None
+        return map_batches(jax.vmap(replicate), count, layout.batch_size), None
+
+    return share_out(run, (words, first, experiment), layout.block_size, layout.mesh)[0]
+
+
+def _pair(simulated: Any) -> tuple[Any, Any]:
+    if not (isinstance(simulated, tuple) and len(simulated) == 2):
+        raise TypeError("simulate must return a pair of the data and the truth.")
+    return simulated
+
+
+def run_block(
+    key: jax.Array, experiment: Experiment, first: Any, end: int, layout: Layout
+) -> Study:
+    """The block of replicates that starts at number ``first``, without any from ``end`` on."""
+    inputs = jax.random.key_data(key), first, experiment
+    if not checks.is_traced(inputs):  # Host values count as the same on every process.
+        inputs = jax.device_get(inputs)
+    scores = _block(*inputs, layout, jax.random.key_impl(key))
+    scores = scores if checks.is_traced(scores) else jax.device_get(scores)
+    return total(scores, first + np.arange(layout.block_size) < end)
+
+
+def coverage_study(
+    key: jax.Array,
+    simulate: Callable[[jax.Array], tuple[Any, Any]],
+    fit: Callable[[jax.Array, Any], Any],
+    *,
+    num_replicates: int = 1000,
+    level: float = 0.95,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+) -> Study:
+    """Fit many simulated data sets, and measure coverage, size, bias and RMSE.
+
+    Replicate ``i`` depends on ``key`` and ``i`` alone. Its draws are reduced where they are made,
+    so memory does not grow with ``num_replicates``.
+
+    Args:
+        key: A JAX PRNG key.
+        simulate: Takes a key, and returns data and the truth: an array, or a dict by variable.
+        fit: Takes a key and those data, and returns a ``Posterior``, a ``RegressionFit``, or an
+            ``Inference`` such as ``infer`` makes. Both functions must work under ``jit``.
+        num_replicates: Static.
+        level: Of the intervals and regions, unless ``fit`` makes its own.
+        batch_size: Replicates in memory at once on a device. The default suits the device.
+        mesh: Devices among which to share the replicates.
+    """
+    key, level = checks.key(key), checks.level(level)
+    count = checks.positive_integer("num_replicates", num_replicates)
+    checks.require_size("num_replicates", count, MAX_REPLICATES)
+    on_mesh(mesh, ())
+    if not (callable(simulate) and callable(fit)):
+        raise TypeError("simulate and fit must be functions, of a key, and of a key and data.")
+    experiment = Experiment(jax.tree_util.Partial(simulate), jax.tree_util.Partial(fit))
+    if batch_size is None:
+        batch_size = _suit(key, experiment)
+    batch_size = checks.positive_integer("batch_size", batch_size)
+    size = even_size(count, max(batch_size, 64) * (1 if mesh is None else mesh.size))
+    layout = Layout(level, size, batch_size, mesh)
+
+    def block(first: Any) -> Study:
+        return run_block(key, experiment, first, count, layout)
+
+    study = block(np.int32(0))
+    if checks.is_traced(study):
+        return lax.fori_loop(1, -(-count // size), lambda i, s: s + block(i * size), study)
+    study = functools.reduce(
+        operator.add, map(block, map(np.int32, range(size, count, size))), study
+    )
+    if study.num_failed:
+        warn(f"{study.num_failed} of {count} replicates failed; they stay in the statistics.")
+    return study
+
+
+def _suit(key: jax.Array, experiment: Experiment) -> int:
+    data, _ = _pair(jax.eval_shape(experiment.simulate, key))
+    result, size = (
+        jax.eval_shape(experiment.fit, key, data),
+        sum(a.size for a in jax.tree.leaves(data)),
+    )
+    if isinstance(result, Posterior):
+        return default_batch_size(max(size, 1), result.status.size, result.markov)
+    return default_batch_size(max(size, 1), 4000, not isinstance(result, Inference))

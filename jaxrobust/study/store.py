@@ -1,0 +1,158 @@
+"""A study's folder: what was asked for, and the sums of each finished block."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+import jaxrobust
+from jaxrobust.files import replacing
+from jaxrobust.study.cells import Config
+from jaxrobust.study.totals import Study
+
+if TYPE_CHECKING:
+    import pandas
+
+FORMAT = 1
+TABLE, PLOT, _MANIFEST, _BLOCKS = "results.csv", "coverage.png", "study.json", "blocks"
+
+
+def _versions() -> dict[str, str]:
+    others = ("jax", "jaxlib", "numpy", "numpyro", "scipy")
+    return {"jaxrobust": jaxrobust.__version__} | {n: importlib.metadata.version(n) for n in others}
+
+
+def _write(path: Path, content: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=1, default=lambda a: a.tolist()))
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}); restore it, or delete it.") from None
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / _MANIFEST).exists():
+        raise ValueError(f"{folder} holds no study: it has no {_MANIFEST}.")
+    manifest = _read(folder / _MANIFEST)
+    if (found := manifest.get("format") if isinstance(manifest, dict) else None) != FORMAT:
+        raise ValueError(
+            f"{folder} has format {found}, and this version reads {FORMAT}; upgrade it."
+        )
+    return manifest
+
+
+def _path(folder: Path, cell: int, first: int) -> Path:
+    return folder / _BLOCKS / f"{cell}-{first}.json"
+
+
+def blocks(config: Config) -> list[tuple[int, int]]:
+    """Every block, as the number of its cell and of its first replicate."""
+    return [
+        (number, first)
+        for number, cell in enumerate(config.cells)
+        for first in range(0, cell.num_replicates, config.block_size)
+    ]
+
+
+def begin(folder: Path, config: Config) -> list[bool]:
+    """Claim ``folder`` for ``config``, or check that it already is; say which blocks are done."""
+    wanted = {
+        "seed": config.seed,
+        "block_size": config.block_size,
+        "cells": json.loads(json.dumps([cell.settings() for cell in config.cells])),
+    }
+    arithmetic = {
+        "jaxrobust": jaxrobust.__version__,
+        **{
+            name: jax.config.values[name]
+            for name in ("jax_enable_x64", "jax_threefry_partitionable")
+        },
+    }
+    if not (folder / _MANIFEST).exists():
+        for name in TABLE, PLOT, _BLOCKS:
+            if (folder / name).exists():
+                raise ValueError(
+                    f"{folder} holds {name}, but no {_MANIFEST}; choose another folder."
+                )
+        folder.mkdir(parents=True, exist_ok=True)
+        facts = {"arithmetic": arithmetic, "versions": _versions(), "config": config.text}
+        _write(folder / _MANIFEST, {"format": FORMAT, **wanted, **facts})
+    stored = _manifest(folder)
+    if changed := _changes(stored, wanted):
+        raise ValueError(
+            f"{folder} holds a study with another config, which differs in {changed}; choose "
+            "another folder, or delete that one."
+        )
+    (folder / _BLOCKS).mkdir(exist_ok=True)
+    done = [_path(folder, *block).exists() for block in blocks(config)]
+    if not all(done) and stored["arithmetic"] != arithmetic:
+        raise ValueError(
+            f"{folder} was begun with {stored['arithmetic']}, but this run has {arithmetic}; "
+            "finish it with the same, or choose another folder."
+        )
+    return done
+
+
+def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
+    names = [name for name in ("seed", "block_size") if stored[name] != wanted[name]]
+    old, new = stored["cells"], wanted["cells"]
+    for name in dict.fromkeys(name for cell in old + new for name in cell):
+        if {repr(cell.get(name)) for cell in old} != {repr(cell.get(name)) for cell in new}:
+            names.append(name)
+    return ", ".join(names) or ("its cells or their order" if old != new else "")
+
+
+def record(
+    folder: Path, config: Config, cell: int, first: int, study: Study, truth_error: float
+) -> None:
+    """Store a finished block."""
+    facts = {"seed": config.seed, "cell": config.cells[cell].settings(), "truth_error": truth_error}
+    _write(
+        _path(folder, cell, first),
+        {**facts, "versions": _versions(), "study": dataclasses.asdict(study)},
+    )
+
+
+def _study(stored: dict[str, Any]) -> Study:
+    rows = tuple(map(tuple, stored.pop("rows")))
+    return Study(**jax.tree.map(np.array, stored, is_leaf=lambda a: isinstance(a, list)), rows=rows)
+
+
+def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
+    """The table of a folder that ``jaxrobust study`` wrote, over the blocks that it finished."""
+    import pandas
+
+    manifest, tables, settings = _manifest(folder := Path(folder)), [], []
+    for number, cell in enumerate(manifest["cells"]):
+        study = None
+        for first in range(0, cell["num_replicates"], manifest["block_size"]):
+            if not (path := _path(folder, number, first)).exists():
+                continue
+            block = _read(path)
+            if (block["seed"], block["cell"]) != (manifest["seed"], cell):
+                raise ValueError(f"{path} belongs to another config; delete it and run again.")
+            study = _study(block["study"]) if study is None else study + _study(block["study"])
+        if study is not None:
+            own = {
+                n: json.dumps(a) if isinstance(a, list) else a
+                for n, a in cell.items()
+                if n != "num_replicates"
+            }
+            tables.append(study.to_frame().assign(truth_error=block["truth_error"]))
+            settings += [{"cell": number, **own}] * len(study.rows)
+    if not tables:
+        raise ValueError(f"{folder} has no finished block yet.")
+    table = pandas.concat(
+        [pandas.DataFrame(settings), pandas.concat(tables, ignore_index=True)], axis=1
+    )
+    whole = [name for name in table if name.startswith("num_")]
+    return table.astype(dict.fromkeys(whole, "Int64"))

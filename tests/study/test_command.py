@@ -1,0 +1,148 @@
+"""The study command: its files, resuming after a kill, and several processes."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import jaxrobust
+from jaxrobust.cli import app
+
+# Hotelling's region is exact for normal data, and quick to compile.
+CONFIG = 'seed = 7\nblock_size = 5\nn = 8\nmethod = "mean"\ndistribution = ["normal", "t"]\nnum_replicates = 1999'
+STORED = Path(__file__).parents[1] / "reference" / "study-format-1"
+
+
+def study(folder, out="out"):
+    return ["study", str(folder / "config.toml"), "--out", str(folder / out)]
+
+
+def launch(*arguments):
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    env = {**os.environ, "PYTHONPATH": path, "JAX_PLATFORMS": "cpu"}
+    return subprocess.Popen([sys.executable, *arguments], env=env, stdout=subprocess.DEVNULL)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    (folder / "config.toml").write_text(CONFIG)
+    assert CliRunner().invoke(app, study(folder)).exit_code == 0
+    return folder
+
+
+def assert_same_table(first, second):
+    tables = (pd.read_csv(folder / "results.csv") for folder in (first, second))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-4)
+
+
+def test_the_table_and_the_plot(finished):
+    table = pd.read_csv(finished / "out" / "results.csv")
+    assert (table.num_replicates == 1999).all()
+    exact = table[table.distribution == "normal"]
+    assert list(exact.quantity) == ["mean[0]", "mean[1]", "mean"]
+    np.testing.assert_allclose(exact.coverage, 0.95, atol=4 * (0.95 * 0.05 / 1999) ** 0.5)
+    assert (finished / "out" / "coverage.png").read_bytes().startswith(b"\x89PNG")
+    manifest = json.loads((finished / "out" / "study.json").read_text())
+    assert (manifest["format"], manifest["seed"], manifest["config"]) == (1, 7, CONFIG)
+    assert manifest["versions"]["jaxrobust"] == jaxrobust.__version__
+
+
+def test_a_killed_run_continues(finished):
+    def stored():
+        return {
+            path: path.stat().st_mtime_ns for path in (finished / "killed").glob("blocks/[0-9]*")
+        }
+
+    with launch("-m", "jaxrobust", *study(finished, "killed")) as process:
+        while not stored() and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    before = stored()
+    assert 0 < len(before) < 800
+    assert CliRunner().invoke(app, study(finished, "killed")).exit_code == 0
+    assert before.items() <= stored().items()
+    assert_same_table(finished / "out", finished / "killed")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seed = 7", "seed = 8", "differs in seed"),
+        ("n = 8", "n = 9", "differs in n;"),
+        ("n = 8", "m = 8", "'m'"),
+    ],
+)
+def test_a_changed_config_leaves_the_results_alone(finished, tmp_path, old, new, message):
+    (tmp_path / "config.toml").write_text(CONFIG.replace(old, new))
+    before = (finished / "out" / "results.csv").stat().st_mtime_ns
+    result = CliRunner().invoke(app, study(tmp_path, finished / "out"))
+    assert (result.exit_code, message in result.output) == (1, True)
+    assert (finished / "out" / "results.csv").stat().st_mtime_ns == before
+
+
+def test_someone_elses_results_are_not_overwritten(tmp_path):
+    (tmp_path / "config.toml").write_text(CONFIG)
+    (tmp_path / "results.csv").write_text("mine")
+    assert "choose another folder" in CliRunner().invoke(app, study(tmp_path, ".")).output
+    assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_a_stored_study_of_format_1_opens(tmp_path):
+    table, expected = jaxrobust.load_study(STORED), pd.read_csv(STORED / "results.csv")
+    assert table.to_csv(index=False, columns=list(expected)) == (STORED / "results.csv").read_text()
+    copy = Path(shutil.copytree(STORED, tmp_path / "copy"))
+    (copy / "study.json").write_text('{"format": 99}')
+    with pytest.raises(ValueError, match="format 99"):
+        jaxrobust.load_study(copy)
+
+
+def in_two_processes(arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = [launch(*arguments(address, str(rank))) for rank in (0, 1)]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_two_processes_give_the_same_table(finished):
+    command = "-m", "jaxrobust", *study(finished, "shared"), "--num-processes", "2"
+    in_two_processes(
+        lambda address, rank: (*command, "--coordinator", address, "--process-id", rank)
+    )
+    assert_same_table(finished / "out", finished / "shared")
+
+
+DRAWS = """
+import sys, jax, jaxrobust, numpy as np
+address, rank = sys.argv[1:]
+jax.distributed.initialize(
+    address, 2, int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+mesh, x = jax.make_mesh((2,), ("hosts",)), np.random.default_rng(0).normal(size=(30, 2))
+for name, sample in {
+    "median": lambda **mesh: jaxrobust.sample_median(jax.random.key(0), x, **mesh),
+    "coef": lambda **mesh: jaxrobust.sample_regression(
+        jax.random.key(0), *x.T, family=jaxrobust.Normal(), **mesh
+    ),
+}.items():
+    np.testing.assert_allclose(sample(mesh=mesh).draws[name], sample().draws[name], atol=1e-4)
+"""
+
+
+@pytest.mark.slow
+def test_draws_and_chains_share_out_over_two_processes():
+    in_two_processes(lambda address, rank: ("-c", DRAWS, address, rank))

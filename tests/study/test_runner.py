@@ -1,0 +1,107 @@
+"""Studies in Python, against methods whose frequentist properties are known exactly."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import jaxrobust
+from jaxrobust import Inference, ReliabilityWarning, coverage_study
+
+KEY = jax.random.key(0)
+
+
+def observe(key):
+    return 2 + jax.random.normal(key, (2,)), [2.0, 2.0]
+
+
+def shifted(key, x):
+    """Intervals of half-width one around an estimate with bias 0.5."""
+    return Inference(x + 0.5, x - 0.5, x + 1.5, extras={"large": x[0] > 2, "square": x[0] ** 2})
+
+
+def test_statistics_match_their_exact_values():
+    n = 20_001
+    study = coverage_study(KEY, observe, shifted, num_replicates=n, batch_size=4096)
+    error = 4 / n**0.5
+    assert study.rows == (("value[0]", "interval"), ("value[1]", "interval"))
+    assert (study.num_replicates, study.num_failed) == (n, 0)
+    assert_allclose(study.coverage, stats.norm.cdf(0.5) - stats.norm.cdf(-1.5), atol=error / 2)
+    assert_allclose([study.bias, study.rmse**2], [[0.5] * 2, [1.25] * 2], atol=2 * error)
+    assert_allclose([study.size, study.rmse / study.relative_rmse], 2, rtol=1e-6)
+    assert_allclose(
+        [study.extras["num_large"] / n, study.extras["square"] / 10], 0.5, atol=error / 2
+    )
+    wilson = stats.binomtest(round(n * study.coverage[0]), n).proportion_ci(method="wilson")
+    assert_allclose([study.coverage_lower[0], study.coverage_upper[0]], wilson)
+
+
+def test_results_depend_on_the_key_alone():
+    def table(key=KEY, transform=lambda f: f, **options):
+        run = transform(
+            lambda key: coverage_study(key, observe, shifted, num_replicates=301, **options)
+        )
+        return run(key).to_frame()
+
+    mesh = jax.make_mesh((jax.device_count(),), ("a",))
+    for other in table(batch_size=7), table(mesh=mesh), table(transform=jax.jit):
+        pd.testing.assert_frame_equal(table(), other, check_dtype=False, rtol=1e-5)
+    assert not table().equals(table(jax.random.key(1)))
+
+
+def test_failed_replicates_are_counted_and_not_dropped():
+    def fit(key, x):
+        value = jnp.where(x[0] > 3, jnp.nan, x)
+        return Inference(value, value - 100, value + 100, ok=x[0] > 1)
+
+    with pytest.warns(ReliabilityWarning, match="of 2000 replicates failed"):
+        study = coverage_study(KEY, observe, fit, num_replicates=2000)
+    assert_allclose(study.num_failed / 2000, 2 * stats.norm.cdf(-1), atol=0.04)
+    assert_allclose(study.num_undefined / 2000, stats.norm.cdf(-1), atol=0.035)
+    assert_allclose(study.coverage, 1 - study.num_undefined / 2000)
+    assert np.isfinite(study.rmse).all()
+
+
+def test_an_exact_posterior_covers_at_its_level():
+    def fit(key, x):
+        draws = {"mean": x[None] + jax.random.normal(key, (1000, 2)), "other": jnp.ones(1000)}
+        return jaxrobust.Posterior(draws, jnp.zeros(1000, int), None, 1, 1, None)
+
+    def simulate(key):
+        return observe(key)[0], {"mean": 2.0}
+
+    table = coverage_study(KEY, simulate, fit, num_replicates=2000, level=0.8).to_frame()
+    assert list(table.quantity) == ["mean[0]", "mean[1]", "mean"]
+    assert_allclose(table.coverage, 0.8, atol=4 * (0.16 / 2000) ** 0.5)
+    sizes = [2 * stats.norm.ppf(0.9)] * 2 + [np.pi * stats.chi2.ppf(0.8, 2)]
+    assert_allclose(table["size"], sizes, rtol=0.01)
+    assert_allclose(table.rmse[2] ** 2, table.rmse[0] ** 2 + table.rmse[1] ** 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("message", "simulate", "fit"),
+    [
+        ("pair of the data and the truth", lambda key: jnp.ones(2), shifted),
+        ("fit must return", observe, lambda key, x: x),
+        (r"must have shape \(2,\)", lambda key: (jnp.ones(2), jnp.ones(3)), shifted),
+        ("some of the variables", lambda key: (jnp.ones(2), {"mean": 1.0}), shifted),
+    ],
+)
+def test_refusals(message, simulate, fit):
+    with pytest.raises((TypeError, ValueError), match=message):
+        coverage_study(KEY, simulate, fit)
+
+
+@pytest.mark.slow
+def test_chains_share_out_over_devices():
+    y = np.random.default_rng(0).standard_t(4, 30)
+    mesh = jax.make_mesh((jax.device_count(),), ("a",))
+    # Metropolis chains drift apart once rounding flips a decision, so these are of exact draws.
+    options = {"family": jaxrobust.Normal(), "num_chains": 5}
+    alone = jaxrobust.sample_regression(KEY, None, y, **options).draws
+    for given in y, jnp.asarray(y):
+        shared = jaxrobust.sample_regression(KEY, None, given, mesh=mesh, **options).draws
+        assert_allclose(shared["coef"], alone["coef"], atol=1e-5)
