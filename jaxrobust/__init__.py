@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxrobust import datasets as datasets
     from jaxrobust import distributions as distributions
+    from jaxrobust import plots as plots
     from jaxrobust import samplers as samplers
     from jaxrobust.bootstrap import DirichletProcess as DirichletProcess
     from jaxrobust.bootstrap import draw_weights as draw_weights
@@ -22,8 +23,12 @@ if TYPE_CHECKING:
     from jaxrobust.diagnostics.convergence import rhat as rhat
     from jaxrobust.diagnostics.table import Summary as Summary
     from jaxrobust.diagnostics.table import summary as summary
+    from jaxrobust.formulas import sample_formula as sample_formula
+    from jaxrobust.formulas import sample_quantile_formula as sample_quantile_formula
     from jaxrobust.functionals.minimizer import sample_minimizer as sample_minimizer
     from jaxrobust.functionals.statistic import bayesian_bootstrap as bayesian_bootstrap
+    from jaxrobust.io.saving import load as load
+    from jaxrobust.io.saving import save as save
     from jaxrobust.location.contours import sample_contours as sample_contours
     from jaxrobust.location.depth import sample_depth as sample_depth
     from jaxrobust.location.depth import sample_rank as sample_rank
@@ -110,6 +115,7 @@ _MODULES = {
     "infer": "study.scoring",
     "influence": "regression.theory",
     "kurtosis": "regression.theory",
+    "load": "io.saving",
     "load_study": "study.store",
     "location_test": "comparisons.hypotheses",
     "log_likelihood": "regression.predictive",
@@ -119,21 +125,25 @@ _MODULES = {
     "nested_rhat": "diagnostics.convergence",
     "normal_limit": "location.limit",
     "outlier_weights": "regression.predictive",
+    "plots": "plots",
     "predict": "regression.predictive",
     "prepare_regression": "regression.problem",
     "quantile": "location.estimates",
     "rhat": "diagnostics.convergence",
     "sample_contours": "location.contours",
     "sample_depth": "location.depth",
+    "sample_formula": "formulas",
     "sample_group_medians": "comparisons.groups",
     "sample_hr_median": "location.tyler",
     "sample_median": "location.posteriors",
     "sample_minimizer": "functionals.minimizer",
     "sample_quantile": "location.posteriors",
+    "sample_quantile_formula": "formulas",
     "sample_quantile_regression": "quantile_regression",
     "sample_rank": "location.depth",
     "sample_regression": "regression.posterior",
     "samplers": "samplers",
+    "save": "io.saving",
     "spatial_depth": "location.depth",
     "spatial_rank": "location.depth",
     "summary": "diagnostics.table",

@@ -1,0 +1,1 @@
+"""Tables in, and saved posteriors in and out."""
