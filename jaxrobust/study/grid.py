@@ -9,10 +9,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxrobust.study import laws, methods, store
 from jaxrobust.study.cells import Cell, Config
-from jaxrobust.study.runner import Experiment, Layout, default_batch_size, run_block
+from jaxrobust.study.runner import Experiment, Layout, concurrently, default_batch_size, run_block
 
 
 def pending(config: Config, folder: Path) -> list[tuple[int, int]]:
@@ -43,16 +44,18 @@ def key_of(config: Config, cell: Cell) -> jax.Array:
 def run(config: Config, folder: Path, blocks: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     """Run and store ``blocks``, yielding each as it finishes."""
     mesh = Mesh(jax.devices(), ("replicates",)) if jax.device_count() > 1 else None
-    for number, first in blocks:
+
+    def finish(job: tuple[int, int, Partial, float]) -> tuple[int, int]:
+        number, first, simulate, truth_error = job
         cell = config.cells[number]
-        simulate, truth_error = laws.simulator(cell)
         draws, markov = (cell.num_draws or 1) * (cell.num_chains or 1), cell.model == "regression"
         batch_size = default_batch_size(cell.n * cell.k, draws, markov)
         layout = Layout(cell.level, min(config.block_size, cell.num_replicates), batch_size, mesh)
-        experiment = Experiment(simulate, methods.method(cell))
-        study = run_block(
-            key_of(config, cell), experiment, np.int32(first), cell.num_replicates, layout
-        )
+        key, experiment = key_of(config, cell), Experiment(simulate, methods.method(cell))
+        study = run_block(key, experiment, np.int32(first), cell.num_replicates, layout)
         if jax.process_index() == 0:
             store.record(folder, config, number, first, study, truth_error)
-        yield number, first
+        return number, first
+
+    jobs = ((number, first, *laws.simulator(config.cells[number])) for number, first in blocks)
+    return concurrently(finish, jobs, mesh)

@@ -51,7 +51,7 @@ def _rows(key: jax.Array, law: _Law, n: int, k: int) -> jax.Array:
     noise = Noise(seed_from(key), jnp.result_type(float))
     u, v = noise.uniform(Slot.COEFFICIENTS, k, n), noise.uniform(Slot.CELLS, 1, n)
     chi_square = jnp.exp(noise.log_gamma(Slot.LATENT, law.df / 2, 1, n))
-    spreads = {
+    spreads: dict[str, Any] = {
         "normal": 1.0,
         "t": lax.rsqrt(chi_square),
         "laplace": jnp.sqrt(-jnp.log(v)),

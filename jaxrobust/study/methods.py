@@ -26,7 +26,7 @@ from jaxrobust_kernels.linalg import matmul
 
 def method(cell: Cell) -> Partial:
     """The cell's ``fit``. It is the same for all laws, which therefore share its program."""
-    unused = {name: None for name in (*data_settings(cell), "num_replicates") if name != "model"}
+    unused: Any = dict.fromkeys({*data_settings(cell), "num_replicates"} - {"model"})
     fit = (
         _regression if cell.model == "regression" else _mean if cell.method == "mean" else _location
     )

@@ -1,9 +1,11 @@
 """Run replicates on the device, a block at a time."""
 
+import collections
 import functools
-import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,10 @@ from jaxrobust.study.totals import Study, total
 from jaxrobust_kernels.batching import even_size, map_batches, on_cpu, share_out
 
 MAX_REPLICATES = 10**9
+_MAX_THREADS = 8
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 class Experiment(NamedTuple):
@@ -88,6 +94,30 @@ def run_block(
     return total(scores, first + np.arange(layout.block_size) < end)
 
 
+def concurrently(
+    function: Callable[[Job], Result], jobs: Iterable[Job], mesh: Mesh | None
+) -> Iterator[Result]:
+    """Map in order. On one CPU device, which a small fit cannot fill, jobs share the cores."""
+    if mesh is not None or not on_cpu():
+        yield from map(function, jobs)
+        return
+    x64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
+
+    def work(job: Job) -> Result:
+        with jax.enable_x64(x64), jax.default_device(device):  # These settings are a thread's own.
+            return function(job)
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MAX_THREADS)
+    running: collections.deque[Future[Result]] = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            running.append(pool.submit(work, job))
+            if len(running) > threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
 def coverage_study(
     key: jax.Array,
     simulate: Callable[[jax.Array], tuple[Any, Any]],
@@ -132,9 +162,7 @@ def coverage_study(
     study = block(np.int32(0))
     if checks.is_traced(study):
         return lax.fori_loop(1, -(-count // size), lambda i, s: s + block(i * size), study)
-    study = functools.reduce(
-        operator.add, map(block, map(np.int32, range(size, count, size))), study
-    )
+    study = sum(concurrently(block, map(np.int32, range(size, count, size)), mesh), study)
     if study.num_failed:
         warn(f"{study.num_failed} of {count} replicates failed; they stay in the statistics.")
     return study

@@ -154,5 +154,5 @@ def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
     table = pandas.concat(
         [pandas.DataFrame(settings), pandas.concat(tables, ignore_index=True)], axis=1
     )
-    whole = [name for name in table if name.startswith("num_")]
+    whole = [name for name in table.columns if name.startswith("num_")]
     return table.astype(dict.fromkeys(whole, "Int64"))

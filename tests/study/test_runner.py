@@ -52,6 +52,13 @@ def test_results_depend_on_the_key_alone():
     assert not table().equals(table(jax.random.key(1)))
 
 
+def test_every_block_runs_in_the_callers_precision(x64):
+    def fit(key, x):
+        return Inference(x, x, x, extras={"wide": jnp.array(x.dtype == jnp.float64)})
+
+    assert coverage_study(KEY, observe, fit, num_replicates=300).extras == {"num_wide": 300}
+
+
 def test_failed_replicates_are_counted_and_not_dropped():
     def fit(key, x):
         value = jnp.where(x[0] > 3, jnp.nan, x)

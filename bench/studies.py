@@ -1,0 +1,56 @@
+"""Time a coverage study beside the engine that it drives: python bench/studies.py"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrobust
+from measure import announce, seconds, verdict
+
+NUM_DRAWS, LEAST_SHARE, MAX_CPU_SECONDS, MAX_GPU_SECONDS = 1000, 0.7, 20, 1
+# (n, k): replicates
+SIZES = {(100, 2): 2000, (1000, 3): 500}
+
+
+def fit(key, x):
+    return jaxrobust.sample_median(key, x, num_draws=NUM_DRAWS)
+
+
+def compare(n, k):
+    on_cpu, count, key = jax.default_backend() == "cpu", SIZES[n, k], jax.random.key(0)
+
+    def simulate(key):
+        return jax.random.t(key, 3, (n, k)), jnp.zeros(k)
+
+    # The engine alone, at its default size on a CPU, on data sets that are ready.
+    num_draws = 4000 if on_cpu else 100_000
+    convert = np.asarray if on_cpu else jnp.asarray
+    data = [convert(simulate(key)[0]) for key in jax.random.split(key, 100 if on_cpu else 10)]
+
+    def engine():
+        return [jaxrobust.sample_median(key, x, num_draws=num_draws) for x in data]
+
+    def study():
+        return jaxrobust.coverage_study(key, simulate, fit, num_replicates=count)
+
+    first, *times = [(seconds(engine), seconds(study)) for _ in range(4)]
+    alone, taken = np.median(times, axis=0)
+    rates = len(data) * num_draws / alone, count * NUM_DRAWS / taken
+    print(f"\nn = {n}, k = {k}, {count} data sets x {NUM_DRAWS} draws")
+    print(f"  engine {rates[0]:,.0f} draws/s; study {rates[1]:,.0f}; compile {first[1] - taken:.0f} s")
+    met = verdict("share of the engine's speed", rates[1] / rates[0], LEAST_SHARE, at_least=True)
+    if count == 2000:
+        met &= verdict("seconds", taken, MAX_CPU_SECONDS if on_cpu else MAX_GPU_SECONDS)
+    return met
+
+
+def main():
+    announce()
+    met = [compare(n, k) for n, k in SIZES]
+    return 0 if all(met) else "\nSome targets were missed."
+
+
+if __name__ == "__main__":
+    sys.exit(main())
