@@ -1,8 +1,12 @@
 """Run replicates on the device, a block at a time."""
 
 import collections
+import contextlib
 import functools
+import math
 import os
+import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -19,9 +23,11 @@ from jaxrobust.results import Posterior, warn
 from jaxrobust.study.scoring import Inference, Scores, infer, score
 from jaxrobust.study.totals import Study, total
 from jaxrobust_kernels.batching import even_size, map_batches, on_cpu, share_out
+from jaxrobust_kernels.linalg import batches_can_deadlock
 
 MAX_REPLICATES = 10**9
 _MAX_THREADS = 8
+_TURN = threading.Lock()  # Held by a block that must not run beside another like it.
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -87,11 +93,26 @@ def run_block(
 ) -> Study:
     """The block of replicates that starts at number ``first``, without any from ``end`` on."""
     inputs = jax.random.key_data(key), first, experiment
-    if not checks.is_traced(inputs):  # Host values count as the same on every process.
-        inputs = jax.device_get(inputs)
-    scores = _block(*inputs, layout, jax.random.key_impl(key))
-    scores = scores if checks.is_traced(scores) else jax.device_get(scores)
+    options, turn = (layout, jax.random.key_impl(key)), False
+    if not checks.is_traced(inputs):
+        inputs = jax.device_get(inputs)  # Host values count as the same on every process.
+        leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: inputs))
+        turn = batches_can_deadlock() and _has_large_batches(structure, tuple(leaves), options)
+    with _TURN if turn else contextlib.nullcontext():
+        scores = _block(*inputs, *options)
+        scores = scores if checks.is_traced(scores) else jax.device_get(scores)
     return total(scores, first + np.arange(layout.block_size) < end)
+
+
+@functools.lru_cache(64)
+def _has_large_batches(structure: Any, leaves: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
+    """Whether a block has a batch of LAPACK calls that JAX would spread over its threads."""
+    text = _block.lower(*jax.tree.unflatten(structure, leaves), *options).as_text()
+    for shape in re.findall(r"@lapack_.* : \(tensor<([\dx]+)x[fc]", text):
+        *batch, rows, columns = map(int, shape.split("x"))
+        if math.prod(batch) > 1 and math.prod(batch) * rows * columns**2 > 20_000:
+            return True
+    return False
 
 
 def concurrently(

@@ -59,6 +59,15 @@ def test_every_block_runs_in_the_callers_precision(x64):
     assert coverage_study(KEY, observe, fit, num_replicates=300).extras == {"num_wide": 300}
 
 
+def test_blocks_with_large_batches_of_factorisations_do_not_deadlock():
+    def fit(key, x):
+        matrices = jax.random.normal(key, (64, 200, 8))
+        value = x + 0 * jnp.linalg.qr(matrices, mode="r").sum()
+        return Inference(value, value - 1, value + 1)
+
+    assert coverage_study(KEY, observe, fit, num_replicates=256, batch_size=1).num_failed == 0
+
+
 def test_failed_replicates_are_counted_and_not_dropped():
     def fit(key, x):
         value = jnp.where(x[0] > 3, jnp.nan, x)
