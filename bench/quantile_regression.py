@@ -17,7 +17,7 @@ from scipy import stats
 from scipy.optimize import linprog
 
 import jaxrobust
-from medians import seconds, verdict
+from measure import seconds, verdict
 
 N, K, LEVEL, NUM_DRAWS, NUM_CHECKED = 1000, 5, 0.5, 4000, 50
 MIN_SPEEDUP, MAX_ERROR, MIN_COVERAGE = 10, 1e-4, 0.92

@@ -39,7 +39,9 @@ def compare(n, k):
     alone, taken = np.median(times, axis=0)
     rates = len(data) * num_draws / alone, count * NUM_DRAWS / taken
     print(f"\nn = {n}, k = {k}, {count} data sets x {NUM_DRAWS} draws")
-    print(f"  engine {rates[0]:,.0f} draws/s; study {rates[1]:,.0f}; compile {first[1] - taken:.0f} s")
+    print(
+        f"  engine {rates[0]:,.0f} draws/s; study {rates[1]:,.0f}; compile {first[1] - taken:.0f} s"
+    )
     met = verdict("share of the engine's speed", rates[1] / rates[0], LEAST_SHARE, at_least=True)
     if count == 2000:
         met &= verdict("seconds", taken, MAX_CPU_SECONDS if on_cpu else MAX_GPU_SECONDS)

@@ -15,7 +15,6 @@ from jaxrobust.location.depth import spatial_depth
 from jaxrobust.location.estimates import quantile
 from jaxrobust.location.posteriors import sample_quantile
 from jaxrobust.regions.cloud import dual_norm, holding, namespace
-from jaxrobust.regions.region import checked_level
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status
 
 _DEFAULT_DIRECTIONS = 32
@@ -88,7 +87,7 @@ def sample_contours(
         Contours(shape=(1, 8, 2), level=0.95, ok=[ True])
     """
     checks.require_aligned(x, counts=counts, u=directions)
-    (rows, _), p, level = checks.data(x), checks.norm_order(p), checked_level(level)
+    (rows, _), p, level = checks.data(x), checks.norm_order(p), checks.level(level)
     k = rows.shape[1]
     radii, rays = _checked_radii(radii), _unit_directions(directions, k, p)
     shape = len(radii), len(rays), k

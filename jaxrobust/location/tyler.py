@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrobust import checks
+from jaxrobust import arrays, checks
 from jaxrobust.bootstrap import DirichletProcess
 from jaxrobust.location.affine import whitened_frame
 from jaxrobust.location.estimates import median, report
@@ -62,10 +62,14 @@ def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
 
 
 def _shape(xp: Any, dot: Any, chart: Chart, root: Array) -> Array:
-    factor = dot(chart.axes, xp.linalg.inv(root))
+    factor = dot(chart.axes, arrays.linalg(xp).inv(root))
     # The units are powers of two, so dividing by a middle one is exact and keeps products in range.
     units = chart.units / xp.sort(chart.units)[len(root) // 2]
-    log_det = xp.linalg.slogdet(chart.axes)[1] - xp.linalg.slogdet(root)[1] + xp.log(units).sum()
+    log_det = (
+        arrays.linalg(xp).slogdet(chart.axes)[1]
+        - arrays.linalg(xp).slogdet(root)[1]
+        + xp.log(units).sum()
+    )
     factor = (units * xp.exp(-log_det / len(root)))[:, None] * factor
     return dot(factor, factor.T)
 

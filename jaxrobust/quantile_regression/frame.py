@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks, design
+from jaxrobust.arrays import namespace
 from jaxrobust.precision import SPACINGS, centres_and_spreads
 from jaxrobust.results import Array, Status
 from jaxrobust_kernels.pairs import Pair, two_sum
@@ -45,7 +46,7 @@ def _pair(a: Array, dtype: Any) -> Pair:
 
 
 def _join(parts: list[Array]) -> Array:
-    return design.namespace(parts)[0].concatenate(parts)
+    return namespace(parts)[0].concatenate(parts)
 
 
 def _standardise(values: Array, shift: bool, robust: bool, dtype: Any) -> tuple[Pair, Array, Array]:
@@ -53,7 +54,7 @@ def _standardise(values: Array, shift: bool, robust: bool, dtype: Any) -> tuple[
 
     A scale is near the column's spread if ``robust``, and else near its largest entry.
     """
-    xp = design.namespace(values)[0]
+    xp = namespace(values)[0]
     rounded = values if xp is np else values.astype(dtype)
     medians, spreads = centres_and_spreads(rounded)
     centres = medians * shift
@@ -103,7 +104,7 @@ def condition(
         ones = standardise(np.ones((len(y), int(intercept))), False, False)
         parts = [ones, standardise(x, intercept, False), standardise(y, intercept, True)]
         centres, scales = (_join([part[i] for part in parts[:2]]) for i in (1, 2))
-        xp, dot = design.namespace(centres, whitened.mixing)
+        xp, dot = namespace(centres, whitened.mixing)
         first = np.arange(len(scales)) == 0
         mixing = scales[:, None] * whitened.mixing
         mixing += first[:, None] * dot(centres - whitened.centre, whitened.mixing)[None]
@@ -116,7 +117,7 @@ def condition(
             _pair(mixing, dtype),
             reported.astype(dtype),
             None if counts is None else counts.astype(dtype),
-            whitened.valid & design.namespace(y)[0].isfinite(y).all(),
+            whitened.valid & namespace(y)[0].isfinite(y).all(),
         )
         factors = parts[2][2] / scales
         units = factors * xp.abs(reported).max(axis=1)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust import checks, design
+from jaxrobust.arrays import namespace
 from jaxrobust.bootstrap import (
     DirichletProcess,
     checked_plan,
@@ -106,7 +107,7 @@ def sample_quantile_regression(
     )
     fewest = n if counts is None else 1
     process = checked_process(prior, x.shape[1] + 1, "the columns of x and then y", fewest)
-    on_device = design.namespace(x, y)[0] is jnp
+    on_device = namespace(x, y)[0] is jnp
     dtype = jnp.result_type(*(_float(a) for a in (x, y) if isinstance(a, jax.Array) == on_device))
 
     x, y, levels, process = refuse_derivatives(
@@ -114,7 +115,7 @@ def sample_quantile_regression(
     )
     x, y = leave_out(x, counts), leave_out(y[:, None], counts)
     data, frame = condition(x, y, names, intercept, counts, dtype)
-    xp = design.namespace(levels)[0]
+    xp = namespace(levels)[0]
     costs = xp.stack([levels, 1 - levels], axis=1)
     costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
     draws, estimates = sample(*on_mesh(mesh, (key, data, costs, process)), **plan._asdict())
@@ -122,7 +123,7 @@ def sample_quantile_regression(
     size = np.float64(n) if counts is None else counts.sum()
     on_host = not (on_device or checks.is_traced(draws))
     values, status = restore(frame, draws, estimates, size, on_host)
-    xp = design.namespace(values)[0]
+    xp = namespace(values)[0]
     if process is not None:
         rounded = min(atom_dtype(process), dtype, key=lambda a: np.dtype(a).itemsize)
         coarse = too_coarse(x * 1.0, rounded, size) | too_coarse(y * 1.0, rounded, size)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrobust import arrays
 from jaxrobust.regions.cloud import Cloud, dual_norm, holding, matmul, measure, namespace
 from jaxrobust.regions.evidence import Evidence
 from jaxrobust.results import Array
@@ -205,7 +206,9 @@ def _sign_kurtosis(evidence: Evidence, samples: Cloud, n: Array) -> Array:
     if evidence.u is None or evidence.p in (None, 1) or evidence.equivariant:
         return xp.ones_like(n)
     k = evidence.u.shape[-1]
-    variances = xp.linalg.svd(samples.spread.reshape(*n.shape, -1, k), compute_uv=False) ** 2
+    variances = (
+        arrays.linalg(xp).svd(samples.spread.reshape(*n.shape, -1, k), compute_uv=False) ** 2
+    )
     variances = variances / xp.maximum(variances.sum(axis=-1, keepdims=True), 1e-30)
     # Flat dimensions hold no signs.
     index = xp.broadcast_to(xp.arange(k), variances.shape)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrobust import arrays
 from jaxrobust.results import Array
 from jaxrobust_kernels import linalg
 
@@ -92,12 +93,14 @@ def measure(draws: Array, box: bool) -> Cloud:
     if box:
         distances, rank = distance(z, None), varies.sum(axis=(-2, -1))
     else:
-        root = xp.linalg.qr(z, mode="r") / math.sqrt(num_draws - 1)
+        root = arrays.linalg(xp).qr(z, mode="r") / math.sqrt(num_draws - 1)
         ridge = rounding / unit + (4 * eps + thickness(z.dtype))
         ridge = ridge * xp.eye(d, dtype=z.dtype).reshape((1,) * (z.ndim - 2) + (d, d))
-        whitening = xp.linalg.inv(xp.linalg.qr(xp.concatenate([root, ridge], axis=-2), mode="r"))
+        whitening = arrays.linalg(xp).inv(
+            arrays.linalg(xp).qr(xp.concatenate([root, ridge], axis=-2), mode="r")
+        )
         distances = distance(z, whitening)
-        resolved = xp.linalg.svd(matmul(root, whitening), compute_uv=False) ** 2 > 0.5
+        resolved = arrays.linalg(xp).svd(matmul(root, whitening), compute_uv=False) ** 2 > 0.5
         rank = resolved.sum(axis=-1)
     centre = xp.where(finite, centre, xp.nan)
     centre, unit, varies = (a[..., 0, :] for a in (centre, unit, varies))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks
+from jaxrobust import arrays, checks
 from jaxrobust.regions import cloud as clouds
 from jaxrobust.regions.calibration import Calibration, calibrate
 from jaxrobust.regions.cloud import namespace
@@ -190,14 +190,6 @@ def confidence_region(
     return build(posterior, var, kind, level, calibrated=True)[0]
 
 
-def checked_level(level: Any) -> float:
-    """A static level strictly between 0 and 1."""
-    level = checks.real("level", level)
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie strictly between 0 and 1, not {level}; 0.95 is 95%.")
-    return level
-
-
 def variable_name(posterior: Any, var: str | None) -> str:
     """``var``, if the posterior has it, or the name of its only variable."""
     if not isinstance(posterior, Posterior):
@@ -227,7 +219,7 @@ def build(
     """A checked region and, if it is ``calibrated``, its ``Calibration``."""
     if kind not in ("ellipsoid", "box"):
         raise ValueError(f'kind must be "ellipsoid" or "box", not {kind!r}.')
-    name, level, status = variable_name(posterior, var), checked_level(level), posterior.status
+    name, level, status = variable_name(posterior, var), checks.level(level), posterior.status
     draws, axes = posterior.variables()[name]
     d = math.prod(draws.shape[status.ndim :])
     if d == 0 or draws.dtype.kind == "c":
@@ -271,7 +263,7 @@ def _build(
     if cloud.whitening is None:
         axes, semi_axes, log_volume = None, half, log_volume + d * math.log(2)
     else:
-        _, lengths, axes = xp.linalg.svd(cloud.spread, full_matrices=False)
+        _, lengths, axes = arrays.linalg(xp).svd(cloud.spread, full_matrices=False)
         spanned = xp.broadcast_to(xp.arange(d), lengths.shape) < cloud.rank[..., None]
         semi_axes = (radius * cloud.unit.max(axis=-1))[..., None] * lengths * spanned
         ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1)

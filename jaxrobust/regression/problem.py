@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrobust import checks, design
 from jaxrobust.arrays import namespace
+from jaxrobust.bootstrap import refuse_derivatives
 from jaxrobust.regression import conditioning, families, pilot
 from jaxrobust.regression.bounds import Bounds, shape_bounds
 from jaxrobust.regression.conditioning import Frame, Units
@@ -106,7 +107,7 @@ def prepare_regression(
             'prior="jeffreys-rule" is derived for one scale and exact responses; with scale_x or '
             "rounding, use the default prior."
         )
-    x, y, z = _no_derivatives((x, y, z))
+    x, y, z = refuse_derivatives("A regression fit", (x, y, z))
     dtype = jnp.result_type(float)
     given = [a.dtype for a in (x, y, z) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"]
     dtype = jnp.result_type(jnp.float32, *given) if given else dtype
@@ -212,20 +213,3 @@ def _fits_all_cells(rows: pilot.Rows, coef: Array) -> bool:
     equalities = np.vstack([np.hstack([basis, -basis]), np.ones(2 * len(r))])
     result = linprog(np.r_[-r, r], A_eq=equalities, b_eq=np.eye(len(equalities))[-1])
     return bool(-result.fun < 1 - 1e-6)
-
-
-def _no_derivatives(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(_refuse_tangents(a) if checks.is_traced(a) else a for a in arrays)
-
-
-@jax.custom_jvp
-def _refuse_tangents(a: jax.Array) -> jax.Array:
-    return a
-
-
-@_refuse_tangents.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "Regression fits have no derivative in the data; wrap the data in jax.lax.stop_gradient, "
-        "or differentiate the densities of jaxrobust.distributions."
-    )

@@ -102,7 +102,7 @@ def test_rounded_offsets_are_flagged():
 
 
 def test_derivatives_are_refused():
-    with pytest.raises(TypeError, match="no derivative"):
+    with pytest.raises(TypeError, match="not differentiable"):
         jax.grad(lambda y: sample_regression(KEY, X, y).draws["scale"].mean())(jnp.asarray(Y))
 
 
