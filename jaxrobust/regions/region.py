@@ -174,7 +174,7 @@ def confidence_region(
     """The region around the draws' mean that covers the truth in ``level`` of repeated samples.
 
     It has the shape of ``credible_region``, which describes the arguments, and a calibrated size.
-    That is sharp for the spatial median, and errs on the wide side for other posteriors.
+    That is sharp for the spatial median; other posteriors get only the corrections that widen.
 
     Raises:
         ValueError: If there are too few observations for the columns, the quantile or the prior.
