@@ -18,7 +18,14 @@ import jaxrobust
 from jaxrobust.cli import app
 
 # Hotelling's region is exact for normal data, and quick to compile.
-CONFIG = 'seed = 7\nblock_size = 5\nn = 8\nmethod = "mean"\ndistribution = ["normal", "t"]\nnum_replicates = 1999'
+CONFIG = """
+seed = 7
+block_size = 20
+n = 8
+method = "mean"
+distribution = ["normal", "t"]
+num_replicates = 1999
+"""
 STORED = Path(__file__).parents[1] / "reference" / "study-format-1"
 
 
@@ -68,7 +75,7 @@ def test_a_killed_run_continues(finished):
             time.sleep(0.005)
         process.kill()
     before = stored()
-    assert 0 < len(before) < 800
+    assert 0 < len(before) < 200
     assert CliRunner().invoke(app, study(finished, "killed")).exit_code == 0
     assert before.items() <= stored().items()
     assert_same_table(finished / "out", finished / "killed")
@@ -118,6 +125,7 @@ def in_two_processes(arguments):
             process.kill()
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_table(finished):
     command = "-m", "jaxrobust", *study(finished, "shared"), "--num-processes", "2"
     in_two_processes(
