@@ -78,7 +78,7 @@ def sample(
         return jax.tree.map(lambda a: a.swapaxes(0, 1), result), pilot
 
     result, pilot = share_draws(run, draws, num_draws, mesh, mean, data.u, valid, units)
-    if pilot is None:
+    if len(data.x) > 1 and is_polyhedral(p):
         return result, estimate(data, resolution, p)
     return result, Estimate(settle(data, pilot, units[0], resolution, p), spreads)
 
