@@ -26,7 +26,9 @@ class _Serial:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*matrices: Array, **options: Any) -> Any:
-            plain = functools.partial(getattr(jnp.linalg, name), **options)
+            def plain(*matrices: Array) -> Any:
+                return getattr(jnp.linalg, name)(*matrices, **options)
+
             if not batches_can_deadlock():
                 return plain(*matrices)
             function: Any = jax.custom_jvp(jax.custom_batching.sequential_vmap(plain))
