@@ -1,7 +1,10 @@
 """What the functions return, and the warning for results that cannot be trusted."""
 
 import dataclasses
+import importlib.metadata
+import importlib.util
 import os
+import re
 import sys
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +24,8 @@ Array = Any
 
 STATIC = {"static": True}
 """Marks a dataclass field as part of a pytree's structure, not one of its leaves."""
+
+_FORBIDDEN = re.compile(r"[/\x00-\x1f\ud800-\udfff]|^\.+$")
 
 
 class ReliabilityWarning(UserWarning):
@@ -83,6 +88,7 @@ class Posterior:
         axes: Pairs of a variable's name and its axes, in the order that tables show them.
         markov: Whether the draws come from Markov chains, and so need R-hat and ESS.
         without_mean: The variables whose posterior mean may not exist.
+        formula: For a fit by formula, its ``text`` and what encodes new frames; or None.
     """
 
     draws: Any
@@ -94,6 +100,7 @@ class Posterior:
     axes: tuple[tuple[str, tuple[Axis, ...]], ...] = dataclasses.field(default=(), metadata=STATIC)
     markov: bool = dataclasses.field(default=False, metadata=STATIC)
     without_mean: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    formula: Any = dataclasses.field(default=None, metadata=STATIC)
 
     @property
     def ok(self) -> Array:
@@ -116,8 +123,11 @@ class Posterior:
 
         return {name: Variable(leaves[name], axes(name)) for name in {**declared, **leaves}}
 
-    def to_arviz(self) -> "xarray.DataTree":
-        """The draws and their statuses in ArviZ's layout."""
+    def datasets(self) -> dict[str, "xarray.Dataset"]:
+        """The groups "posterior" and "sample_stats" of ArviZ's layout.
+
+        A variable whose name netCDF forbids, or an axis has taken, gets underscores in it.
+        """
         import xarray
 
         if self.status.ndim > 1:
@@ -128,21 +138,38 @@ class Posterior:
         status = np.asarray(self.status).reshape(self.num_chains, -1)
         axes = ("chain", "draw")
         coords = {axis: np.arange(size) for axis, size in zip(axes, status.shape, strict=True)}
-        variables = {}
+        variables: dict[str, Any] = {}
         labels: dict[str, list[str]] = {}
-        for name, (draws, own) in self.variables().items():
+        found = self.variables()
+        taken = {*axes, *(axis.name for _, own in found.values() for axis in own)}
+        for given, (draws, own) in found.items():
+            name = _FORBIDDEN.sub("_", given)
+            while name in taken or (name != given and name in found):
+                name += "_"
+            taken.add(name)
+            if name != given and given not in dict(self.axes):
+                own = tuple(Axis(f"{name}_dim_{i}") for i in range(len(own)))
             values = np.asarray(draws).reshape(status.shape + draws.shape[1:])
+            if values.dtype.name in ("float16", "bfloat16"):
+                values = values.astype(np.float32)
             variables[name] = (*axes, *(axis.name for axis in own)), values
-            labels |= {axis.name: list(axis.labels) for axis in own if axis.labels}
+            labels |= {a.name: [*map(plain, a.labels)] for a in own if a.labels}
         facts = {"status": (axes, status)}
         if self.markov:
             facts["diverging"] = axes, status == Status.DIVERGED
-        return xarray.DataTree.from_dict(
-            {
-                "posterior": xarray.Dataset(variables, {**coords, **labels}),
-                "sample_stats": xarray.Dataset(facts, coords),
-            }
-        )
+        source = {"inference_library": "jaxrobust"}
+        return {
+            "posterior": xarray.Dataset(variables, {**coords, **labels}, source),
+            "sample_stats": xarray.Dataset(facts, coords),
+        }
+
+    def to_arviz(self) -> Any:
+        """The draws and their statuses as a ``DataTree``, or ``InferenceData`` for ArviZ 0.x."""
+        import xarray
+
+        if importlib.util.find_spec("arviz") and importlib.metadata.version("arviz")[:2] == "0.":
+            return importlib.import_module("arviz").InferenceData(**self.datasets())
+        return xarray.DataTree.from_dict(self.datasets())
 
     def __repr__(self) -> str:
         shapes = {name: getattr(a, "shape", a) for name, a in by_name(self.draws).items()}
@@ -156,6 +183,11 @@ def by_name(draws: Any) -> dict[str, Array]:
     if len(named) < len(leaves):
         raise ValueError("Two leaves of draws have the same dotted name; rename one of them.")
     return named
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, which a terminal would obey and a file may refuse."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def describe_failures(tally: Array, noun: str) -> list[str]:

@@ -62,12 +62,16 @@ class Rows(NamedTuple):
         """``values`` in the dtype and place of the draws, with a warning if any is NaN."""
         if checks.is_traced(values):
             return values
-        if np.isnan(values).any():
-            warn(
-                "Some results are NaN: either draws failed, or their dtype is too coarse for the "
-                "fitted values. Centre x and y, or fit them as NumPy arrays outside jit."
-            )
-        return self.xp.asarray(values, self.shape.dtype)
+        return self.xp.asarray(_warned(values), self.shape.dtype)
+
+
+def _warned(values: Array) -> Array:
+    if not checks.is_traced(values) and np.isnan(values).any():
+        warn(
+            "Some results are NaN: either draws failed, or their dtype is too coarse for the "
+            "fitted values. Centre x and y, or fit them as NumPy arrays outside jit."
+        )
+    return values
 
 
 def _columns(name: str, given: Any, names: tuple[str, ...] | None, width: int) -> Array:
@@ -90,29 +94,52 @@ def _columns(name: str, given: Any, names: tuple[str, ...] | None, width: int) -
     return array
 
 
-def checked_rows(
-    posterior: Posterior, x: Any, y: Any, scale_x: Any, *, responses: bool = True
-) -> Rows:
-    """Rows that suit ``posterior``. Without ``responses``, ``y`` is ignored and set to zero."""
-    if not isinstance(model := getattr(posterior, "model", None), RegressionModel):
-        raise TypeError("posterior must come from sample_regression.")
+def _from_frame(
+    posterior: Posterior, x: Any, y: Any, scale_x: Any, responses: bool
+) -> tuple[Any, Any, Any]:
+    """``x``, ``y`` and ``scale_x`` as the fit took them. A formula makes all three from ``x``."""
     if posterior.status.ndim > 1:
         raise ValueError(
             f"This is a batch of {posterior.status.shape[:-1]} posteriors; use jax.vmap."
         )
+    if (formula := posterior.formula) is None:
+        if responses and y is None:
+            raise TypeError("y must be given; only a fit by formula finds it in a frame.")
+        return x, y, scale_x
+    if y is not None or scale_x is not None:
+        raise TypeError("A fit by formula takes one frame; leave out y and scale_x.")
+    if x is None and not (responses or formula.variables):
+        return None, None, None
+    return formula.arguments(x, responses)
+
+
+def _with_intercept(x: Array, y: Any, intercept: bool) -> Array:
+    x, _ = design.predictors("x", x, len(y))
+    return namespace(x)[0].concatenate([np.ones((len(y), int(intercept)), x.dtype), x], axis=1)
+
+
+def _response(y: Any, *predictors: Any) -> Array:
+    """``y``, or if it is None a zero for each row."""
+    if y is not None:
+        return design.response(y)
+    return np.zeros(max(len(a) for a in (*predictors, [0]) if a is not None))
+
+
+def checked_rows(
+    posterior: Posterior, x: Any, y: Any, scale_x: Any, *, responses: bool = True
+) -> Rows:
+    """Rows that suit ``posterior``. Without ``responses``, ``y`` is None and becomes zero."""
+    if not isinstance(model := getattr(posterior, "model", None), RegressionModel):
+        raise TypeError("posterior must come from sample_regression or sample_formula.")
+    x, y, scale_x = _from_frame(posterior, x, y, scale_x, responses)
     checks.require_aligned(y, x=x, scale_x=scale_x)
     x = _columns("x", x, model.names, len(model.coef_names) - model.intercept)
     z = _columns("scale_x", scale_x, model.scale_names, len(model.scale_sd))
-    y = (
-        design.response(y)
-        if responses
-        else np.zeros(max(len(a) for a in (x, z, [0]) if a is not None))
-    )
-    (x, _), (z, _) = design.predictors("x", x, len(y)), design.predictors("scale_x", z, len(y))
+    y = _response(y, x, z)
+    x, (z, _) = _with_intercept(x, y, model.intercept), design.predictors("scale_x", z, len(y))
     family, draws = model.family, posterior.draws
     shape = draws.get(family.shape_name, fixed_shape(family))
     xp = namespace(x, y, z, draws, family if checks.is_traced(shape) else None)[0]
-    x = namespace(x)[0].concatenate([np.ones((len(y), int(model.intercept)), x.dtype), x], axis=1)
     z = (z - model.scale_centre[None]) / model.scale_sd[None]
     shape = xp.broadcast_to(math.inf if shape is None else shape, draws["scale"].shape)
     rows = Rows(x, y, z, draws, shape, getattr(family, "rounding", None))
@@ -126,9 +153,16 @@ def predict(
     """New responses at each row of ``x``, one for each draw, as ``(draws, rows)``.
 
     They are not rounded. With ``noise=False`` they are the fitted values, without errors. A fit
-    that has no predictors gives one column.
+    that has no predictors gives one column. For a fit by formula, ``x`` is a frame like the data,
+    which need not have the response. A quantile regression has no law of errors, and gives its
+    fitted quantiles as ``(draws, levels, rows)``.
     """
-    key, rows = checks.key(key), checked_rows(posterior, x, None, scale_x, responses=False)
+    key = checks.key(key)
+    if hasattr(getattr(posterior, "model", None), "intercept") and hasattr(
+        posterior.model, "levels"
+    ):
+        return _quantiles(posterior, x, scale_x)
+    rows = checked_rows(posterior, x, None, scale_x, responses=False)
     checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
     law = posterior.model.family.law
 
@@ -140,6 +174,24 @@ def predict(
         return scales * (errors if checks.is_traced(errors) else np.asarray(errors)) - residuals
 
     return rows.settle(rows.map(some).T)
+
+
+def _quantiles(posterior: Posterior, x: Any, scale_x: Any) -> Array:
+    x, y, scale_x = _from_frame(posterior, x, None, scale_x, False)
+    coef, intercept = posterior.draws["coef"], posterior.model.intercept
+    _columns("scale_x", scale_x, None, 0)
+    x = _columns("x", x, posterior.names, coef.shape[-1] - intercept)
+    x = _with_intercept(x, _response(y, x), intercept)
+    checks.require_size("The number of draws times levels and rows", coef[..., 0].size * len(x))
+    xp, dot = namespace(x, coef)
+    fitted = dot(coef.reshape(-1, x.shape[1]), xp.asarray(x, coef.dtype).T)
+    fitted = fitted.reshape(*coef.shape[:2], len(x))
+    if xp is np:
+        return fitted
+    # Terms that cancel can leave less than their rounding.
+    blur = xp.finfo(coef.dtype).eps * dot(abs(coef[0]), abs(xp.asarray(x, coef.dtype)).T)
+    spoilt = blur > xp.maximum(0.1 * fitted.std(axis=0), 1e-6 * abs(fitted[0]))
+    return _warned(xp.where(spoilt[None], xp.nan, fitted))
 
 
 @functools.partial(jax.jit, static_argnames="law")
@@ -174,7 +226,7 @@ def _log_mass(z: jax.Array, log_z: jax.Array, half: jax.Array, df: jax.Array) ->
     return densities.t_log_mass(z, log_z, half, 1 / df[None])
 
 
-def log_likelihood(posterior: Posterior, x: Any, y: Any, *, scale_x: Any = None) -> Array:
+def log_likelihood(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
     """The log density of each response under each draw, as ``(draws, rows)``.
 
     For a fit with ``rounding`` it is the log probability of the response's cell.
@@ -184,7 +236,7 @@ def log_likelihood(posterior: Posterior, x: Any, y: Any, *, scale_x: Any = None)
     return rows.settle(rows.map(functools.partial(pointwise, rows, posterior.model.family.law)).T)
 
 
-def outlier_weights(posterior: Posterior, x: Any, y: Any, *, scale_x: Any = None) -> Array:
+def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
     """A weight for each row, which is small for an outlier.
 
     Under Student-t it is the posterior mean of the row's latent precision,

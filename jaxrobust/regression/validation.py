@@ -69,7 +69,7 @@ def _error_of_sum(terms: Array) -> Array:
     return terms.std(axis=-1) * math.sqrt(terms.shape[-1])
 
 
-def loo(posterior: Posterior, x: Any, y: Any, *, scale_x: Any = None) -> Loo:
+def loo(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Loo:
     """Leave each row of the fitted data out in turn, by Pareto-smoothed importance sampling."""
     rows = checked_rows(posterior, x, y, scale_x)
     if len(rows.y) != posterior.num_rows:

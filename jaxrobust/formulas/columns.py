@@ -1,0 +1,105 @@
+"""The columns of a pandas or polars frame, as float64 numbers or as categories."""
+
+import difflib
+import unicodedata
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.results import Array
+
+
+class Categories(NamedTuple):
+    """Each row's place among ``levels``, all of which occur."""
+
+    codes: Array
+    levels: tuple[str, ...]
+
+
+def label(value: Any) -> str:
+    """A category's name, which is the same for 1 and 1.0."""
+    whole = isinstance(value, float | np.floating) and value.is_integer()
+    return str(int(value) if whole else value)
+
+
+def categories(values: Any) -> Categories:
+    """Categories in sorted order, or in their declared order if they have one."""
+    import pandas
+
+    codes, found = pandas.factorize(pandas.Series(values), sort=True)
+    merged, levels = pandas.factorize(np.array([label(value) for value in found], object))
+    return Categories(merged[codes], tuple(levels))
+
+
+class Table:
+    """A frame whose columns are checked as they are asked for."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, Mapping):
+            if checks.is_traced(dict(data)):
+                raise TypeError("A formula needs concrete data; fit traced arrays without one.")
+            import pandas
+
+            data = pandas.DataFrame(
+                {name: a if hasattr(a, "axes") else pandas.Series(a) for name, a in data.items()}
+            )
+        if not (hasattr(data, "columns") and hasattr(data, "shape")):
+            raise TypeError(
+                "A formula needs a pandas or polars data frame, or a dict of columns, not "
+                f"{type(data).__name__}."
+            )
+        if not len(data):
+            raise ValueError("The data frame has no rows.")
+        self.data, self.names = data, [str(column) for column in data.columns]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def row(self, position: int) -> str:
+        """A row as messages name it: by position, and by its label if that differs."""
+        name = str(self.data.index[position]) if hasattr(self.data, "index") else str(position)
+        return f"row {position}" + ("" if name == str(position) else f" (labelled {name!r})")
+
+    def series(self, name: str) -> Any:
+        """A pandas column without missing values."""
+        # Python's parser folds look-alike characters, such as the micro sign and mu.
+        folded = [unicodedata.normalize("NFKC", each) for each in self.names]
+        names = self.names if name in self.names else folded
+        if name not in names:
+            close = difflib.get_close_matches(name, self.names, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {self.names[:20]}."
+            raise ValueError(f"The data frame has no column {name!r}; {hint}")
+        if names.count(name) > 1:
+            raise ValueError(f"The data frame has several columns named {name!r}; keep one.")
+        column = self.data[self.data.columns[names.index(name)]]
+        if hasattr(column, "to_pandas"):
+            # In polars only an Enum declares an order.
+            unordered = str(column.dtype).startswith("Categorical")
+            column = (column.cast(str) if unordered else column).to_pandas()
+        if (missing := column.isna().to_numpy()).any():
+            raise ValueError(
+                f"Column {name!r} is missing in {self.row(missing.argmax())}, and in "
+                f"{missing.sum()} of {len(self)} rows in all; drop or impute them."
+            )
+        return column
+
+    def values(self, name: str) -> Array | Categories:
+        """Categories for text and for a categorical dtype, and otherwise numbers."""
+        import pandas
+
+        column = self.series(name)
+        if isinstance(column.dtype, pandas.CategoricalDtype):
+            return categories(column)
+        if column.dtype.kind not in "OU" or not any(isinstance(entry, str) for entry in column):
+            return np.asarray(checks.numbers(f"Column {name!r}", column))
+        found = categories(column)
+        numeric = pandas.notna(pandas.to_numeric(np.array(found.levels, object), errors="coerce"))
+        if (numeric := numeric[found.codes]).mean() >= 0.5:
+            first = int(numeric.argmin())
+            raise ValueError(
+                f"Column {name!r} looks numeric, but holds the text {column.iloc[first]!r} in "
+                f"{self.row(first)}; convert it to numbers, or put it in C() for categories."
+            )
+        return found

@@ -1,0 +1,159 @@
+"""A fitted formula, as the plain data that turn any frame into the same columns."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.design import MAX_COEFFICIENTS
+from jaxrobust.formulas import expressions, syntax
+from jaxrobust.formulas.columns import Categories, Table
+from jaxrobust.formulas.expressions import Evaluator, State
+from jaxrobust.results import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """One expression of a formula.
+
+    Attributes:
+        name: As tables show it.
+        code: As ``expressions`` evaluates it.
+        state: What its transforms learnt from the fitted rows.
+        levels: Its categories, the baseline first; None for numbers.
+        width: Its number of columns, if it has several numbers for each row.
+    """
+
+    name: str
+    code: str
+    state: State = ()
+    levels: tuple[str, ...] | None = None
+    width: int | None = None
+
+    @classmethod
+    def learn(cls, source: syntax.Source, table: Table) -> "Factor":
+        """The factor as the fitted rows define it."""
+        evaluator = Evaluator(table)
+        values = evaluator.value(expressions.parse(source.code))
+        state = tuple(evaluator.state)
+        if isinstance(values, Categories):
+            return cls(*source, state, levels=values.levels)
+        return cls(*source, state, width=values.shape[1] if values.ndim > 1 else None)
+
+    def labels(self, reduced: bool) -> list[str]:
+        """A name for each column, as formulaic would give it."""
+        if self.levels is not None:
+            return [f"{self.name}[{'T.' * reduced}{level}]" for level in self.levels[reduced:]]
+        if self.width is None:
+            return [self.name]
+        checks.require_size(f"The number of columns of {self.name}", self.width, MAX_COEFFICIENTS)
+        return [f"{self.name}[{j + 1}]" for j in range(self.width)]
+
+    def columns(self, table: Table) -> Array:
+        """``(rows, columns)`` numbers, or an indicator of each level."""
+        evaluator, tree = Evaluator(table, self.state), expressions.parse(self.code)
+        if self.levels is None:
+            values: Array = evaluator.value(tree) if self.width else evaluator.numbers(tree)
+            expressions.require_finite(self.name, values, table)
+            return values.reshape(len(table), -1)
+        found, places = evaluator.categories(tree), {a: i for i, a in enumerate(self.levels)}
+        codes = np.array([places.get(level, -1) for level in found.levels])[found.codes]
+        if (codes < 0).any():
+            row = codes.argmin()
+            raise ValueError(
+                f"{self.name} is {found.levels[found.codes[row]]!r} in {table.row(row)}, which the "
+                f"fit never saw; its categories are {list(self.levels[:20])}."
+            )
+        return codes[:, None] == np.arange(len(self.levels))
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictors:
+    """The right side of a formula, without its intercept.
+
+    Attributes:
+        products: For each block of columns, the number of each factor in it and whether that
+            leaves out its baseline.
+    """
+
+    factors: tuple[Factor, ...]
+    products: tuple[tuple[tuple[int, bool], ...], ...]
+
+    @classmethod
+    def learn(cls, terms: syntax.Terms, table: Table) -> "Predictors":
+        """The encoding of ``terms`` that the fitted rows define."""
+        checks.require_size("The number of terms", len(terms), MAX_COEFFICIENTS)
+        places = {source: i for i, source in enumerate(dict.fromkeys(itertools.chain(*terms)))}
+        factors = tuple(Factor.learn(source, table) for source in places)
+        for factor in factors:
+            if factor.levels and len(factor.levels) in (1, len(table)):
+                fault = "one category" if len(factor.levels) == 1 else "a category for every row"
+                raise ValueError(f"{factor.name} has {fault}; leave it out of the formula.")
+        numbered = [tuple(places[source] for source in term) for term in terms]
+        categorical = [factor.levels is not None for factor in factors]
+        return cls(factors, syntax.full_rank(numbered, categorical) if factors else ())
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The columns of a frame that these are made from."""
+        return syntax.columns_of(self.factors)
+
+    def frame(self, table: Table) -> Any:
+        """The columns as a pandas frame, or None if there are none."""
+        import pandas
+
+        labels = [[self.factors[i].labels(drop) for i, drop in each] for each in self.products]
+        if not (width := sum(math.prod(map(len, each)) for each in labels)):
+            return None
+        checks.require_size("The number of columns of the formula", width, MAX_COEFFICIENTS)
+        checks.require_size("The number of rows times columns of the formula", width * len(table))
+        values = [factor.columns(table) for factor in self.factors]
+        blocks = []
+        for product in self.products:
+            with np.errstate(all="ignore"):
+                block = functools.reduce(_cross, (values[i][:, int(a) :] for i, a in product))
+            name = ":".join(self.factors[i].name for i, _ in product)
+            expressions.require_finite(name, block, table)
+            blocks.append(block)
+        names = [":".join(at[::-1]) for each in labels for at in itertools.product(*each[::-1])]
+        return pandas.DataFrame(np.hstack(blocks, dtype=np.float64), columns=names, copy=False)
+
+
+def _cross(first: Array, second: Array) -> Array:
+    """All products of columns, with those of ``first`` changing fastest."""
+    return (second[:, :, None] * first[:, None, :]).reshape(len(first), -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """What a fit remembers of its formula; ``Posterior.formula``.
+
+    Attributes:
+        text: The formula as it was given.
+        scale_text: That of the scale, or None.
+    """
+
+    text: str
+    scale_text: str | None
+    response: Factor
+    predictors: Predictors
+    scale: Predictors
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The columns that a frame of new rows needs."""
+        return syntax.columns_of(self.predictors.factors + self.scale.factors)
+
+    def arguments(self, data: Any, responses: bool = True) -> tuple[Any, Array, Any]:
+        """``x``, ``y`` and ``scale_x`` for a frame. Without ``responses``, ``y`` is zero."""
+        table = Table(data)
+        y = self.response.columns(table)[:, 0] if responses else np.zeros(len(table))
+        return self.predictors.frame(table), y, self.scale.frame(table)
+
+    def __repr__(self) -> str:
+        scale = f", scale={self.scale_text!r}" if self.scale_text else ""
+        return f"Formula({self.text!r}{scale})"

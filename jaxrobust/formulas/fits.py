@@ -1,0 +1,82 @@
+"""The samplers of regressions, called with a formula."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxrobust import checks
+from jaxrobust.formulas import syntax
+from jaxrobust.formulas.columns import Table
+from jaxrobust.formulas.encoding import Factor, Formula, Predictors
+from jaxrobust.quantile_regression import sample_quantile_regression
+from jaxrobust.regression.posterior import sample_regression
+from jaxrobust.results import Posterior
+
+_REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
+
+
+def sample_formula(
+    key: jax.Array, formula: str, data: Any, *, scale: str | None = None, **options: Any
+) -> Posterior:
+    """``sample_regression`` for a formula. Missing values are errors, not dropped rows.
+
+    Args:
+        key: A JAX PRNG key.
+        formula: Such as ``"y ~ x + I(x**2) + group"``.
+        data: A pandas or polars frame, or a dict of columns.
+        scale: Predictors of the log scale, such as ``"~ x"``.
+        **options: Those of ``sample_regression``, such as ``family``.
+
+    Returns:
+        A ``Posterior`` with a ``formula``. ``predict``, ``log_likelihood``, ``outlier_weights``
+        and ``loo`` then take one frame in place of ``x``, ``y`` and ``scale_x``.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> school = jaxrobust.datasets.school().dropna()
+        >>> posterior = jaxrobust.sample_formula(jax.random.key(0), "expenditure ~ income", school)
+        >>> posterior.model.coef_names
+        ('intercept', 'income')
+    """
+    fitted, intercept = _learn(formula, scale, data, options)
+    x, y, z = fitted.arguments(data)
+    posterior = sample_regression(key, x, y, intercept=intercept, scale_x=z, **options)
+    return dataclasses.replace(posterior, formula=fitted)
+
+
+def sample_quantile_formula(
+    key: jax.Array, formula: str, data: Any, levels: Any, **options: Any
+) -> Posterior:
+    """``sample_quantile_regression`` for a formula, as ``sample_formula`` describes it."""
+    fitted, intercept = _learn(formula, None, data, options)
+    checks.require_aligned(data, counts=options.get("counts"))
+    x, y, _ = fitted.arguments(data)
+    posterior = sample_quantile_regression(key, x, y, levels, intercept=intercept, **options)
+    return dataclasses.replace(posterior, formula=fitted)
+
+
+def _learn(text: str, scale: str | None, data: Any, options: Any) -> tuple[Formula, bool]:
+    """The formula as ``data`` define it, and whether it has an intercept."""
+    for name in _REPLACED.keys() & options.keys():
+        raise TypeError(f"A formula takes the place of {name}; {_REPLACED[name]}.")
+    table = Table(data)
+    source, terms = syntax.parse(text, table.names)
+    if source is None:
+        raise ValueError(f'The formula {text!r} has no response; write it as "y ~ x".')
+    response = Factor.learn(source, table)
+    if response.levels or response.width:
+        found = f"categories such as {response.levels[0]!r}" if response.levels else "several"
+        raise ValueError(
+            f"The response {response.name} must be one column of numbers, not {found}."
+        )
+    scale_terms: syntax.Terms = []
+    if scale is not None:
+        others = [name for name in table.names if name not in syntax.columns_of([source])]
+        left, scale_terms = syntax.parse(scale, others)
+        if left is not None or () not in scale_terms:
+            raise ValueError(
+                f'scale must have an intercept and no response, as "~ x" has, not {scale!r}.'
+            )
+    predictors = (Predictors.learn(each, table) for each in (terms, scale_terms))
+    return Formula(text, scale, response, *predictors), () in terms

@@ -1,0 +1,129 @@
+"""What formulaic does for a formula: split it into terms, and choose their contrasts.
+
+It is never shown the data, and evaluates nothing of the user's.
+"""
+
+import itertools
+import keyword
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxrobust.formulas import expressions
+
+MAX_ORDER = 4
+_QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]*)`""")
+
+
+class Source(NamedTuple):
+    """A factor as tables show it, and as a Python expression."""
+
+    name: str
+    code: str
+
+
+Terms = list[tuple[Source, ...]]
+"""Products of factors. The intercept is the empty one."""
+
+
+def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | None, Terms]:
+    """The response, if there is one, and the terms. ``.`` stands for the other ``columns``."""
+    import formulaic
+    from formulaic.errors import FormulaicError
+
+    if not isinstance(formula, str):
+        raise TypeError(f'A formula must be text such as "y ~ x", not {type(formula).__name__}.')
+    context = {} if columns is None else {"__formulaic_variables_available__": list(columns)}
+    try:
+        _refuse_traps(formula)
+        parsed: Any = formulaic.Formula(formula, _context=context)
+    except (FormulaicError, SyntaxError, RecursionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"The formula {formula!r} cannot be read: {reason}") from None
+    left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", parsed)
+    if not all(isinstance(side, formulaic.SimpleFormula | None) for side in (left, right)):
+        raise ValueError(f"The formula {formula!r} has several parts; | is not supported.")
+    if left is None:
+        return None, list(map(_factors, right))
+    if len(left) != 1 or len(response := _factors(left[0])) != 1:
+        raise ValueError(f"The formula {formula!r} needs one response; write a sum as I(a + b).")
+    return response[0], list(map(_factors, right))
+
+
+def _refuse_traps(formula: str) -> None:
+    """Refuse what formulaic would silently read as something else."""
+    from formulaic.parser.algos import tokenize
+
+    if "`1`" in formula:
+        raise ValueError("`1` would be read as the intercept; write that column as Q('1').")
+    tokens = [token.token for token in tokenize(formula)]
+    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        if token in ("**", "^") and before != ")":
+            raise ValueError(
+                f"In a formula, {before}{token}{after} means {before} crossed with itself, which "
+                f"is {before}. For a power, write I({before}**{after})."
+            )
+        if token in ("**", "^") and after.isdecimal() and int(after) > MAX_ORDER:
+            raise ValueError(f"{token}{after} is above the limit of {token}{MAX_ORDER}.")
+
+
+def _factors(term: Any) -> tuple[Source, ...]:
+    def quote(found: re.Match[str]) -> str:
+        return found[0] if found[1] is None else f"Q({found[1]!r})"
+
+    sources = []
+    for factor in term.factors:
+        kind, text = factor.eval_method.value, factor.expr
+        if kind != "literal":
+            code = f"Q({text!r})" if kind == "lookup" and not _is_name(text) else None
+            sources.append(Source(text, code or _QUOTED.sub(quote, text)))
+        elif text != "1":
+            raise ValueError(f"{text} is not a term; put arithmetic in I(), as in I({text} * x).")
+    return tuple(sources)
+
+
+def _is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+def variables(formula: str, columns: Iterable[Any] | None = None) -> tuple[str, ...]:
+    """The names of the columns that a formula uses, the response's first.
+
+    Args:
+        formula: Such as "y ~ x", or "~ x" for the scale.
+        columns: Those of the data, which are needed only if the formula has ``.`` for them.
+
+    Example:
+        >>> from jaxrobust.formulas import variables
+        >>> variables("log(y) ~ x + I(x**2) + C(`plot id`)")
+        ('y', 'x', 'plot id')
+    """
+    response, terms = parse(formula, None if columns is None else list(map(str, columns)))
+    return columns_of(itertools.chain([response] if response else [], *terms))
+
+
+def columns_of(factors: Iterable[Any]) -> tuple[str, ...]:
+    """The columns that the ``code`` of some factors reads, in order and once each."""
+    trees = (expressions.parse(factor.code) for factor in factors)
+    return tuple(dict.fromkeys(name for tree in trees for name in expressions.columns_in(tree)))
+
+
+def full_rank(
+    terms: Sequence[tuple[int, ...]], categorical: Sequence[bool]
+) -> tuple[tuple[tuple[int, bool], ...], ...]:
+    """Products of ``(factor, drops its baseline)`` that span ``terms`` without redundancy."""
+    import formulaic
+    import pandas
+
+    sample = pandas.DataFrame(
+        {f"f{i}": ["a", "b"] if flag else [1.0, 2.0] for i, flag in enumerate(categorical)},
+        index=range(2),
+    )
+    text = " + ".join(["0", *(":".join(f"f{i}" for i in term) or "1" for term in terms)])
+    spec: Any = formulaic.model_matrix(text, sample, context={}).model_spec
+    return tuple(
+        tuple((int(part.factor.expr[1:]), bool(part.reduced)) for part in product.factors)
+        for entry in spec.structure
+        for product in entry.scoped_terms
+        if product.factors
+    )

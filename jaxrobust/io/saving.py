@@ -1,0 +1,100 @@
+"""Save a posterior as netCDF in ArviZ's layout, and load it again."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrobust
+from jaxrobust import checks, files
+from jaxrobust.io import codec
+from jaxrobust.results import Array, Posterior
+
+FORMAT = 1
+_VERSION, _GROUP = "jaxrobust_format", "jaxrobust"
+_WIDER = {"bool": "int8", "float16": "float32", "bfloat16": "float32"}  # netCDF lacks these.
+_DTYPES = {"float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
+
+
+def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
+    """Write a posterior to a netCDF file, which ArviZ and xarray can open too.
+
+    The data are not saved. An existing file is replaced only when the new one is complete.
+    """
+    import xarray
+
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"posterior must be a Posterior, not {type(posterior).__name__}.")
+    if checks.is_traced(posterior):
+        raise TypeError("The posterior is traced; return it from jit or vmap, and save it there.")
+    if not (folder := Path(path).parent).is_dir():
+        raise FileNotFoundError(f"There is no folder {str(folder)!r} to save into.")
+    groups, others = posterior.datasets(), {}
+    leaves = [posterior.status, *(variable.draws for variable in posterior.variables().values())]
+    shown = ["sample_stats/status", *(f"posterior/{name}" for name in groups["posterior"])]
+    places = dict(zip(map(id, leaves), shown, strict=True))
+
+    def store(array: Array) -> dict[str, Any]:
+        if (dtype := array.dtype.name) not in _DTYPES | _WIDER.keys():
+            raise TypeError(f"The posterior holds an array of {dtype}, which netCDF cannot store.")
+        if (place := places.get(id(array))) is None:
+            name = f"array_{len(others)}"
+            others[name] = f"{name}_entry", np.asarray(array, _WIDER.get(dtype)).ravel()
+            place = f"{_GROUP}/{name}"
+        kind = "jax" if isinstance(array, jax.Array) else "numpy"
+        return {"at": place, "shape": array.shape, "dtype": dtype, "kind": kind}
+
+    structure = json.dumps(codec.encode(posterior, store), allow_nan=False)
+    groups[_GROUP] = xarray.Dataset(others, attrs={"structure": structure})
+    groups["posterior"].attrs["inference_library_version"] = jaxrobust.__version__
+    checksums = {
+        f"/{group}": {name: {"fletcher32": True} for name in data if data[name].size}
+        for group, data in groups.items()
+    }
+    tree = xarray.DataTree.from_dict({"/": xarray.Dataset(attrs={_VERSION: FORMAT}), **groups})
+    with files.replacing(path) as partial:
+        tree.to_netcdf(partial, engine="h5netcdf", encoding=checksums)
+
+
+def load(path: str | os.PathLike[str]) -> Posterior:
+    """Read what ``save`` wrote, in this release or an earlier one. No code in the file is run."""
+    import h5netcdf
+
+    name = repr(os.fspath(path))
+    with Path(path).open("rb") as handle:
+        try:
+            with h5netcdf.File(handle, "r") as file:
+                version = file.attrs.get(_VERSION)
+                if version is not None and version <= FORMAT:
+                    return _read(file)
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+            raise ValueError(
+                f"{name} is damaged, or is not a saved posterior ({error})."
+            ) from error
+    if version is None:
+        raise ValueError(f"{name} is a netCDF file, but jaxrobust.save did not write it.")
+    raise ValueError(
+        f"{name} has format {version}, and this release reads up to {FORMAT}; upgrade jaxrobust."
+    )
+
+
+def _read(file: Any) -> Posterior:
+    def fetch(place: dict[str, Any]) -> Array:
+        variable, dtype = file[place["at"]], place["dtype"]
+        if dtype not in _DTYPES | _WIDER.keys() or variable.dtype.kind not in "iuf":
+            raise ValueError(f"{place['at']} does not hold numbers")
+        checks.require_size(f"The number of entries of {place['at']}", math.prod(variable.shape))
+        array = np.asarray(variable[...]).astype(jnp.dtype(dtype)).reshape(place["shape"])
+        # Without jax_enable_x64, float64 keeps its digits by staying on the host.
+        fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        return jnp.asarray(array) if place["kind"] == "jax" and fits else array[()]
+
+    posterior = codec.decode(json.loads(file[_GROUP].attrs["structure"]), fetch)
+    if not isinstance(posterior, Posterior):
+        raise ValueError("it holds something else")
+    return posterior
