@@ -76,6 +76,14 @@ def column_name(node: ast.AST) -> str | None:
     return None
 
 
+def category_column(code: str) -> str | None:
+    """The column that a categorical factor takes as it is, as ``g`` and ``C(g)`` do."""
+    node = parse(code)
+    return column_name(
+        node.args[0] if isinstance(node, ast.Call) and _called(node) == "C" else node
+    )
+
+
 def columns_in(node: ast.AST) -> Iterator[str]:
     """The columns that an expression reads."""
     if (name := column_name(node)) is not None:

@@ -74,7 +74,7 @@ def _warned(values: Array) -> Array:
     return values
 
 
-def _columns(name: str, given: Any, names: tuple[str, ...] | None, width: int) -> Array:
+def matched_columns(name: str, given: Any, names: tuple[str, ...] | None, width: int) -> Array:
     """New predictors, with a frame's columns put in the order of the fit."""
     if (given is None) != (width == 0):
         raise ValueError(f"{name} must be {'given' if width else 'None'}, as it was in the fit.")
@@ -94,8 +94,8 @@ def _columns(name: str, given: Any, names: tuple[str, ...] | None, width: int) -
     return array
 
 
-def _from_frame(
-    posterior: Posterior, x: Any, y: Any, scale_x: Any, responses: bool
+def from_frame(
+    posterior: Posterior, x: Any, y: Any, scale_x: Any, responses: bool = True
 ) -> tuple[Any, Any, Any]:
     """``x``, ``y`` and ``scale_x`` as the fit took them. A formula makes all three from ``x``."""
     if posterior.status.ndim > 1:
@@ -131,10 +131,10 @@ def checked_rows(
     """Rows that suit ``posterior``. Without ``responses``, ``y`` is None and becomes zero."""
     if not isinstance(model := getattr(posterior, "model", None), RegressionModel):
         raise TypeError("posterior must come from sample_regression or sample_formula.")
-    x, y, scale_x = _from_frame(posterior, x, y, scale_x, responses)
+    x, y, scale_x = from_frame(posterior, x, y, scale_x, responses)
     checks.require_aligned(y, x=x, scale_x=scale_x)
-    x = _columns("x", x, model.names, len(model.coef_names) - model.intercept)
-    z = _columns("scale_x", scale_x, model.scale_names, len(model.scale_sd))
+    x = matched_columns("x", x, model.names, len(model.coef_names) - model.intercept)
+    z = matched_columns("scale_x", scale_x, model.scale_names, len(model.scale_sd))
     y = _response(y, x, z)
     x, (z, _) = _with_intercept(x, y, model.intercept), design.predictors("scale_x", z, len(y))
     family, draws = model.family, posterior.draws
@@ -177,10 +177,10 @@ def predict(
 
 
 def _quantiles(posterior: Posterior, x: Any, scale_x: Any) -> Array:
-    x, y, scale_x = _from_frame(posterior, x, None, scale_x, False)
+    x, y, scale_x = from_frame(posterior, x, None, scale_x, False)
     coef, intercept = posterior.draws["coef"], posterior.model.intercept
-    _columns("scale_x", scale_x, None, 0)
-    x = _columns("x", x, posterior.names, coef.shape[-1] - intercept)
+    matched_columns("scale_x", scale_x, None, 0)
+    x = matched_columns("x", x, posterior.names, coef.shape[-1] - intercept)
     x = _with_intercept(x, _response(y, x), intercept)
     checks.require_size("The number of draws times levels and rows", coef[..., 0].size * len(x))
     xp, dot = namespace(x, coef)

@@ -1,0 +1,20 @@
+"""Pictures of fits. Each function takes matplotlib axes as ``ax``, or makes them, and returns them."""
+
+from jaxrobust.plots.bands import fit
+from jaxrobust.plots.draws import marginals, traces
+from jaxrobust.plots.errors import likelihood, outlier_weights, residuals
+from jaxrobust.plots.laws import influence, priors
+from jaxrobust.plots.location import contours, regions
+
+__all__ = [
+    "contours",
+    "fit",
+    "influence",
+    "likelihood",
+    "marginals",
+    "outlier_weights",
+    "priors",
+    "regions",
+    "residuals",
+    "traces",
+]

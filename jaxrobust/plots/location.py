@@ -1,0 +1,186 @@
+"""Pictures of medians and geometric quantiles."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust import checks
+from jaxrobust.location.contours import Contours
+from jaxrobust.location.posteriors import LocationModel
+from jaxrobust.plots import canvas
+from jaxrobust.plots.canvas import Axes
+from jaxrobust.regions import confidence_region, credible_region
+from jaxrobust.regression.predictive import matched_columns
+from jaxrobust.results import Array, Posterior
+
+_MARKERS = "osD^v"
+
+
+def regions(
+    posterior: Posterior | Mapping[str, Posterior],
+    x: Any = None,
+    groups: Any = None,
+    *,
+    columns: Sequence[str | int] | None = None,
+    level: float = 0.95,
+    calibrated: bool = True,
+    ax: Axes = None,
+) -> Axes:
+    """The data, with the median and its region for each group.
+
+    With more than two columns, each ellipse is the shadow of the region for all of them. With one
+    column, the regions are intervals.
+
+    Args:
+        posterior: From ``sample_median``, ``sample_group_medians`` or ``sample_quantile``; or a
+            dict from each group's label to its own posterior.
+        x: The data, or None to leave them out.
+        groups: Each row's label, or the name of the column of ``x`` that holds them.
+        columns: The two to show, by name or position. The default is the first two.
+        level: That of the regions.
+        calibrated: Whether to show ``confidence_region``, or else ``credible_region``.
+        ax: Where to draw.
+    """
+    series = _series(posterior)
+    first = next(iter(series.values()))
+    shown, titles = _chosen(columns, first.names, first.model.estimate.shape[-1])
+    rows, members = _rows(x, first), _members(x, groups, list(series))
+    build = confidence_region if calibrated else credible_region
+    built = [build(each, level=level) for each in series.values()]
+    ax, entries, outlines = canvas.panel(ax), [], []
+    # With one column, each group has a line of its own, about which its rows are scattered.
+    heights = np.zeros(len(rows)) + np.where(members < 0, (len(series) - 1) / 2, members)
+    heights += np.random.default_rng(0).uniform(-0.2, 0.2, len(rows))
+    points = np.column_stack([rows[:, shown], heights])[:, :2]
+    for i in np.unique(members) if len(rows) else ():
+        own = np.broadcast_to(members == i, len(rows))
+        canvas.dots(ax, *points[own].T, "0.4" if i < 0 else canvas.colour(i), len(rows))
+    for i, ((label, each), region) in enumerate(zip(series.items(), built, strict=True)):
+        (draws,), tint = jax.tree.leaves(each.draws), canvas.colour(i)
+        if len(shown) == 2:
+            outline = _ellipse(draws[:, shown], float(region.radius))
+            ax.fill(*outline.T, color=tint, alpha=0.25, lw=0)
+        else:
+            outline = np.array([[region.lower[shown[0]], i], [region.upper[shown[0]], i]])
+        ax.plot(*outline.T, color=tint, lw=1.5 if len(shown) == 2 else 3)
+        centre = np.r_[each.model.estimate[shown], i][:2]
+        marker = _MARKERS[i % len(_MARKERS)]
+        entries.append((ax.plot(*centre, marker, color=tint, mec="white", ms=7)[0], label))
+        outlines.append(outline)
+    noun = "Quantile" if "quantile" in first.draws else "Median"
+    kind = f"{'confidence' if calibrated else 'credible'} {('interval', 'region')[len(shown) - 1]}"
+    several, k = "s" * (len(series) > 1), rows.shape[1]
+    title = f"{noun}{several} with {canvas.percent(level)} {kind}{several}"
+    canvas.name(ax, *titles, title=title + f" for all {k} columns" * (k > len(shown)))
+    if len(shown) == 1:
+        ax.set_yticks(range(len(series)), map(canvas.short, series), **canvas.TEXT)
+        ax.set_ylim(len(series) - 0.4, -0.6)
+    elif several:
+        canvas.legend(ax, entries)
+    hidden = canvas.frame(ax, *points.T, *np.vstack(outlines).T) if len(rows) else 0
+    canvas.caveats(ax, np.max([region.status for region in built], keepdims=True), hidden, "fits")
+    return ax
+
+
+def _series(given: Any) -> dict[str, Posterior]:
+    """A posterior of one point for each group, or for each direction of quantiles."""
+    if isinstance(given, Mapping) and given:
+        parts = {str(label): list(_series(each).values()) for label, each in given.items()}
+        if any(len(a) > 1 for a in parts.values()) or len({a[0].names for a in parts.values()}) > 1:
+            raise ValueError("Each posterior must be of one point, and of the same columns.")
+        return {label: a[0] for label, a in parts.items()}
+    posterior = canvas.on_host(given)
+    (name, (draws, axes)), *_ = posterior.variables().items()
+    if not isinstance(model := posterior.model, LocationModel) or draws.ndim > 3:
+        raise TypeError("posterior must be of medians or quantiles; contours shows contours.")
+    if draws.ndim == 2:
+        return {"": posterior}
+    series = {}
+    for i in range(draws.shape[1]):
+        if axes[0].name == "group":
+            label, own = (axes[0].labels or ())[i], jax.tree.map(lambda a, i=i: a[i], model)
+        else:
+            label = f"u = ({', '.join(f'{a:.3g}' for a in model.u[i])})"
+            fields = {a: getattr(model, a)[i] for a in ("u", "estimate", "estimate_status")}
+            own = dataclasses.replace(model, **fields)
+        series[label] = dataclasses.replace(
+            posterior, draws={name: draws[:, i]}, model=own, axes=((name, axes[1:]),)
+        )
+    return series
+
+
+def _chosen(columns: Any, names: tuple[str, ...] | None, k: int) -> tuple[list[int], list[str]]:
+    """The positions and the names of the columns to show."""
+    names = names or tuple(f"column {j}" for j in range(k))
+    places: dict[Any, int] = {j: j for j in range(k)} | {name: j for j, name in enumerate(names)}
+    columns = [columns] if isinstance(columns, str | int) else columns
+    shown = [places.get(c, -1) for c in (range(min(k, 2)) if columns is None else columns)]
+    if len(shown) not in (1, 2) or min(shown) < 0 or len(set(shown)) < len(shown):
+        raise ValueError(f"columns must be one or two of {names}, not {columns!r}.")
+    return shown, [names[j] for j in shown]
+
+
+def _rows(x: Any, posterior: Posterior) -> Array:
+    k = posterior.model.estimate.shape[-1]
+    if x is None:
+        return np.zeros((0, k))
+    return np.asarray(matched_columns("x", x, posterior.names, k), np.float64)
+
+
+def _members(x: Any, groups: Any, labels: list[str]) -> Array:
+    """The series that each row belongs to, or -1 for none."""
+    if groups is None or x is None:
+        return np.array([0 if len(labels) == 1 else -1])
+    if isinstance(groups, str):
+        if groups not in getattr(x, "columns", ()):
+            raise ValueError(f"x has no column {groups!r}; give one label for each row as groups.")
+        groups = x[groups]
+    import pandas
+
+    checks.require_aligned(x, groups=groups)
+    codes, values = pandas.factorize(pandas.Series(np.asarray(groups)), use_na_sentinel=False)
+    if len(codes) != len(x):
+        raise ValueError(f"groups has {len(codes)} labels, but x has {len(x)} rows.")
+    if unknown := [value for value in map(str, values) if value not in labels]:
+        raise ValueError(f"groups holds {unknown[0]!r}, which is not among {labels[:20]}.")
+    return np.array([labels.index(str(value)) for value in values])[codes]
+
+
+def _ellipse(draws: Array, radius: float) -> Array:
+    """The points ``radius`` standard deviations from the mean of ``(draws, 2)``."""
+    offsets = np.asarray(draws, np.float64) - draws[0]
+    centre, unit = offsets.mean(axis=0), offsets.std(axis=0, ddof=1)
+    z = (offsets - centre) / np.where(unit > 0, unit, 1)
+    phase = np.arccos(np.clip(z[:, 0] @ z[:, 1] / (len(z) - 1), -1, 1))
+    angles = np.linspace(0, 2 * np.pi, 181)[:, None] + [0, phase]
+    return draws[0] + centre + radius * unit * np.cos(angles)
+
+
+def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
+    """The quantile contours of two columns, with their bands, over the data ``x`` if given."""
+    if not isinstance(result, Contours):
+        raise TypeError(f"result must come from sample_contours, not {type(result).__name__}.")
+    posterior, result = canvas.on_host(result.posterior), jax.device_get(result)
+    if result.estimate.shape[-1] != 2:
+        raise ValueError(f"Contours are drawn for two columns, not {result.estimate.shape[-1]}.")
+    rows, u = _rows(x, posterior), posterior.model.u
+    order = np.argsort(np.arctan2(u[0, :, 1], u[0, :, 0]))
+    loop = np.r_[order, order[0]]
+    ax, entries = canvas.panel(ax), []
+    for i, radius in enumerate(posterior.variables()["contour"].axes[0].labels or range(len(u))):
+        ring = np.vstack([result.outer[i, loop], result.inner[i, loop[::-1]]])
+        (band,) = ax.fill(*ring.T, color=canvas.colour(i), alpha=0.2, lw=0)
+        (line,) = ax.plot(*result.estimate[i, loop].T, color=canvas.colour(i))
+        entries.append(((band, line), f"radius {radius}"))
+    hidden = 0
+    if len(rows):
+        canvas.dots(ax, *rows.T)
+        hidden = canvas.frame(ax, *rows.T, *result.estimate.reshape(-1, 2).T)
+    title = f"Quantile contours with {canvas.percent(result.level)} bands"
+    canvas.name(ax, *_chosen(None, posterior.names, 2)[1], title=title)
+    canvas.legend(ax, entries)
+    canvas.caveats(ax, result.status, hidden, "contours")
+    return ax
