@@ -60,7 +60,7 @@ def fit(
     quantiles = isinstance(posterior.model, QuantileRegressionModel)
     if not (quantiles or isinstance(posterior.model, RegressionModel)):
         raise TypeError("posterior must be of a regression or a quantile regression.")
-    data = _gather(posterior, *jax.device_get((x, y, scale_x)))
+    data = _gather(posterior, *canvas.fetched(x, y, scale_x))
     along, by, held = _roles(data, along, quantiles)
     frame = data.frame.copy()
     for name, value in held.items():

@@ -58,6 +58,11 @@ def on_host(posterior: Any) -> Posterior:
     return jax.device_get(posterior)
 
 
+def fetched(*data: Any) -> list[Any]:
+    """Data with JAX arrays turned into NumPy, and frames left as they are."""
+    return [np.asarray(a) if isinstance(a, jax.Array) else a for a in data]
+
+
 def short(text: str, width: int = 50) -> str:
     """``text`` without control characters, in lines that fit a picture."""
     return "\n".join(textwrap.wrap(plain(text), width, max_lines=3, placeholder="…"))

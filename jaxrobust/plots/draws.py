@@ -82,8 +82,8 @@ def marginals(
         panel.axvline(table.median[i], color="black", lw=1.2)
         digits = int(np.clip(3 + np.log10(max(-lower, upper) / width), 3, 15)) if width else 6
         title = f"{canvas.percent(level)} HPD: {lower:.{digits}g} to {upper:.{digits}g}"
-        canvas.name(panel, title=title)
-        panel.set_xlabel(canvas.short(table.labels[i], 34), **canvas.TEXT)
+        title = f"{canvas.short(table.labels[i], 36)}\n{title}"
+        panel.set_title(title, loc="left", fontsize="medium", **canvas.TEXT)
         panel.set_yticks([])
         panel.spines["left"].set_visible(False)
         panel.locator_params("x", nbins=5)

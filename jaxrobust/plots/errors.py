@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrobust.plots import canvas
@@ -18,7 +17,7 @@ _NUM_NAMED = 5
 
 
 def _rows(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> predictive.Rows:
-    return predictive.checked_rows(posterior, *jax.device_get((x, y, scale_x)))
+    return predictive.checked_rows(posterior, *canvas.fetched(x, y, scale_x))
 
 
 def outlier_weights(

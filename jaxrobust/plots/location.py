@@ -68,20 +68,20 @@ def regions(
         ax.plot(*outline.T, color=tint, lw=1.5 if len(shown) == 2 else 3)
         centre = np.r_[each.model.estimate[shown], i][:2]
         marker = _MARKERS[i % len(_MARKERS)]
-        entries.append((ax.plot(*centre, marker, color=tint, mec="white", ms=7)[0], label))
+        entries.append((ax.plot(*centre, marker, color=tint, mec="black", mew=0.5, ms=5)[0], label))
         outlines.append(outline)
     noun = "Quantile" if "quantile" in first.draws else "Median"
     kind = f"{'confidence' if calibrated else 'credible'} {('interval', 'region')[len(shown) - 1]}"
     several, k = "s" * (len(series) > 1), rows.shape[1]
     title = f"{noun}{several} with {canvas.percent(level)} {kind}{several}"
-    canvas.name(ax, *titles, title=title + f" for all {k} columns" * (k > len(shown)))
+    canvas.name(ax, *titles, title=title + f", joint over {k} columns" * (k > len(shown)))
     if len(shown) == 1:
         ax.set_yticks(range(len(series)), map(canvas.short, series), **canvas.TEXT)
         ax.set_ylim(len(series) - 0.4, -0.6)
     elif several:
         canvas.legend(ax, entries)
     hidden = canvas.frame(ax, *points.T, *np.vstack(outlines).T) if len(rows) else 0
-    canvas.caveats(ax, np.max([region.status for region in built], keepdims=True), hidden, "fits")
+    canvas.caveats(ax, [region.status for region in built], hidden, "regions")
     return ax
 
 
@@ -172,7 +172,9 @@ def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
     ax, entries = canvas.panel(ax), []
     for i, radius in enumerate(posterior.variables()["contour"].axes[0].labels or range(len(u))):
         ring = np.vstack([result.outer[i, loop], result.inner[i, loop[::-1]]])
-        (band,) = ax.fill(*ring.T, color=canvas.colour(i), alpha=0.2, lw=0)
+        (band,) = ax.fill(*ring.T, color=canvas.colour(i), alpha=0.12, lw=0)
+        for edge in result.inner, result.outer:
+            ax.plot(*edge[i, loop].T, ":", color=canvas.colour(i), lw=0.9)
         (line,) = ax.plot(*result.estimate[i, loop].T, color=canvas.colour(i))
         entries.append(((band, line), f"radius {radius}"))
     hidden = 0
