@@ -39,7 +39,8 @@ def sample_formula(
         >>> posterior.model.coef_names
         ('intercept', 'income')
     """
-    fitted, intercept = _learn(formula, scale, data, options)
+    _refuse_replaced(options)
+    fitted, intercept = learn(formula, scale, data)
     x, y, z = fitted.arguments(data)
     posterior = sample_regression(key, x, y, intercept=intercept, scale_x=z, **options)
     return dataclasses.replace(posterior, formula=fitted)
@@ -49,17 +50,22 @@ def sample_quantile_formula(
     key: jax.Array, formula: str, data: Any, levels: Any, **options: Any
 ) -> Posterior:
     """``sample_quantile_regression`` for a formula, as ``sample_formula`` describes it."""
-    fitted, intercept = _learn(formula, None, data, options)
+    _refuse_replaced(options)
+    fitted, intercept = learn(formula, None, data)
     checks.require_aligned(data, counts=options.get("counts"))
     x, y, _ = fitted.arguments(data)
     posterior = sample_quantile_regression(key, x, y, levels, intercept=intercept, **options)
     return dataclasses.replace(posterior, formula=fitted)
 
 
-def _learn(text: str, scale: str | None, data: Any, options: Any) -> tuple[Formula, bool]:
+def _refuse_replaced(options: dict[str, Any]) -> None:
+    for name, remedy in _REPLACED.items():
+        if name in options:
+            raise TypeError(f"A formula takes the place of {name}; {remedy}.")
+
+
+def learn(text: str, scale: str | None, data: Any) -> tuple[Formula, bool]:
     """The formula as ``data`` define it, and whether it has an intercept."""
-    for name in _REPLACED.keys() & options.keys():
-        raise TypeError(f"A formula takes the place of {name}; {_REPLACED[name]}.")
     table = Table(data)
     source, terms = syntax.parse(text, table.names)
     if source is None:

@@ -18,6 +18,7 @@ from jaxrobust.results import Array, Posterior
 
 _NUM_POINTS = 100
 _MAX_CURVES = 7
+_BANDS = {"credible": 0.35, "predictive": 0.12}  # Their opacities.
 
 
 class _Data(NamedTuple):
@@ -56,6 +57,8 @@ def fit(
         level: That of the bands, which are pointwise.
         ax: Where to draw.
     """
+    from matplotlib.patches import Patch
+
     posterior, level = canvas.on_host(posterior), checks.level(level)
     quantiles = isinstance(posterior.model, QuantileRegressionModel)
     if not (quantiles or isinstance(posterior.model, RegressionModel)):
@@ -74,6 +77,7 @@ def fit(
         codes, ticks = columns.categories(frame[along] if along else [""] * len(frame))
         across = codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(frame))
         ax.set_xticks(range(len(ticks)), [canvas.short(a, 16) for a in ticks], **canvas.TEXT)
+        ax.set_xlim(-0.6, max(len(ticks) - 0.4, 1.4))
     else:
         across = frame[along].to_numpy()
     members, groups = columns.categories(frame[by] if by else [""] * len(frame))
@@ -91,11 +95,12 @@ def fit(
             grid = grid.iloc[: len(values)].assign(**{str(along): values})
         for j, (label, middle, bands) in enumerate(_curves(posterior, data, grid, level)):
             at = None if discrete else grid[along].to_numpy()
-            line, *fills = _draw(ax, at, middle, bands, canvas.colour(g + j))
-            entries.append((line, group or label))
-            kept.append(middle)
-    kinds = "credible band", "predictive band"
-    entries += [(a, f"{canvas.percent(level)} {b}") for a, b in zip(fills, kinds, strict=False)]
+            entries.append((_draw(ax, at, middle, bands, canvas.colour(g + j)), group or label))
+            kept.append(bands[-1].ravel())
+    tint = canvas.colour(0) if len(entries) == 1 else "0.3"
+    for kind, alpha in list(_BANDS.items())[: len(bands)]:
+        swatch = Patch(color=tint, alpha=alpha, lw=0)
+        entries.append((swatch, f"{canvas.percent(level)} {kind} band"))
     values = (f"{a} = {b if a in data.categorical else format(b, '.4g')}" for a, b in held.items())
     title = f"Adjusted to {', '.join(values)}" if held else ""
     canvas.name(ax, along or "", data.response, title)
@@ -194,9 +199,9 @@ def _centre(posterior: Posterior, data: _Data, frame: Any) -> Array:
 def _curves(
     posterior: Posterior, data: _Data, grid: Any, level: float
 ) -> list[tuple[str, Array, list[Array]]]:
-    """The label, the median and the ``(2, rows)`` bands of each curve."""
+    """The label, the mean and the ``(2, rows)`` bands of each curve."""
     fitted, ends = _fitted(posterior, data, grid), [(1 - level) / 2, (1 + level) / 2]
-    middle, credible = np.median(fitted, axis=0), np.quantile(fitted, ends, axis=0)
+    middle, credible = fitted.mean(axis=0), np.quantile(fitted, ends, axis=0)
     if isinstance(model := posterior.model, QuantileRegressionModel):
         return [
             (f"{a:.7g} quantile", middle[j], [credible[:, j]]) for j, a in enumerate(model.levels)
@@ -211,13 +216,11 @@ def _curves(
     return [("fit", middle[0], [credible[:, 0], np.quantile(new, ends, axis=0)])]
 
 
-def _draw(ax: Axes, at: Array | None, middle: Array, bands: list[Array], tint: str) -> list[Any]:
+def _draw(ax: Axes, at: Array | None, middle: Array, bands: list[Array], tint: str) -> Any:
     """A curve and its bands. Without ``at``, each point is a bar at its own category."""
     if at is None:
         at = (np.arange(len(middle))[:, None] + [-0.35, 0.35, np.nan]).ravel()
         middle, bands = np.repeat(middle, 3), [np.repeat(band, 3, axis=1) for band in bands]
-    fills = [
+    for band, alpha in zip(bands, _BANDS.values(), strict=False):
         ax.fill_between(at, *band, color=tint, alpha=alpha, lw=0)
-        for band, alpha in zip(bands, (0.35, 0.12), strict=False)
-    ]
-    return [*ax.plot(at, middle, color=tint), *fills]
+    return ax.plot(at, middle, color=tint)[0]

@@ -121,8 +121,8 @@ def likelihood(
             "The fit has no shape to show: its errors are normal, or their shape fixed."
         )
     draws = np.log([rows.draws["scale"], rows.shape])
-    low, high = np.quantile(draws, [0.002, 0.998], axis=1)
-    low, high = low - 0.2 * (high - low) - 1e-6, high + 0.2 * (high - low) + 1e-6
+    low, high = np.quantile(draws, [0.01, 0.985], axis=1)
+    low, high = low - 0.4 * (high - low) - 1e-6, high + 0.4 * (high - low) + 1e-6
     low[1] = max(low[1], np.log(max(posterior.model.shape_min, 1e-3)))
     high[1] = min(high[1], np.log(posterior.model.shape_max))
     scales, shapes = np.exp(np.linspace(low, high, _SIDE).T)

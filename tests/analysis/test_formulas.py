@@ -1,0 +1,187 @@
+"""Formulas, against formulaic's own matrices and against columns built by hand."""
+
+import formulaic
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxrobust
+from fits import frame, made_up
+from jaxrobust.formulas import variables
+from jaxrobust.formulas.fits import learn
+
+KEY = jax.random.key(0)
+
+
+def columns(formula, data, new=None):
+    return learn(formula, None, data)[0].arguments(data if new is None else new, False)[0]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "y ~ x + I(x**2) + `a b`",
+        "y ~ g * h",
+        "y ~ 0 + g + g:x",
+        "y ~ g:h",
+        "y ~ (x + g + h)**3",
+        "y ~ g / x - 1",
+        "y ~ C(k) * center(x)",
+        "y ~ scale(np.log(x)) + {`a b` / x % 2}",
+        "y ~ poly(x, 3) * g",
+        "y ~ bs(x, df=6) + bs(`a b`, degree=2)",
+        "y ~ C(g, contr.treatment('west')) + np.maximum(x, 2) + np.sin(np.pi * x)",
+        "y ~ I(center(x) ** 2 * scale(`a b`))",
+        "y ~ .",
+    ],
+)
+def test_columns_are_formulaics_on_fitted_and_new_rows(formula):
+    data = frame()
+    expected = formulaic.model_matrix(formula, data).rhs
+    new = data[5:9].drop(columns="y")
+    for ours, theirs in (
+        (columns(formula, data), expected),
+        (columns(formula, data, new), expected.model_spec.get_model_matrix(new)),
+        (columns(formula, pl.from_pandas(data), new.to_dict("list")), expected[5:9]),
+    ):
+        theirs = theirs.drop(columns="Intercept", errors="ignore")
+        assert list(ours.columns) == list(theirs.columns)
+        assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_integers_do_not_overflow_and_offsets_keep_their_digits():
+    steps = np.arange(20)
+    data = pd.DataFrame(
+        {"y": steps, "small": (100 + steps).astype("int8"), "time": 1_700_000_000_000 + steps}
+    )
+    found = columns("y ~ I(small**2) + I(time**2) + I(small**-1) + center(time)", data).to_numpy()
+    exact = [
+        [(100 + i) ** 2, (1_700_000_000_000 + i) ** 2, 1 / (100 + i), i - 9.5] for i in range(20)
+    ]
+    assert_allclose(found, np.array(exact, float), rtol=1e-15)
+    for moved in data.time, steps * 1e-120, steps * 1e120:
+        for term in "poly(t, 4)", "scale(t)":
+            near, far = (columns(f"y ~ {term}", data.assign(t=t)) for t in (steps, moved))
+            assert_allclose(far, near, atol=1e-12)
+
+
+def test_categories_keep_a_declared_order_and_lose_unused_levels():
+    data, order = frame(), ["west", "unused", "north", "east"]
+    declared = data.assign(g=pd.Categorical(data.g, order))
+    polars = pl.from_pandas(data)
+    for table in declared, polars.cast({"g": pl.Enum(order)}):
+        assert list(columns("y ~ g", table)) == ["g[T.north]", "g[T.east]"]
+    assert list(columns("y ~ g", polars.cast({"g": pl.Categorical}))) == ["g[T.north]", "g[T.west]"]
+    assert_array_equal(columns("y ~ C(k)", data, {"k": [11.0, 9.0]}), [[0, 1], [0, 0]])
+    found = columns("y ~ I(g == 'east') + C(x > 3)", data)
+    assert_array_equal(found, np.c_[data.g == "east", data.x > 3])
+    assert found.columns[1] == "C(x > 3)[T.True]"
+
+
+@pytest.mark.parametrize("name", ["a.b", "x/y", "class", "log", "2019", "it's", "$ (µg)", "a~b"])
+def test_any_column_name_can_be_quoted(name):
+    data = frame().rename(columns={"x": name})
+    formula = f"y ~ `{name}` + I(Q({name!r}) ** 2)"
+    assert variables(formula) == ("y", name)
+    assert_allclose(columns(formula, data), np.c_[data[name], data[name] ** 2])
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ x + x**2", r"write I\(x\*\*2\)"),
+        ("y ~ I(x^2)", "a power is written"),
+        ("y ~ xx", "no column 'xx'; did you mean 'x'"),
+        ("y ~ log(x - 3)", r"log\(x - 3\) is not finite in row 0"),
+        ("y ~ I(log(x - 3) > 0)", "not finite in row 0"),
+        ("y ~ I(9**9**9**9 * x)", "not finite"),
+        ("y ~ log(g)", "holds categories"),
+        ("g ~ x", "must be one column of numbers"),
+        ("y + x ~ g", "one response"),
+        ("x + g", "no response"),
+        ("y ~ x | g", "several parts"),
+        ("y ~ x + (", "cannot be read"),
+        ("y ~ 2:x", "not a term"),
+        ("y ~ C(x)", "a category for every row"),
+        ("y ~ C(x > 0)", "one category"),
+        ("y ~ I(g == 'East')", "never 'East'"),
+        ("y ~ poly(k, 3)", "more than 3 different values"),
+        ("y ~ poly(x, 2, raw=True)", "unexpected keyword"),
+        ("y ~ C(g, contr.sum)", "not allowed"),
+        ("y ~ I(x.mean())", "not allowed"),
+        ("y ~ np.cumsum(x)", "not allowed"),
+        ("y ~ I(x[0])", "not allowed"),
+        ("y ~ np.log(x, x)", "not allowed"),
+        ("y ~ I(" + "-" * 100 + "x)", "nested"),
+    ],
+)
+def test_bad_formulas_are_refused_by_cause(formula, message):
+    with pytest.raises(ValueError, match=message):
+        jaxrobust.sample_formula(KEY, formula, frame())
+
+
+def test_missing_rows_and_stray_words_are_errors():
+    school = jaxrobust.datasets.school()
+    with pytest.raises(ValueError, match=r"'expenditure' is missing in row 49 .*Wisconsin"):
+        jaxrobust.sample_formula(KEY, "expenditure ~ income", school)
+    with pytest.raises(ValueError, match="'g' is missing in row 1"):
+        columns("y ~ g", pl.DataFrame({"y": [1, 2, 3], "g": ["a", None, "b"]}))
+    data = frame().astype({"x": object})
+    data.loc[7, "x"] = "n.a."
+    with pytest.raises(ValueError, match=r"'x' looks numeric.*'n\.a\.' in row 7"):
+        columns("y ~ x", data)
+    assert columns("y ~ g", frame().assign(x=np.nan)).shape == (60, 2)
+
+
+def test_new_frames_are_encoded_as_the_fitted_one():
+    data = frame()
+    posterior = made_up("y ~ center(x) + g", data, scale="~ h")
+    new = pl.DataFrame({"h": ["on"], "g": ["west"], "x": [2.0]})
+    fitted = jaxrobust.predict(KEY, posterior, new, noise=False)
+    assert_allclose(fitted[:, 0], posterior.draws["coef"] @ [1, 2 - data.x.mean(), 0, 1])
+    for bad, message in [
+        (new.with_columns(g=pl.lit("south")), "'south' in row 0, which the fit never saw"),
+        (new.with_columns(x=pl.lit("two")), "holds categories"),
+        (new.with_columns(x=float("nan")), "missing in row 0"),
+        (new.drop("h"), "no column 'h'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jaxrobust.predict(KEY, posterior, bad)
+    with pytest.raises(ValueError, match="does not extrapolate"):
+        columns("y ~ bs(x)", data, {"x": [6.0]})
+    with pytest.raises(TypeError, match="one frame"):
+        jaxrobust.outlier_weights(posterior, data, data.y)
+    level = made_up("y ~ 1", data)
+    shapes = [jaxrobust.predict(KEY, level, a, noise=False).shape for a in (None, new[[0, 0]])]
+    assert shapes == [(4000, 1), (4000, 2)]
+
+
+def test_a_formula_fit_is_the_fit_of_its_columns():
+    school = jaxrobust.datasets.school().dropna()
+    x, y = np.log(school.income), school.expenditure
+    by_formula = jaxrobust.sample_formula(KEY, "expenditure ~ log(income)", school)
+    by_arrays = jaxrobust.sample_regression(KEY, x, y)
+    assert_array_equal(by_formula.draws["coef"], by_arrays.draws["coef"])
+    for function in jaxrobust.log_likelihood, jaxrobust.outlier_weights:
+        assert_array_equal(function(by_formula, school), function(by_arrays, x, y))
+    assert jaxrobust.summary(by_formula).labels[1] == "coef[log(income)]"
+    assert list(by_formula.to_arviz().posterior.coefficient) == ["intercept", "log(income)"]
+
+
+@pytest.mark.slow
+def test_formula_fits_compose_and_predict_quantiles():
+    data = frame()
+    posterior = jaxrobust.sample_quantile_formula(KEY, "y ~ x + h", data, [0.25, 0.75])
+    found = jaxrobust.predict(KEY, posterior, {"x": [2, 3], "h": ["on", "off"]})
+    assert_allclose(found, posterior.draws["coef"] @ np.array([[1, 2, 1], [1, 3, 0]]).T)
+
+    def fitted(key):
+        fit = jaxrobust.sample_formula(key, "y ~ x", data, scale="~ h")
+        return jaxrobust.predict(key, fit, data[:2], noise=False), jaxrobust.loo(fit, data).elpd
+
+    (ours, elpd), (eager, expected) = jax.jit(jax.vmap(fitted))(KEY[None]), fitted(KEY)
+    assert_allclose(ours[0].mean(axis=0), eager.mean(axis=0), atol=0.15 * eager.std(axis=0).min())
+    assert abs(elpd[0] - expected) < 0.5
