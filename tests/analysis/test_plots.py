@@ -42,7 +42,8 @@ def test_an_ellipse_is_the_boundary_of_the_region():
     region = jaxrobust.confidence_region(posterior)
     assert_allclose(region.distance(ax.patches[0].get_xy()), region.radius, rtol=1e-3)
     assert_allclose(ax.lines[0].get_xydata(), x)
-    assert texts(ax).count("_cost $\\oops$ \\x1b") == 2
+    assert ax.get_xlabel() == ax.get_legend().texts[0].get_text() == "_cost $\\oops$ \\x1b"
+    assert "95% confidence regions" in texts(ax)
     line = plots.regions(posterior, pl.from_pandas(x), columns="b", ax=axes()).lines[1]
     assert_allclose(line.get_xdata(), [region.lower[1], region.upper[1]])
 

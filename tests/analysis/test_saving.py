@@ -132,18 +132,22 @@ def test_priors_keep_their_density(path):
 
 
 def test_the_layout_is_arvizs(path):
-    arviz_stats = pytest.importorskip("arviz_stats")
     posterior = made_up("y ~ x", frame())
     jaxrobust.save(posterior, path)
     with xarray.open_datatree(path) as tree:
-        assert tree.posterior.coef.dims == ("chain", "draw", "coefficient")
-        assert_array_equal(
-            tree.posterior.coef.sel(coefficient="x"), posterior.by_chain()["coef"][..., 1]
-        )
-        for layout in tree, posterior.to_arviz():
-            assert_allclose(
-                arviz_stats.ess(layout)["df"], jaxrobust.ess_bulk(tree.posterior.df.data), rtol=0.01
-            )
+        coef = tree.posterior.coef
+        assert coef.dims == ("chain", "draw", "coefficient")
+        assert_array_equal(coef.sel(coefficient="x"), posterior.by_chain()["coef"][..., 1])
+
+
+def test_arviz_summarises_a_posterior_and_its_file(path):
+    arviz = pytest.importorskip("arviz")
+    posterior = made_up("y ~ x", frame())
+    jaxrobust.save(posterior, path)
+    expected = jaxrobust.summary(posterior).to_frame().ess_bulk
+    for layout in posterior.to_arviz(), arviz.from_netcdf(path):
+        found = arviz.summary(layout, round_to="none").ess_bulk
+        assert_allclose(found[expected.index], expected, rtol=0.01)
 
 
 def test_files_of_format_1_still_open():
