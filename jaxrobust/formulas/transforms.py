@@ -49,7 +49,7 @@ def _learn_poly(x: Array, degree: int = 1) -> Array:
     if len(np.unique(x)) <= _count("degree", degree, 1, MAX_DEGREE):
         raise ValueError(f"degree {degree} needs more than {degree} different values.")
     state = [*_learn_scale(x), len(x) ** -0.5]
-    t, before, now, length = _standardise(x, state), 0.0, np.full(len(x), state[2]), 0.0
+    t, before, now, length = _standardise(x, state), 0 * x, np.full(len(x), state[2]), 0.0
     for _ in range(degree):
         shift = t @ now**2
         after = (t - shift) * now - length * before

@@ -34,7 +34,8 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
         raise TypeError("The posterior is traced; return it from jit or vmap, and save it there.")
     if not (folder := Path(path).parent).is_dir():
         raise FileNotFoundError(f"There is no folder {str(folder)!r} to save into.")
-    groups, others = posterior.datasets(), {}
+    groups = posterior.datasets()
+    others: dict[str, Any] = {}
     leaves = [posterior.status, *(variable.draws for variable in posterior.variables().values())]
     shown = ["sample_stats/status", *(f"posterior/{name}" for name in groups["posterior"])]
     places = dict(zip(map(id, leaves), shown, strict=True))

@@ -1,4 +1,4 @@
-"""Pictures of fits. Each function takes matplotlib axes as ``ax``, or makes them, and returns them."""
+"""Pictures of fits. Each takes matplotlib axes as ``ax``, or makes them, and returns them."""
 
 from jaxrobust.plots.bands import fit
 from jaxrobust.plots.draws import marginals, traces

@@ -101,8 +101,8 @@ def fit(
     for kind, alpha in list(_BANDS.items())[: len(bands)]:
         swatch = Patch(color=tint, alpha=alpha, lw=0)
         entries.append((swatch, f"{canvas.percent(level)} {kind} band"))
-    values = (f"{a} = {b if a in data.categorical else format(b, '.4g')}" for a, b in held.items())
-    title = f"Adjusted to {', '.join(values)}" if held else ""
+    fixed = (f"{a} = {b if a in data.categorical else format(b, '.4g')}" for a, b in held.items())
+    title = f"Adjusted to {', '.join(fixed)}" if held else ""
     canvas.name(ax, along or "", data.response, title)
     canvas.legend(ax, entries)
     hidden = canvas.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept))
@@ -124,13 +124,14 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
                 frame[name], categorical = series, categorical | {name}
             else:
                 frame[name] = table.values(name)
-        names = [name for name in frame if name in categorical]
+        names = [name for name in formula.variables if name in categorical]
         return _Data(frame, names, responses, formula.response.name, [], [])
 
     model, response = posterior.model, str(getattr(y, "name", None) or "y")
     x, y, scale_x = predictive.from_frame(posterior, x, y, scale_x)
     checks.require_aligned(y, x=x, scale_x=scale_x)
-    y, found, used = np.asarray(design.response(y)), {}, []
+    found: dict[str, Array] = {}
+    y, used = np.asarray(design.response(y)), []
     for what, given, known, width in (
         ("x", x, posterior.names, posterior.draws["coef"].shape[-1] - model.intercept),
         (

@@ -130,7 +130,7 @@ def likelihood(
     drops = np.clip(heights - heights.max(), -50, 0)
 
     half = (high - low) / (_SIDE - 1) / 2
-    counts = np.histogram2d(*draws, _SIDE, np.c_[low - half, high + half])[0].T
+    counts = np.histogram2d(draws[0], draws[1], _SIDE, np.c_[low - half, high + half])[0].T
     density = gaussian_filter(counts, 1.5)
     order = np.argsort(-density, axis=None)
     held = np.cumsum(counts.ravel()[order]) / draws.shape[1]

@@ -93,7 +93,7 @@ def _prior(family: Any, num_coefficients: int) -> tuple[Any, float, float]:
 def influence(
     families: Family | Sequence[Family] = _LAWS, *, reach: float = 8.0, ax: Axes = None
 ) -> Axes:
-    """How hard a residual pulls on the fit, out to ``reach`` scales, for families of fixed shape."""
+    """The pull of a residual on the fit, out to ``reach`` scales, for families of fixed shape."""
     if not 0 < (reach := checks.real("reach", reach)) < np.inf:
         raise ValueError(f"reach must be positive and finite, not {reach}.")
     z = np.linspace(-reach, reach, 800)

@@ -57,7 +57,8 @@ def regions(
     points = np.column_stack([rows[:, shown], heights])[:, :2]
     for i in np.unique(members) if len(rows) else ():
         own = np.broadcast_to(members == i, len(rows))
-        canvas.dots(ax, *points[own].T, "0.4" if i < 0 else canvas.colour(i), len(rows))
+        tint = "0.4" if i < 0 else canvas.colour(i)
+        canvas.dots(ax, points[own, 0], points[own, 1], tint, len(rows))
     for i, ((label, each), region) in enumerate(zip(series.items(), built, strict=True)):
         (draws,), tint = jax.tree.leaves(each.draws), canvas.colour(i)
         if len(shown) == 2:
@@ -74,7 +75,9 @@ def regions(
     kind = f"{'confidence' if calibrated else 'credible'} {('interval', 'region')[len(shown) - 1]}"
     several, k = "s" * (len(series) > 1), rows.shape[1]
     title = f"{noun}{several} with {canvas.percent(level)} {kind}{several}"
-    canvas.name(ax, *titles, title=title + f", joint over {k} columns" * (k > len(shown)))
+    canvas.name(
+        ax, titles[0], "".join(titles[1:]), title + f", joint over {k} columns" * (k > len(shown))
+    )
     if len(shown) == 1:
         ax.set_yticks(range(len(series)), map(canvas.short, series), **canvas.TEXT)
         ax.set_ylim(len(series) - 0.4, -0.6)
@@ -182,7 +185,8 @@ def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
         canvas.dots(ax, *rows.T)
         hidden = canvas.frame(ax, *rows.T, *result.estimate.reshape(-1, 2).T)
     title = f"Quantile contours with {canvas.percent(result.level)} bands"
-    canvas.name(ax, *_chosen(None, posterior.names, 2)[1], title=title)
+    _, (across, up) = _chosen(None, posterior.names, 2)
+    canvas.name(ax, across, up, title)
     canvas.legend(ax, entries)
     canvas.caveats(ax, result.status, hidden, "contours")
     return ax
