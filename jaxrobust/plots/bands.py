@@ -95,7 +95,8 @@ def fit(
             grid = grid.iloc[: len(values)].assign(**{str(along): values})
         for j, (label, middle, bands) in enumerate(_curves(posterior, data, grid, level)):
             at = None if discrete else grid[along].to_numpy()
-            entries.append((_draw(ax, at, middle, bands, canvas.colour(g + j)), group or label))
+            line = _draw(ax, at, middle, bands, canvas.colour(g + j))
+            entries.append((line, f"{by} = {group}" if by else label))
             kept.append(bands[-1].ravel())
     tint = canvas.colour(0) if len(entries) == 1 else "0.3"
     for kind, alpha in list(_BANDS.items())[: len(bands)]:

@@ -138,8 +138,9 @@ def likelihood(
 
     axes = canvas.panels(ax, 2, (4.4, 4))
     peak = np.unravel_index(heights.argmax(), heights.shape)
+    best = "maximum in view" if peak[0] == _SIDE - 1 else "maximum"
     pictures = [
-        ("Likelihood", drops, np.log1p(-_LEVELS), (scales[peak[1]], shapes[peak[0]]), "maximum"),
+        ("Likelihood", drops, np.log1p(-_LEVELS), (scales[peak[1]], shapes[peak[0]]), best),
         ("Posterior", density, floors, np.exp(np.median(draws, axis=1)), "median"),
     ]
     for i, (panel, (title, surface, levels, mark, what)) in enumerate(
@@ -154,7 +155,7 @@ def likelihood(
         entries.append((panel.plot(*mark, "k+", ms=9, clip_on=False)[0], what))
         canvas.logarithmic(panel.yaxis)
         canvas.name(panel, "scale", family.shape_name, title)
-        canvas.legend(panel, entries[::-1], loc="upper left")
+        canvas.legend(panel, entries[::-1], loc="lower right")
     canvas.caveats(axes[1], posterior.status)
     return axes
 
