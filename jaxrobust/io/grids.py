@@ -1,0 +1,138 @@
+"""Read a file as a grid of text, with rows numbered as a spreadsheet would show them."""
+
+import collections
+import csv
+import itertools
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas
+
+MAX_BYTES = 2**30
+MAX_CELLS = 10**8
+TEXT = pandas.StringDtype("pyarrow")
+
+_SEPARATORS = "\t;|,"  # A tie goes to the one that is least likely to be part of a value.
+_SAMPLE = 200
+_CHUNK = 2**14
+
+
+class Grid(NamedTuple):
+    """The rows of a file that are not blank. Cells past the end of a short row are NA."""
+
+    cells: pandas.DataFrame
+    separator: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def require_size(what: str, size: int, limit: int) -> None:
+    """Refuse a file before it fills the memory."""
+    if size > limit:
+        raise ValueError(
+            f"The file has more than {limit:,} {what}, which is the limit; keep only the rows and "
+            "columns that you need."
+        )
+
+
+def from_text(path: Path, encoding: str, separator: str | None) -> Grid:
+    """The cells of a delimited file."""
+    try:
+        with path.open(encoding=encoding) as file:
+            head = list(itertools.islice(file, _SAMPLE))
+            head[:1] = [line.removeprefix("\ufeff") for line in head[:1]]
+            if head and head[0].lower().startswith("sep=") and head[0][4:5] in set(_SEPARATORS):
+                separator, head[0] = separator or head[0][4], "\n"
+            separator = separator or _separator(head)
+            return Grid(_grid(_records(itertools.chain(head, file), separator)), separator)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"{path.name} cannot be read as {encoding} text ({error}). Save it as CSV in UTF-8, or "
+            "give its --encoding, such as cp1252 or utf-16."
+        ) from error
+
+
+def _separator(lines: list[str]) -> str:
+    """The one that splits the most lines into equally many fields."""
+    lines = [line[:100_000] for line in lines if line.strip()]
+
+    def agreement(separator: str) -> int:
+        rows = (next(csv.reader([s], delimiter=separator, skipinitialspace=True)) for s in lines)
+        return max(collections.Counter(len(r) for r in rows if len(r) > 1).values(), default=0)
+
+    scores = {separator: agreement(separator) for separator in _SEPARATORS}
+    return max(scores, key=scores.__getitem__) if any(scores.values()) else ","
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    # pandas.read_csv pads short rows and forgives stray quotes, and either can shift values.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    start = 1
+    try:
+        for record in reader:
+            yield record
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"The row that starts on line {start} is not valid CSV ({error}); look for a stray "
+            "quotation mark."
+        ) from error
+
+
+def from_workbook(path: Path, sheet: str | None, decimal: str) -> Grid:
+    """The cells of the named sheet, or of the first visible one that holds a column of numbers."""
+    import openpyxl
+
+    def text(value: Any) -> str:
+        if isinstance(value, float):
+            return repr(value).replace(".", decimal)
+        return "" if value is None else str(value)
+
+    def read(page: Any) -> pandas.DataFrame:
+        page.reset_dimensions()  # Some programs state them wrongly.
+        return _grid([*map(text, row)] for row in page.iter_rows(values_only=True)).fillna("")
+
+    def has_numbers(cells: pandas.DataFrame) -> bool:
+        return any(cells[j].str.fullmatch(r"-?\d[-+.,e\d]*").sum() > 2 for j in cells)
+
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        try:
+            unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            require_size("bytes once unpacked", unpacked, MAX_BYTES)
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            pages = {page.title: page for page in book.worksheets}
+            names = ", ".join(map(repr, pages))
+            if sheet is not None:
+                if sheet not in pages:
+                    raise ValueError(f"{path.name} has no sheet {sheet!r}, only {names}.")
+                return Grid(read(pages[sheet]))
+            shown = (name for name, page in pages.items() if page.sheet_state == "visible")
+            found = ((name, c) for name in shown if has_numbers(c := read(pages[name])))
+            sheet, cells = next(found, None) or (book.worksheets[0].title, read(book.worksheets[0]))
+        except (zipfile.BadZipFile, LookupError, SyntaxError) as error:
+            raise ValueError(
+                f"{path.name} is not an xlsx workbook, or is damaged or locked ({error}); save it "
+                "again."
+            ) from error
+    note = f"Read the sheet {sheet!r} of {names}; --sheet chooses another."
+    return Grid(cells, notes=(note,) * (len(pages) > 1))
+
+
+def _grid(records: Iterable[Sequence[str]]) -> pandas.DataFrame:
+    rows = ((i, row) for i, row in enumerate(records, 1) if "".join(row).strip())
+    parts, height, width = [], 0, 0
+    while chunk := dict(itertools.islice(rows, max(1, min(_CHUNK, 2**20 // (width or 2**13))))):
+        height, width = height + len(chunk), max(width, *map(len, chunk.values()))
+        require_size("cells", height * width, MAX_CELLS)
+        columns = enumerate(itertools.zip_longest(*chunk.values()))
+        parts.append(pandas.DataFrame({j: pandas.array(c, TEXT) for j, c in columns}, list(chunk)))
+    if not parts:
+        return pandas.DataFrame()
+    return pandas.concat(parts).astype(TEXT).apply(tidy)
+
+
+def tidy(cells: "pandas.Series[Any]") -> "pandas.Series[Any]":
+    """Text without the spaces around it, or the NULs that pad fixed-width exports."""
+    return cells.str.strip().str.strip("\0\u200b\ufeff")
