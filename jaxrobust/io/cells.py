@@ -73,7 +73,7 @@ def numbers(cells: Column, mark: str, grouped: bool, advise: Callable[[int], str
     between = _SPACES + ("," if mark == "." else ".") * grouped
     good = _matches(cells, _number(mark, between))
     if (stray := ~good & ~is_missing(cells)).any():
-        row, others = int(stray.idxmax()), int(stray.sum()) - 1
+        row, others = int(cells.index[stray][0]), int(stray.sum()) - 1
         raise ValueError(
             f"Row {row} of column {cells.name!r} holds {cells[row][:60]!r}, which is not a number"
             f"{f' (nor are {others} more)' if others else ''}. {advise(row)}"

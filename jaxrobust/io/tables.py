@@ -221,7 +221,7 @@ def read_table(
         header_row = _find_header(grid.cells.head(_HEAD))
     elif header_row not in grid.cells.index:
         raise ValueError(f"--header-row is {header_row}, but that row is empty.")
-    header, body = grid.cells.loc[header_row], grid.cells.loc[header_row + 1 :]
+    header, body = grid.cells.loc[header_row:].iloc[0], grid.cells.loc[header_row + 1 :]
     if body.empty:
         raise ValueError(f"{path.name} has no rows below its header, row {header_row}.")
     notes = list(grid.notes)
@@ -301,7 +301,7 @@ def _name_columns(
     if separator:
         extra = filled.iloc[:, width:].any(axis=1)
         if (ragged := extra | body[width - 1].isna()).any():
-            row = ragged.idxmax()
+            row = int(body.index[ragged][0])
             cause = (
                 f"more fields than the header has names; name every column, and quote any value "
                 f"that holds {separator!r}"
