@@ -1,11 +1,25 @@
-"""The ``jaxrobust`` command."""
+"""The ``jaxrobust`` command. What is slow to import is imported only once a command runs."""
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from jaxrobust.cli import options as o
+from jaxrobust.cli.inputs import read
+from jaxrobust.cli.output import Output
+from jaxrobust.cli.running import guarded
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+class Family(enum.StrEnum):
+    """The laws of a regression's errors."""
+
+    t = "t"
+    ep = "ep"
+    normal = "normal"
 
 
 @app.callback()
@@ -14,13 +28,173 @@ def main() -> None:
 
 
 @app.command()
+def median(
+    file: o.File,
+    columns: o.Columns = None,
+    by: o.By = None,
+    p: o.Order = 2.0,
+    affine: o.Affine = False,
+    draws: o.Draws = 4000,
+    seed: o.Seed = 0,
+    x64: o.X64 = False,
+    json: o.Json = False,
+    out: o.Out = None,
+    plot: o.Plot = None,
+    level: o.Level = 0.95,
+    hpd: o.Hpd = False,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = "utf-8",
+    sheet: o.Sheet = None,
+    header_row: o.HeaderRow = None,
+) -> None:
+    """Estimate the multivariate median of some columns."""
+    with guarded(x64):
+        from jaxrobust.cli import location
+
+        output = Output(file, json, out, plot, level, hpd)
+        table = read(file, separator, decimal, encoding, sheet, header_row)
+        output.deliver(location.median(table, columns, by, seed, p, affine, draws))
+
+
+@app.command()
+def quantile(
+    file: o.File,
+    u: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--u",
+            "-u",
+            help="A direction of norm below 1, as in 0.5,0; repeat it for more. The default is "
+            "0.5 each way along each column.",
+        ),
+    ] = None,
+    levels: Annotated[
+        str | None, typer.Option(help="For one column, in place of --u: as in 0.1,0.9.")
+    ] = None,
+    columns: o.Columns = None,
+    by: o.By = None,
+    p: o.Order = 2.0,
+    affine: o.Affine = False,
+    draws: o.Draws = 4000,
+    seed: o.Seed = 0,
+    x64: o.X64 = False,
+    json: o.Json = False,
+    out: o.Out = None,
+    plot: o.Plot = None,
+    level: o.Level = 0.95,
+    hpd: o.Hpd = False,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = "utf-8",
+    sheet: o.Sheet = None,
+    header_row: o.HeaderRow = None,
+) -> None:
+    """Estimate geometric quantiles of some columns, or ordinary quantiles of one."""
+    with guarded(x64):
+        from jaxrobust.cli import location
+
+        output = Output(file, json, out, plot, level, hpd)
+        table = read(file, separator, decimal, encoding, sheet, header_row)
+        output.deliver(location.quantile(table, columns, by, u, levels, seed, p, affine, draws))
+
+
+@app.command()
+def regress(
+    file: o.File,
+    formula: o.Formula,
+    family: Annotated[
+        Family, typer.Option(case_sensitive=False, help="Student-t, exponential power or normal.")
+    ] = Family.t,
+    scale: Annotated[str | None, typer.Option(help='Predictors of the log scale: "~ x".')] = None,
+    df: Annotated[float | None, typer.Option(help="Fix t's degrees of freedom.")] = None,
+    df_min: Annotated[float | None, typer.Option(help="Cut off their prior here.")] = None,
+    rounding: Annotated[
+        float | None, typer.Option(help="For t: the step to which the response was rounded.")
+    ] = None,
+    power: Annotated[float | None, typer.Option(help="Fix the power of ep.")] = None,
+    draws: o.Draws = 1000,
+    chains: o.Chains = 4,
+    warmup: o.Warmup = 1000,
+    seed: o.Seed = 0,
+    x64: o.X64 = False,
+    json: o.Json = False,
+    out: o.Out = None,
+    plot: o.Plot = None,
+    level: o.Level = 0.95,
+    hpd: o.Hpd = False,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = "utf-8",
+    sheet: o.Sheet = None,
+    header_row: o.HeaderRow = None,
+) -> None:
+    """Fit a linear regression that resists outliers."""
+    with guarded(x64):
+        from jaxrobust.cli import regression
+
+        output = Output(file, json, out, plot, level, hpd)
+        law = regression.family(family, df=df, df_min=df_min, rounding=rounding, power=power)
+        table = read(file, separator, decimal, encoding, sheet, header_row)
+        output.deliver(regression.regress(table, formula, scale, law, seed, draws, chains, warmup))
+
+
+@app.command()
+def quantreg(
+    file: o.File,
+    formula: o.Formula,
+    levels: Annotated[str, typer.Option(help="The quantiles, as in 0.1,0.5,0.9.")] = "0.5",
+    draws: o.Draws = 4000,
+    seed: o.Seed = 0,
+    x64: o.X64 = False,
+    json: o.Json = False,
+    out: o.Out = None,
+    plot: o.Plot = None,
+    level: o.Level = 0.95,
+    hpd: o.Hpd = False,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = "utf-8",
+    sheet: o.Sheet = None,
+    header_row: o.HeaderRow = None,
+) -> None:
+    """Fit linear regression quantiles."""
+    with guarded(x64):
+        from jaxrobust.cli import regression
+
+        output = Output(file, json, out, plot, level, hpd)
+        table = read(file, separator, decimal, encoding, sheet, header_row)
+        output.deliver(regression.quantreg(table, formula, levels, seed, draws))
+
+
+@app.command()
+def summary(
+    saved: Annotated[Path, typer.Argument(help="A posterior from --out FILE.nc, or from save.")],
+    seed: Annotated[int, typer.Option(help="Has no effect: a summary draws nothing.")] = 0,
+    json: o.Json = False,
+    out: o.Out = None,
+    plot: o.Plot = None,
+    level: o.Level = 0.95,
+    hpd: o.Hpd = False,
+) -> None:
+    """Print the table of a saved posterior."""
+    with guarded():
+        from jaxrobust.cli.output import Fit
+        from jaxrobust.io.saving import load
+
+        Output(saved, json, out, plot, level, hpd).deliver(Fit(load(saved)))
+
+
+@app.command()
 def demo(
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seed of the draws.")] = 0,
+    seed: o.Seed = 0,
+    out: Annotated[Path | None, typer.Option(help="A folder to write pictures into.")] = None,
 ) -> None:
     """Print the spatial median of each iris species, and a robust fit of school spending."""
-    from jaxrobust.cli.demo import run
+    with guarded():
+        from jaxrobust.cli.demo import run
 
-    run(seed)
+        run(seed, out)
 
 
 @app.command()
@@ -37,14 +211,11 @@ def study(
     process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator.")] = None,
 ) -> None:
     """Run a grid of coverage studies, and write results.csv and coverage.png."""
-    from jaxrobust.cli.study import join, run
-    from jaxrobust.study.cells import read
+    with guarded():
+        from jaxrobust.cli.study import join, run
+        from jaxrobust.study.cells import read
 
-    try:
         settings = read(config)
         if distributed or (coordinator, num_processes, process_id) != (None, None, None):
             join(coordinator, num_processes, process_id)
         run(settings, out)
-    except (ValueError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None

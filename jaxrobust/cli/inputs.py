@@ -1,0 +1,64 @@
+"""From the command line to a table, its columns and lists of numbers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxrobust.cli.running import note
+
+if TYPE_CHECKING:
+    import pandas
+
+    from jaxrobust.io.tables import Kind, Table
+
+
+def read(
+    file: Path,
+    separator: str | None,
+    decimal: str | None,
+    encoding: str,
+    sheet: str | None,
+    header_row: int | None,
+) -> "Table":
+    """The file's table. What was passed over is noted."""
+    from jaxrobust.io.tables import read_table
+
+    table = read_table(
+        file,
+        separator=separator,
+        decimal=decimal,
+        encoding=encoding,
+        sheet=sheet,
+        header_row=header_row,
+    )
+    for text in table.notes:
+        note(text)
+    return table
+
+
+def select(table: "Table", kinds: Mapping[str, "Kind"]) -> "pandas.DataFrame":
+    """The complete rows of some columns. What was left out is noted."""
+    frame, notes = table.select(kinds)
+    for text in notes:
+        note(text)
+    return frame
+
+
+def numbers(option: str, text: str) -> list[float]:
+    """The value of an option such as ``0.1,0.9``."""
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(
+            f"{option} takes numbers with commas between them, as in 0.1,0.9, not {text!r}."
+        ) from None
+
+
+def levels(text: str) -> list[float]:
+    """The value of ``--levels``."""
+    values = numbers("--levels", text)
+    if not all(0 < value < 1 for value in values) or len(set(values)) < len(values):
+        raise ValueError(
+            f"--levels takes different numbers between 0 and 1, as in 0.1,0.9, not {text!r}."
+        )
+    return values

@@ -1,0 +1,43 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _in(panel: str, text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+
+
+File = Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx or Parquet file.")]
+Formula = Annotated[str, typer.Argument(help='Such as "y ~ x + I(x**2) + group".')]
+
+Columns = Annotated[
+    str | None, typer.Option(help="Names, as in a,b. The default is every column of numbers.")
+]
+By = Annotated[str | None, typer.Option(help="A column of groups to fit one by one.")]
+Order = Annotated[float, typer.Option("--p", help="Order of the norm, from 1 to inf.")]
+Affine = Annotated[
+    bool, typer.Option("--affine", help="Make the answer independent of the columns' units.")
+]
+
+Seed = Annotated[int, _in("Sampling", "Seed of the draws.", min=0, max=2**32 - 1)]
+Draws = Annotated[int, _in("Sampling", "Number of draws; for regress, in each chain.", min=10)]
+Chains = Annotated[int, _in("Sampling", "Number of Markov chains.", min=1)]
+Warmup = Annotated[int, _in("Sampling", "Steps that each chain discards first.", min=0)]
+X64 = Annotated[bool, _in("Sampling", "Compute in double precision.", "--x64")]
+
+Json = Annotated[bool, _in("Output", "Print JSON in place of the table.", "--json")]
+Out = Annotated[
+    Path | None, _in("Output", "Write the posterior (.nc) or the table (.csv or .json).")
+]
+Plot = Annotated[Path | None, _in("Output", "Write a picture (.png, .pdf or .svg).")]
+Level = Annotated[float, _in("Output", "Probability that each interval holds.")]
+Hpd = Annotated[bool, _in("Output", "Give the shortest intervals, not equal-tailed ones.", "--hpd")]
+
+Separator = Annotated[str | None, _in("Reading", "What parts the fields: a character, or tab.")]
+Decimal = Annotated[str | None, _in("Reading", "The decimal mark. The other may part thousands.")]
+Encoding = Annotated[str, _in("Reading", "That of a text file, such as cp1252.")]
+Sheet = Annotated[str | None, _in("Reading", "The name of a workbook's sheet.")]
+HeaderRow = Annotated[int | None, _in("Reading", "Number of the row of column names.", min=1)]

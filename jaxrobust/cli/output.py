@@ -1,0 +1,136 @@
+"""Print a fit, and write the files that were asked for."""
+
+import dataclasses
+import json
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import typer
+
+from jaxrobust.cli.running import FAILED_FIT, note, reworded
+from jaxrobust.files import replacing
+
+if TYPE_CHECKING:
+    from jaxrobust.diagnostics.table import Summary
+    from jaxrobust.results import Posterior
+
+FORMAT = 1
+_STATISTICS = "median mode mean sd lower upper rhat nested_rhat ess_bulk ess_tail"
+
+
+class Fit(NamedTuple):
+    """A posterior, and the data to show in its picture: a frame, and any groups."""
+
+    posterior: "Posterior"
+    data: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """Where the results of reading ``source`` go. Checked at once, so that no fit is wasted."""
+
+    source: Path
+    as_json: bool
+    out: Path | None
+    plot: Path | None
+    level: float
+    hpd: bool
+
+    def __post_init__(self) -> None:
+        if not 0 < self.level < 1:
+            raise ValueError(f"--level must lie between 0 and 1, not {self.level}; 0.95 is 95%.")
+        self._check("--out", self.out, ".nc", ".csv", ".json")
+        self._check("--plot", self.plot, ".png", ".pdf", ".svg")
+
+    def _check(self, option: str, path: Path | None, *suffixes: str) -> None:
+        if path is None:
+            return
+        if path.suffix.lower() not in suffixes or path.is_dir():
+            raise ValueError(f"{option} must be a file ending in {', '.join(suffixes)}: {path}")
+        if not path.parent.is_dir():
+            raise ValueError(f"{option} is in {path.parent}, and there is no such folder.")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{option} is {path}, which you may not write to.")
+        if path.exists() and path.samefile(self.source):
+            raise ValueError(f"{option} would overwrite the input, {path}; choose another name.")
+
+    def deliver(self, fit: Fit) -> None:
+        """Print the table. Then write the files, unless a draw failed."""
+        from jaxrobust.diagnostics.table import summary
+        from jaxrobust.results import describe_failures
+
+        interval = "hpd" if self.hpd else "equal-tailed"
+        table = summary(fit.posterior, level=self.level, interval=interval)
+        if table.median.ndim > 1:
+            raise ValueError(f"{self.source} holds a batch of posteriors; load it in Python.")
+        record = _record(fit.posterior, table)
+        text = json.dumps(record, indent=2, allow_nan=False) + "\n"
+        lines = str(table).splitlines()[: len(table.labels) + 2]  # The advice comes below.
+        shown = _heading(fit.posterior) + "\n".join(lines) + "\n"
+        print(text if self.as_json else shown, end="", flush=True)
+        if table.num_failed:
+            unwritten = " No file was written." if self.out or self.plot else ""
+            causes = reworded(" ".join(describe_failures(table.tally, "draws")))
+            note(f"Error: The fit failed. {causes}{unwritten}")
+            raise typer.Exit(FAILED_FIT)
+        if self.out:
+            _write(fit.posterior, record, text, self.out)
+            note(f"Wrote {self.out}.")
+        if self.plot:
+            from jaxrobust.cli import pictures
+
+            pictures.write(pictures.draw(*fit, self.level), self.plot)
+            note(f"Wrote {self.plot}.")
+
+
+def _write(posterior: "Posterior", record: dict[str, Any], text: str, path: Path) -> None:
+    import pandas
+
+    from jaxrobust.io.saving import save
+    from jaxrobust.results import plain
+
+    if path.suffix.lower() == ".nc":
+        return save(posterior, path)
+    if path.suffix.lower() == ".csv":
+        frame = pandas.DataFrame(record["parameters"])
+        # A spreadsheet would run a cell that starts like a formula.
+        frame["name"] = frame["name"].map(plain).str.replace(r"^(\s*[-+=@])", r"'\1", regex=True)
+        text = frame.to_csv(index=False, lineterminator="\n")
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def _heading(posterior: "Posterior") -> str:
+    from jaxrobust.results import plain
+
+    parts = []
+    if formula := posterior.formula:
+        parts += [formula.text, *([f"scale {formula.scale_text}"] if formula.scale_text else [])]
+    if family := getattr(posterior.model, "family", None):
+        parts.append(f"family {family.law}")
+    return plain(", ".join([*parts, f"{posterior.num_rows} rows"])) + "\n"
+
+
+def _record(posterior: "Posterior", table: "Summary") -> dict[str, Any]:
+    """The table as JSON has it, where a statistic that does not exist is null."""
+    from jaxrobust.results import Status
+
+    columns = {name: a for name in _STATISTICS.split() if (a := getattr(table, name)) is not None}
+    parameters = [
+        {"name": label}
+        | {name: float(a[i]) if math.isfinite(a[i]) else None for name, a in columns.items()}
+        for i, label in enumerate(table.labels)
+    ]
+    return {
+        "format": FORMAT,
+        "ok": not table.num_failed,
+        "num_rows": posterior.num_rows,
+        "num_draws": len(posterior.status),
+        "num_failed": int(table.num_failed),
+        "failures": {s.name: int(table.tally[s]) for s in Status if s and table.tally[s]},
+        "level": table.level,
+        "interval": table.interval,
+        "parameters": parameters,
+    }

@@ -1,0 +1,48 @@
+"""Compose and write the commands' pictures."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import pyplot
+
+from jaxrobust import plots
+from jaxrobust.files import replacing
+from jaxrobust.results import Posterior
+
+matplotlib.use("agg")  # No window, and no search for a display.
+
+
+def draw(posterior: Posterior, data: tuple[Any, ...], level: float) -> Any:
+    """The axes of the picture that suits a posterior. Without its data, that is of marginals."""
+    if not data:
+        return plots.marginals(posterior, level=level)
+    if posterior.formula is None:
+        return plots.regions(posterior, *data, level=level)
+    if posterior.markov:
+        return _regression(posterior, data[0], level)
+    return plots.fit(posterior, *data, level=level)
+
+
+def _regression(posterior: Posterior, frame: Any, level: float) -> Any:
+    """The fit and its residuals, with the outlier weights unless the errors are normal."""
+    robust = posterior.model.family.law != "normal"
+    layout = [["fit", "weights" if robust else "residuals"], ["fit", "residuals"]]
+    _, axes = pyplot.subplot_mosaic(layout, figsize=(12, 6), layout="constrained")  # type: ignore[arg-type]
+    for ax in axes.values():
+        ax.spines[["top", "right"]].set_visible(False)
+    if robust:
+        plots.outlier_weights(posterior, frame, ax=axes["weights"])
+    plots.residuals(posterior, frame, ax=axes["residuals"])
+    return plots.fit(posterior, frame, level=level, ax=axes["fit"])
+
+
+def write(axes: Any, path: Path) -> None:
+    """Save the figure that holds ``axes``, and close it."""
+    figure = np.ravel(axes)[0].figure
+    try:
+        with replacing(path) as partial:
+            figure.savefig(partial, dpi=150)
+    finally:
+        pyplot.close(figure)

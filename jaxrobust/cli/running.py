@@ -1,0 +1,149 @@
+"""What surrounds every command: the compilation cache, notes, progress and errors."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+
+BAD_INPUT, FAILED_FIT = 1, 3  # Typer ends with 2 for a wrong option.
+MAX_CACHE_BYTES = 2**29
+
+_SECONDS_BETWEEN_LINES = 20
+# The library's advice, in the command's words.
+_OPTIONS = {
+    "enable jax_enable_x64": "give --x64",
+    "num_warmup": "--warmup",
+    "num_draws": "--draws",
+    ', or use sampler="gibbs"': "",
+}
+
+
+def reworded(text: str) -> str:
+    """A message of the library, with the names of options in place of its arguments."""
+    for argument, option in _OPTIONS.items():
+        text = text.replace(argument, option)
+    return text
+
+
+def note(text: str) -> None:
+    """Write a line to standard error. Control characters are spelt out."""
+    from jaxrobust.results import plain
+
+    print("\r\x1b[K" * _is_terminal() + plain(text), file=sys.stderr, flush=True)
+
+
+def _is_terminal() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+@contextlib.contextmanager
+def guarded(x64: bool = False) -> Iterator[None]:
+    """Run a command, so that a warning is one line, and bad input is one line and an exit."""
+    import jax
+
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        note(f"Warning: {reworded(str(message))}")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    _keep_compilations()
+    with warnings.catch_warnings(), jax.enable_x64(x64 or jax.config.read("jax_enable_x64")):
+        from jaxrobust.results import ReliabilityWarning
+
+        warnings.showwarning = show
+        warnings.simplefilter("default", ReliabilityWarning)
+        # Failed draws are reported once, as the error that ends the command.
+        warnings.filterwarnings("ignore", r"\d+ of \d+ draws are ", ReliabilityWarning)
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except (ValueError, TypeError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
+            note(f"Error: {_describe(error)}")
+            raise typer.Exit(BAD_INPUT) from None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    return reworded(" ".join(str(error).splitlines())) or "Out of memory."
+
+
+def _keep_compilations() -> None:
+    import jax
+
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        try:
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
+        except (OSError, RuntimeError) as error:
+            note(f"Compiled programs will not be kept: {_describe(error)}")
+
+
+def cache_folder() -> Path:
+    """The user's folder of compiled programs, cut to size. Whoever can write there can run code."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA", ""))
+    if not base.is_absolute():
+        base = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    folder = base / "jaxrobust"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if sys.platform != "win32":
+        status = folder.stat()
+        if status.st_uid != os.getuid() or status.st_mode & 0o022:
+            raise PermissionError(f"another user can write to {folder}; remove it.")
+        folder.chmod(0o700)
+    with contextlib.suppress(FileNotFoundError):  # Another run is cutting it too.
+        entries = {path: path.stat() for path in folder.glob("*-cache")}
+        total = 0
+        for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
+            if (total := total + entries[path].st_size) > MAX_CACHE_BYTES:
+                path.unlink()
+    return folder
+
+
+@contextlib.contextmanager
+def working(task: str) -> Iterator[None]:
+    """Name the device, and show the time pass. The block must not write files."""
+    import jax
+
+    device = jax.devices()[0].device_kind
+    start, done, live = time.monotonic(), threading.Event(), _is_terminal()
+
+    def tick() -> None:
+        while not done.wait(1 if live else _SECONDS_BETWEEN_LINES):
+            line = f"Working, {time.monotonic() - start:.0f} s so far"
+            print(line, end="\r" if live else "\n", file=sys.stderr, flush=True)
+
+    note(f"{task} on {device}.")
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        with _interruptible():
+            yield
+    finally:
+        done.set()
+        ticker.join()
+    note(f"Done in {time.monotonic() - start:.1f} s.")
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Let Ctrl-C end the process at once; Python would wait for the compiled program."""
+    ours = threading.current_thread() is threading.main_thread()
+    if ours := ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
