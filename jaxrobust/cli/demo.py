@@ -40,8 +40,10 @@ def _pictures(
     flowers, data = iris(), (regression, *_spending())
     sepals = flowers.loc[flowers.species == "virginica", ["sepal_length", "sepal_width"]]
     yield "iris-medians", plots.regions(medians, flowers, "species")
-    yield "iris-virginica-contours", plots.contours(sample_contours(key, sepals), sepals)
-    yield "school-fit", plots.fit(*data)
+    yield "iris-virginica-contours", plots.contours(sample_contours(key, sepals, 0.6), sepals)
+    fit = plots.fit(*data)
+    fit.set(xlabel="income per head, in $10,000s", ylabel="school spending per head, in dollars")
+    yield "school-fit", fit
     yield "school-weights", plots.outlier_weights(*data)
     yield "school-residuals", plots.residuals(*data)
     yield "school-likelihood", plots.likelihood(*data)

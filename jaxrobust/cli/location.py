@@ -74,13 +74,17 @@ def _data(
         names = [name for name in numeric if numeric[name]]
         others = listing(repr(name) for name in numeric if not numeric[name])
         if not names:
-            raise ValueError(f"No column is left that holds numbers. {others}".strip())
+            raise ValueError(
+                f"There is no column of numbers to fit among {listing(map(repr, table.names()))}. "
+                "If those are not the names, give --separator or --header-row."
+            )
         if others:
             note(f"Not used, for want of numbers: {others}.")
     elif columns in table.names():
         names = [columns]
     else:
-        names = [name.strip() for name in next(csv.reader([columns], skipinitialspace=True))]
+        fields = csv.reader([" ".join(columns.split())], skipinitialspace=True)
+        names = [name.strip() for name in next(fields)]
     if not names or len({*names, *aside}) < len(names + aside):
         raise ValueError("--columns and --by must name different columns, each of them once.")
     kinds: dict[str, Kind] = {name: "labels" if name == by else "numbers" for name in names + aside}
@@ -106,7 +110,7 @@ def _directions(
         return 2 * np.array(shares)[:, None] - 1, tuple(f"{share:.10g}" for share in shares)
     if not vectors:
         checks.require_size("Without --u, the number of columns", k, 50)
-        u = np.kron(np.eye(k), [[-0.5], [0.5]])
+        u = np.kron(np.eye(k), [[-0.5], [0.5]]) + 0.0  # No negative zeros.
         return u, tuple(f"u={side} {name}" for name in names for side in ("-0.5", "+0.5"))
     rows = [inputs.numbers("--u", text) for text in vectors]
     if any(len(row) != k for row in rows):

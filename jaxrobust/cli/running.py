@@ -56,7 +56,7 @@ def guarded(x64: bool = False) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     _keep_compilations()
-    with warnings.catch_warnings(), jax.enable_x64(x64 or jax.config.read("jax_enable_x64")):
+    with warnings.catch_warnings(), jax.enable_x64() if x64 else contextlib.nullcontext():
         from jaxrobust.results import ReliabilityWarning
 
         warnings.showwarning = show
@@ -65,9 +65,9 @@ def guarded(x64: bool = False) -> Iterator[None]:
         warnings.filterwarnings("ignore", r"\d+ of \d+ draws are ", ReliabilityWarning)
         try:
             yield
-        except BrokenPipeError:
+        except (BrokenPipeError, typer.Exit):
             raise
-        except (ValueError, TypeError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
             note(f"Error: {_describe(error)}")
             raise typer.Exit(BAD_INPUT) from None
 

@@ -5,6 +5,7 @@ import csv
 import itertools
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -111,7 +112,7 @@ def from_workbook(path: Path, sheet: str | None, decimal: str) -> Grid:
             shown = (name for name, page in pages.items() if page.sheet_state == "visible")
             found = ((name, c) for name in shown if has_numbers(c := read(pages[name])))
             sheet, cells = next(found, None) or (book.worksheets[0].title, read(book.worksheets[0]))
-        except (zipfile.BadZipFile, LookupError, SyntaxError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError) as error:
             raise ValueError(
                 f"{path.name} is not an xlsx workbook, or is damaged or locked ({error}); save it "
                 "again."
