@@ -3,6 +3,7 @@
 import collections
 import csv
 import itertools
+import re
 import warnings
 import zipfile
 import zlib
@@ -88,7 +89,8 @@ def from_workbook(path: Path, sheet: str | None, decimal: str) -> Grid:
 
     def text(value: Any) -> str:
         if isinstance(value, float):
-            return repr(value).replace(".", decimal)
+            # A stored number must not look like the text 1.234, which has two readings.
+            return re.sub(r"^-?[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", repr(value)).replace(".", decimal)
         return "" if value is None else str(value)
 
     def read(page: Any) -> pandas.DataFrame:

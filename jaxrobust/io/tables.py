@@ -133,16 +133,17 @@ class Table:
 
     def _decimal_mark(self, column: Column, notes: list[str]) -> str:
         """The column's own, or else the one that the other columns agree on."""
-        if self.separator in (None, ","):
+        if self.separator == ",":
             return "."
         if own := cells.decimal_marks(column):
             return own[0]
         if (unclear := cells.two_readings(column)).empty:
             return "."
-        if len(marks := self._marks) == 1:
+        # Stored numbers say nothing of how text beside them was typed.
+        if len(marks := self._marks if self.separator else []) == 1:
             return marks[0]
         case = f"{unclear.iloc[0]!r} in row {unclear.index[0]} of column {column.name!r}"
-        if self.separator == ";" or marks or unclear.str.contains(",").any():
+        if self.separator in (";", None) or marks or unclear.str.contains(",").any():
             raise ValueError(
                 f"{case} could have a decimal mark or one between thousands. Say which is the "
                 "decimal mark: --decimal . or --decimal ,"

@@ -146,6 +146,10 @@ def test_workbooks(table):
     assert "'trees'" in found.notes[0]
     other = table(content, "data.xlsx", sheet="other", decimal=",")
     assert other.select({"mass": "numbers"}).frame.mass.tolist() == [1.234]
+    typed = table(workbook(s=[["a", "b"], [1.234, "1.234"]]), "data.xlsx")
+    assert typed.select({"a": "numbers"}).frame.a.tolist() == [1.234]
+    with pytest.raises(ValueError, match="in row 2 of column 'b' could have a decimal mark"):
+        typed.select({"b": "numbers"})
     with pytest.raises(ValueError, match="Row 3 of column 'a' holds '#DIV/0!'"):
         table(workbook(s=[["a"], [1], ["#DIV/0!"]]), "data.xlsx").select({"a": "either"})
 
