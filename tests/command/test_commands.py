@@ -108,6 +108,7 @@ def test_quantiles_of_one_column_by_group():
             assert abs(own["median"] - lengths.quantile(level)) < own.sd
 
 
+@pytest.mark.slow
 def test_a_quantile_lies_in_its_direction():
     found = table(run("quantile", "setosa.csv", *SEPALS, "-u", "-0.5,0", "--json"))
     x = jaxrobust.datasets.iris().iloc[:50, :2]
