@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from jaxrobust.functionals.statistic import bayesian_bootstrap as bayesian_bootstrap
     from jaxrobust.io.saving import load as load
     from jaxrobust.io.saving import save as save
+    from jaxrobust.location.contours import Contours as Contours
     from jaxrobust.location.contours import sample_contours as sample_contours
     from jaxrobust.location.depth import sample_depth as sample_depth
     from jaxrobust.location.depth import sample_rank as sample_rank
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from jaxrobust.location.limit import normal_limit as normal_limit
     from jaxrobust.location.posteriors import sample_median as sample_median
     from jaxrobust.location.posteriors import sample_quantile as sample_quantile
+    from jaxrobust.location.tyler import ShapeSolution as ShapeSolution
     from jaxrobust.location.tyler import hr_median as hr_median
     from jaxrobust.location.tyler import sample_hr_median as sample_hr_median
     from jaxrobust.quantile_regression import (
@@ -80,6 +82,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _MODULES = {
+    "Contours": "location.contours",
     "DirichletProcess": "bootstrap",
     "ExponentialPower": "regression.families",
     "Inference": "study.scoring",
@@ -92,6 +95,7 @@ _MODULES = {
     "RegressionFit": "regression.likelihood",
     "RegressionProblem": "regression.problem",
     "ReliabilityWarning": "results",
+    "ShapeSolution": "location.tyler",
     "Solution": "results",
     "Status": "results",
     "StudentT": "regression.families",

@@ -52,17 +52,28 @@ def test_the_demo_brackets_each_species_median_and_singles_out_alaska(tmp_path):
         )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_has_no_broken_link_and_lists_every_export():
+    for page in PAGES:
+        for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
+            assert (page.parent / link).exists(), page.name
+    listed = re.findall(r"`(\w+)[`(]", (ROOT / "docs" / "api.md").read_text())
+    assert set(jaxrobust.__all__) <= set(listed)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=() if page.parent == ROOT else pytest.mark.slow) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_examples_in_the_manual(page, rank_promotion):
     text = page.read_text()
-    for link in re.findall(r"\]\(([\w./]+)[#)]", text):
-        assert (page.parent / link).exists()
     examples = "\n".join(re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL))
     test = doctest.DocTestParser().get_doctest(examples, {}, page.name, str(page), 0)
     assert bool(test.examples) == bool(examples)
     assert not doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test).failed
 
 
+@pytest.mark.slow
 def test_examples_in_docstrings(rank_promotion):
     names = [m.name for m in pkgutil.walk_packages(jaxrobust.__path__, "jaxrobust.")]
     results = [doctest.testmod(importlib.import_module(n)) for n in names if "__main__" not in n]

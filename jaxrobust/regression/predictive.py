@@ -42,15 +42,18 @@ class Rows(NamedTuple):
         """NumPy or ``jax.numpy``."""
         return namespace(self)[0]
 
-    def errors(self, index: Array) -> tuple[Array, Array]:
-        """Residuals and scales of some rows, as ``(rows, draws)``. NaN if rounding spoils them."""
+    def errors(self, index: Array, observed: bool = True) -> tuple[Array, Array]:
+        """Residuals and scales of some rows, as ``(rows, draws)``. NaN if rounding spoils them.
+
+        The residual of a remote response needs fewer digits, if the response was ``observed``.
+        """
         (xp, dot), coef = namespace(self), self.draws["coef"]
         residuals = self.y[index, None] - dot(self.x[index], coef.T)
         scales = xp.broadcast_to(self.draws["scale"], residuals.shape)
         if self.z.size:
             scales = scales * xp.exp(dot(self.z[index], self.draws["scale_coef"].T))
         blur = xp.finfo(coef.dtype).eps * dot(abs(self.x[index]), abs(coef[0]))
-        spoilt = blur > 0.05 * (scales + abs(residuals)).mean(axis=1)
+        spoilt = blur > 0.05 * (scales + observed * abs(residuals)).mean(axis=1)
         return xp.where(spoilt[:, None], xp.nan, residuals), scales
 
     def map(self, function: Callable[[Array], Tree]) -> Tree:
@@ -135,6 +138,8 @@ def checked_rows(
     checks.require_aligned(y, x=x, scale_x=scale_x)
     x = matched_columns("x", x, model.names, len(model.coef_names) - model.intercept)
     z = matched_columns("scale_x", scale_x, model.scale_names, len(model.scale_sd))
+    if x is not None and z is not None and len(x) != len(z):
+        raise ValueError(f"x has {len(x)} rows but scale_x has {len(z)}; they must match.")
     y = _response(y, x, z)
     x, (z, _) = _with_intercept(x, y, model.intercept), design.predictors("scale_x", z, len(y))
     family, draws = model.family, posterior.draws
@@ -167,7 +172,7 @@ def predict(
     law = posterior.model.family.law
 
     def some(index: Array) -> Array:
-        residuals, scales = rows.errors(index)
+        residuals, scales = rows.errors(index, observed=False)
         if not noise:
             return -residuals
         errors = _errors(key, index, rows.shape, law)

@@ -70,7 +70,7 @@ def test_rows_that_do_not_suit_the_fit_are_refused():
         ("lacks the column 'dose'", X[["time"]], Z),
         (r"shape \(rows, 2\)", np.ones((50, 3)), Z),
         ("scale_x must be given", X, None),
-        ("rows but y has 50", X[1:], Z),
+        ("rows but y has 50", X[1:], Z[1:]),
     ]:
         with pytest.raises(ValueError, match=message):
             jaxrobust.log_likelihood(posterior, x, Y, scale_x=z)
@@ -82,6 +82,23 @@ def test_coarse_draws_give_no_predictions():
     posterior = jax.tree.map(jax.numpy.asarray, made_up(Normal())[0])
     with pytest.warns(ReliabilityWarning, match="too coarse"):
         assert np.isnan(jaxrobust.predict(KEY, posterior, X, scale_x=Z, noise=False)).all()
+
+
+def test_a_large_fitted_value_does_not_excuse_coarse_draws():
+    posterior = made_up(Normal())[0]
+    posterior.draws["coef"][:, 0] += 1e5
+    assert np.isnan(jax.jit(lambda p: jaxrobust.predict(KEY, p, X, scale_x=Z))(posterior)).all()
+
+
+def test_a_host_posterior_can_be_closed_over():
+    posterior = made_up(StudentT())[0]
+
+    def both(key):
+        new = jaxrobust.predict(key, posterior, X, scale_x=Z)
+        return new, jaxrobust.log_likelihood(posterior, X, Y, scale_x=Z)
+
+    for traced, plain in zip(jax.jit(both)(KEY), both(KEY), strict=True):
+        assert_allclose(traced, plain, rtol=1e-4, atol=1e-4)
 
 
 def test_loo_is_arvizs():
