@@ -11,7 +11,7 @@ import numpy as np
 from jaxrobust import checks
 from jaxrobust.arrays import anywhere, namespace
 from jaxrobust.diagnostics import convergence, marginals
-from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, describe_failures
+from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, describe_failures, plain
 
 if TYPE_CHECKING:
     import pandas
@@ -99,7 +99,7 @@ class Summary:
 
         rows = [["", *columns]]
         rows += [
-            [_plain(s), *(cell(name, i) for name in columns)] for i, s in enumerate(host.labels)
+            [plain(s), *(cell(name, i) for name in columns)] for i, s in enumerate(host.labels)
         ]
         first, *widths = (max(map(len, cells)) for cells in zip(*rows, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
@@ -161,11 +161,6 @@ def _summarise(posterior: Posterior, level: float, interval: str) -> Summary:
 def _labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> list[str]:
     ticks = [axis.labels or map(str, range(size)) for axis, size in zip(axes, shape, strict=True)]
     return [f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*ticks)]
-
-
-def _plain(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _number(value: float, width: float) -> str:
