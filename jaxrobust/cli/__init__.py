@@ -211,7 +211,7 @@ def study(
     process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator.")] = None,
 ) -> None:
     """Run a grid of coverage studies, and write results.csv and coverage.png."""
-    with guarded():
+    with guarded(reword=False):
         from jaxrobust.cli.study import join, run
         from jaxrobust.study.cells import read
 

@@ -23,7 +23,6 @@ _OPTIONS = {
     "enable jax_enable_x64": "give --x64",
     "num_warmup": "--warmup",
     "num_draws": "--draws",
-    ', or use sampler="gibbs"': "",
 }
 
 
@@ -46,12 +45,17 @@ def _is_terminal() -> bool:
 
 
 @contextlib.contextmanager
-def guarded(x64: bool = False) -> Iterator[None]:
-    """Run a command, so that a warning is one line, and bad input is one line and an exit."""
+def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
+    """Run a command, so that a warning is one line, and bad input is one line and an exit.
+
+    A command whose input uses the library's own names must not ``reword`` them.
+    """
     import jax
 
+    say = reworded if reword else str
+
     def show(message: Any, *_: Any, **__: Any) -> None:
-        note(f"Warning: {reworded(str(message))}")
+        note(f"Warning: {say(str(message))}")
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -68,14 +72,14 @@ def guarded(x64: bool = False) -> Iterator[None]:
         except (BrokenPipeError, typer.Exit):
             raise
         except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
-            note(f"Error: {_describe(error)}")
+            note(f"Error: {say(_describe(error))}")
             raise typer.Exit(BAD_INPUT) from None
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}."
-    return reworded(" ".join(str(error).splitlines())) or "Out of memory."
+    return " ".join(str(error).splitlines()) or "Out of memory."
 
 
 def _keep_compilations() -> None:

@@ -86,7 +86,7 @@ def test_a_killed_run_continues(finished):
     [
         ("seed = 7", "seed = 8", "differs in seed"),
         ("n = 8", "n = 9", "differs in n;"),
-        ("n = 8", "m = 8", "'m'"),
+        ("n = 8", "n = 8\nnum_draw = 8", "did you mean 'num_draws'"),
     ],
 )
 def test_a_changed_config_leaves_the_results_alone(finished, tmp_path, old, new, message):
