@@ -94,7 +94,8 @@ def _data(table: Table, formula: str, scale: str | None) -> pandas.DataFrame:
                 f"categories, write C({name})."
             )
         note(f"Column {name!r} is read as categories: {listing(map(repr, labels))}.")
-    return frame
+    unused = {name for text in texts for name in syntax.removed(text)} - set(frame)
+    return frame.assign(**dict.fromkeys(unused, 0))  # The fit parses the formula again.
 
 
 @contextlib.contextmanager

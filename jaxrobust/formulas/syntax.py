@@ -36,6 +36,9 @@ def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | 
     context = {} if columns is None else {"__formulaic_variables_available__": list(columns)}
     try:
         _refuse_traps(formula)
+        for name in removed(formula) if columns else ():
+            if name not in columns:
+                raise ValueError(f"There is no column {name!r} to leave out; check its spelling.")
         parsed: Any = formulaic.Formula(formula, _context=context)
     except (FormulaicError, SyntaxError, RecursionError) as error:
         reason = str(error).partition("\n")[0]
@@ -50,6 +53,14 @@ def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | 
     return response[0], list(map(_factors, right))
 
 
+def removed(formula: str) -> list[str]:
+    """The names that follow a minus sign."""
+    from formulaic.parser.algos import tokenize
+
+    pairs = itertools.pairwise(tokenize(formula))
+    return [b.token for a, b in pairs if a.token == "-" and b.kind is b.Kind.NAME]
+
+
 def _refuse_traps(formula: str) -> None:
     """Refuse what formulaic would silently read as something else."""
     from formulaic.parser.algos import tokenize
@@ -57,7 +68,20 @@ def _refuse_traps(formula: str) -> None:
     if "`1`" in formula:
         raise ValueError("`1` would be read as the intercept; write that column as Q('1').")
     tokens = [token.token for token in tokenize(formula)]
-    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+    if "~" in tokens and sum(t not in ("(", ")") for t in tokens[: tokens.index("~")]) > 1:
+        raise ValueError(f"The formula {formula!r} needs one response; write a sum as I(a + b).")
+    opened, group = [], []
+    for i, (before, token, after) in enumerate(zip(tokens, tokens[1:], tokens[2:], strict=False)):
+        if before == "(":
+            opened.append(i)
+        elif before == ")" and opened:
+            group = tokens[opened.pop() : i + 1]
+        if token in ("**", "^") and before == ")" and not {"+", "."} & set(group):
+            raise ValueError(f"For a power, write I({''.join(group)}**{after}).")
+        if (token == "/" and before in ("0", "1")) or (token in ("*", ":") and before == after):
+            raise ValueError(
+                f"In a formula, {before}{token}{after} is not arithmetic; put it in I()."
+            )
         if token in ("**", "^") and before != ")":
             raise ValueError(
                 f"In a formula, {before}{token}{after} means {before} crossed with itself, which "

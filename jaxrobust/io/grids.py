@@ -59,6 +59,15 @@ def from_text(path: Path, encoding: str, separator: str | None) -> Grid:
 def _separator(lines: list[str]) -> str:
     """The one that splits the most lines into equally many fields."""
     lines = [line[:100_000] for line in lines if line.strip()]
+    if (
+        lines[1:]
+        and re.fullmatch(r"[^,;]+(, [^,;]+;*|,[^,;]+;+)\s*", lines[0])
+        and all(re.fullmatch(r"-?\d+(,\d+)?;*\s*", line) for line in lines[1:])
+    ):
+        raise ValueError(
+            f"{lines[1].strip()!r} could be two numbers, or one with a decimal comma. Give "
+            "--separator , or --separator ';', and remove semicolons that end the lines."
+        )
 
     def agreement(separator: str) -> int:
         rows = (next(csv.reader([s], delimiter=separator, skipinitialspace=True)) for s in lines)

@@ -210,7 +210,9 @@ def read_table(
     if suffix in _UNREADABLE:
         raise ValueError(f"{suffix} files cannot be read; use CSV, TSV, xlsx or Parquet.")
     if suffix in (".parquet", ".pq"):
-        return Table(_from_parquet(path), decimal)
+        columns = _from_parquet(path)
+        _refuse_totals([column for column in columns if column.dtype == grids.TEXT])
+        return Table(columns, decimal)
     grids.require_size("bytes", path.stat().st_size, grids.MAX_BYTES)
     if suffix in (".xlsx", ".xlsm"):
         grid = grids.from_workbook(path, sheet, decimal or ".")
@@ -249,7 +251,9 @@ def _from_parquet(path: Path) -> list[Column]:
     frame.index += 1
     columns = []
     for name, column in frame.items():
-        if column.dtype == object:  # Decimals, dates, lists or bytes.
+        if pandas.api.types.infer_dtype(column) == "decimal":
+            column = column.astype(np.float64)
+        if column.dtype == object:  # Dates, lists or bytes.
             column = column.map(str, na_action="ignore")
         if column.dtype.kind not in "iuf":
             column = grids.tidy(column.astype(grids.TEXT).fillna(""))
@@ -275,7 +279,8 @@ def _find_header(head: pandas.DataFrame) -> int:
     for row in head.index[spans] if spans.any() else [first]:
         if numeric.loc[row].any():
             break
-        if header is None or (row - 1 not in head.index and len(needed)):
+        named = len(needed) and not cells.is_missing(head.loc[row, needed]).any()
+        if header is None or (row - 1 not in head.index and named):
             header = row
     if header is not None:
         return int(header)

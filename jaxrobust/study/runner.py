@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
+import hashlib
 import math
 import os
 import re
@@ -12,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -170,10 +173,8 @@ def coverage_study(
     on_mesh(mesh, ())
     if not (callable(simulate) and callable(fit)):
         raise TypeError("simulate and fit must be functions, of a key, and of a key and data.")
-    experiment = Experiment(jax.tree_util.Partial(simulate), jax.tree_util.Partial(fit))
-    if batch_size is None:
-        batch_size = _suit(key, experiment)
-    batch_size = checks.positive_integer("batch_size", batch_size)
+    experiment, suited = _inspect(key, simulate, fit)
+    batch_size = suited if batch_size is None else checks.positive_integer("batch_size", batch_size)
     size = even_size(count, max(batch_size, 64) * (1 if mesh is None else mesh.size))
     layout = Layout(level, size, batch_size, mesh)
 
@@ -189,12 +190,32 @@ def coverage_study(
     return study
 
 
-def _suit(key: jax.Array, experiment: Experiment) -> int:
-    data, _ = _pair(jax.eval_shape(experiment.simulate, key))
-    result, size = (
-        jax.eval_shape(experiment.fit, key, data),
-        sum(a.size for a in jax.tree.leaves(data)),
-    )
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Version:
+    """A function, and a digest of what it computes now, since globals that it reads can change."""
+
+    function: Callable[..., Any] = dataclasses.field(hash=False)
+    digest: object
+
+    def call(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
+def _inspect(key: jax.Array, simulate: Any, fit: Any) -> tuple[Experiment, int]:
+    """An experiment that is compiled again if it has changed, and a batch size that suits it."""
+
+    def replicate(key: jax.Array) -> tuple[Any, Any, Any]:
+        data, truth = _pair(simulate(key))
+        return data, truth, fit(key, data)
+
+    program, shapes = jax.make_jaxpr(replicate, return_shape=True)(key)
+    digest = object()
+    if not checks.is_traced(key, program.consts):
+        lowered = jax.jit(jax.extend.core.jaxpr_as_fun(program)).lower(key)
+        digest = hashlib.sha256(lowered.as_text().encode()).digest(), jax.tree.structure(shapes)
+    versions = (jax.tree_util.Partial(_Version.call, _Version(f, digest)) for f in (simulate, fit))
+    size, result = max(1, sum(a.size for a in jax.tree.leaves(shapes[0]))), shapes[2]
     if isinstance(result, Posterior):
-        return default_batch_size(max(size, 1), result.status.size, result.markov)
-    return default_batch_size(max(size, 1), 4000, not isinstance(result, Inference))
+        return Experiment(*versions), default_batch_size(size, result.status.size, result.markov)
+    return Experiment(*versions), default_batch_size(size, 4000, not isinstance(result, Inference))

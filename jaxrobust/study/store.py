@@ -43,9 +43,11 @@ def _manifest(folder: Path) -> dict[str, Any]:
     if not (folder / _MANIFEST).exists():
         raise ValueError(f"{folder} holds no study: it has no {_MANIFEST}.")
     manifest = _read(folder / _MANIFEST)
-    if (found := manifest.get("format") if isinstance(manifest, dict) else None) != FORMAT:
+    if not (isinstance(manifest, dict) and "format" in manifest):
+        raise ValueError(f"{folder / _MANIFEST} is another program's file; choose another folder.")
+    if manifest["format"] != FORMAT:
         raise ValueError(
-            f"{folder} has format {found}, and this version reads {FORMAT}; upgrade it."
+            f"{folder} has format {manifest['format']}, and this release reads {FORMAT}; upgrade."
         )
     return manifest
 
@@ -138,7 +140,7 @@ def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
             if not (path := _path(folder, number, first)).exists():
                 continue
             block = _read(path)
-            if (block["seed"], block["cell"]) != (manifest["seed"], cell):
+            if (block.get("seed"), block.get("cell")) != (manifest["seed"], cell):
                 raise ValueError(f"{path} belongs to another config; delete it and run again.")
             study = _study(block["study"]) if study is None else study + _study(block["study"])
         if study is not None:

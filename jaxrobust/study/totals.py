@@ -35,9 +35,9 @@ _COLUMNS = (
 class Study:
     """How a method did over many data sets. Statistics have an entry for each of ``rows``.
 
-    A failed replicate stays in every statistic with whatever it produced. If that was not a finite
-    number, it is a miss in ``coverage``, and is left out of the rest and counted in
-    ``num_undefined``. Two studies of the same rows add up with ``+``.
+    A failed replicate stays in every statistic with whatever it produced. Without a finite estimate
+    it is a miss in ``coverage``. Without that or a finite size, it is left out of the rest and
+    counted in ``num_undefined``. Two studies of the same rows add up with ``+``.
 
     Attributes:
         sums: Sums over the replicates, from which the statistics follow.
@@ -148,7 +148,7 @@ def total(scores: Scores, counted: Array) -> Study:
     sums = {name: xp.where(defined, a, 0).sum(axis=0) for name, a in terms.items()}
     sums |= {
         "defined": defined.sum(axis=0),
-        "covered": (counted[:, None] & scores.covered).sum(axis=0),
+        "covered": (counted[:, None] & xp.isfinite(error) & scores.covered).sum(axis=0),
     }
     flags = {name: a for name, a in scores.extras.items() if a.dtype == bool}
     return Study(

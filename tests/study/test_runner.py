@@ -52,6 +52,23 @@ def test_results_depend_on_the_key_alone():
     assert not table().equals(table(jax.random.key(1)))
 
 
+def test_a_changed_global_is_seen_and_an_unchanged_study_is_not_compiled_again():
+    settings, traces = {"width": np.ones(2)}, []
+
+    def fit(key, x):
+        traces.append(None)
+        return Inference(x, x, x + settings["width"])
+
+    def size():
+        traces.clear()
+        return coverage_study(KEY, observe, fit, num_replicates=8).size
+
+    assert_allclose([size(), size()], 1, rtol=1e-5)
+    assert len(traces) == 1
+    settings["width"] = np.full(2, 3.0)
+    assert_allclose(size(), 3, rtol=1e-5)
+
+
 def test_every_block_runs_in_the_callers_precision(x64):
     def fit(key, x):
         return Inference(x, x, x, extras={"wide": jnp.array(x.dtype == jnp.float64)})
@@ -71,7 +88,7 @@ def test_blocks_with_large_batches_of_factorisations_do_not_deadlock():
 def test_failed_replicates_are_counted_and_not_dropped():
     def fit(key, x):
         value = jnp.where(x[0] > 3, jnp.nan, x)
-        return Inference(value, value - 100, value + 100, ok=x[0] > 1)
+        return Inference(value, x - 100, x + 100, ok=x[0] > 1)
 
     with pytest.warns(ReliabilityWarning, match="of 2000 replicates failed"):
         study = coverage_study(KEY, observe, fit, num_replicates=2000)
