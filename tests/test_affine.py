@@ -93,6 +93,12 @@ def test_weighted_quantiles_follow_the_definition_in_any_order():
     np.testing.assert_allclose(shuffled.value, expected, atol=1e-4)
 
 
+def test_the_subset_spares_heavy_rows():
+    for row in median(X, affine=True).subset:
+        heavy = median(X, weights=np.where(np.arange(len(X)) == row, 100, 1), affine=True)
+        np.testing.assert_allclose(heavy.value, X[row], atol=1e-6)
+
+
 def test_directions_map_like_the_rows():
     matrix, u = np.array([[1, 1, 0], [1, 1 + 1e-7, 0], [5, 0, 1e-3]]), np.array([0.5, -0.3, 0.1])
     turned = matrix @ u * np.linalg.norm(u) / np.linalg.norm(matrix @ u)

@@ -224,3 +224,18 @@ def test_size_and_power_with_unequal_sizes_and_spreads():
     null, shifted = np.transpose(p_values)
     assert 0.01 < (null < 0.05).mean() < 0.05 + 2.5 * math.sqrt(0.05 * 0.95 / size)
     assert (shifted < 0.05).mean() > 0.9
+
+
+def test_a_host_posterior_can_be_closed_over():
+    posterior = posterior_of(np.random.default_rng(0).normal(size=(1000, 2)))
+
+    def judge(point):
+        distance = jaxrobust.confidence_region(posterior).distance(point)
+        return distance, location_test(posterior, null=point).p_value
+
+    assert_allclose(jax.jit(judge)(jnp.ones(2)), judge(np.ones(2)), rtol=1e-4)
+
+
+def test_a_difference_of_booleans_can_be_negative():
+    never, always = (posterior_of(np.full(100, value)) for value in (False, True))
+    assert_array_equal(difference(never, always).draws["difference"], -1)

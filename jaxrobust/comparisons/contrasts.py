@@ -37,6 +37,7 @@ class Samples(NamedTuple):
     draws: Array
     estimate: Array | None
     num_observations: Array
+    meanless: bool = False
 
 
 def worst(status: Array, axis: int) -> Array:
@@ -96,7 +97,9 @@ def gather(posteriors: Sequence[Posterior], var: str | None) -> Samples:
     if estimate is not None and estimate.shape != draws.shape[:axis] + draws.shape[axis + 1 :]:
         estimate = None
     sizes = xp.concatenate([evidence_of(each).num_observations for each in posteriors], axis=-1)
-    return Samples(rolled, tuple(map(str, range(len(rolled)))), axes, draws, estimate, sizes)
+    meanless = any(variable_name(each, var) in each.without_mean for each in posteriors)
+    labels = tuple(map(str, range(len(rolled))))
+    return Samples(rolled, labels, axes, draws, estimate, sizes, meanless)
 
 
 def _stack(posteriors: Sequence[Posterior], part: str, axis: int) -> Array | None:
@@ -114,6 +117,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
     first, batch = posteriors[0], posteriors[0].status.shape[:-1]
 
     def subtract(a: Array, axis: int) -> Array:
+        a = a * 1.0 if a.dtype.kind in "bu" else a  # These cannot go below zero.
         gaps = xp.take(a, picks[:-1], axis) - xp.take(a, picks[-1:], axis)
         return gaps.squeeze(axis) if len(picks) == 2 else gaps
 
@@ -142,4 +146,5 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         num_rows=sum(each.num_rows for each in posteriors),
         names=first.names,
         axes=(("difference", axes),),
+        without_mean=("difference",) * samples.meanless,
     )

@@ -37,7 +37,7 @@ def frame_for(
         dtype, xp = (dtype, np) if precise else (frame.x.dtype, jnp)
         if affine is True:
             affine, spanned = _run(
-                kernels.choose, precise, frame.x, frame.weights, frame.resolution
+                kernels.choose, precise, frame.x, frame.weights, frame.resolution, np.array(counted)
             )
             _require_span(spanned, x, weights)
             rows = xp.where(spanned, affine, 0)

@@ -6,11 +6,13 @@ for each correction, and ``bench/coverage.py`` measures the outcome.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxrobust import arrays
+from jaxrobust import arrays, checks
 from jaxrobust.regions.cloud import Cloud, dual_norm, holding, matmul, measure, namespace
 from jaxrobust.regions.evidence import Evidence
 from jaxrobust.results import Array
@@ -68,6 +70,14 @@ def _fewest(rank: Array) -> Array:
     return namespace(rank).maximum(1.5 * rank, rank + 4)
 
 
+def _at_once(kernel: Callable[..., Array], *arguments: Any) -> Array:
+    """Concrete arguments give a concrete result, even inside a caller's ``jit``."""
+    if checks.is_traced(arguments):
+        return kernel(*arguments)
+    with jax.core.eval_context():
+        return kernel(*arguments)
+
+
 class Calibration(NamedTuple):
     """The law of the truth's distance from the centre, as the larger of two bounds.
 
@@ -90,7 +100,7 @@ class Calibration(NamedTuple):
     def radius(self, level: float) -> Array:
         """The distance within which the truth lies in ``level`` of samples."""
         xp = namespace(self.distances)
-        critical = fisher.critical_value(1 - level, self.top, self.bottom)
+        critical = _at_once(fisher.critical_value, 1 - level, self.top, self.bottom)
         smooth = xp.sqrt(self.scale * xp.asarray(critical, self.scale.dtype))
         drawn = holding(self.distances, 1 - (1 - level) * self.leniency)
         return xp.maximum(smooth, drawn) + self.pull
@@ -100,7 +110,7 @@ class Calibration(NamedTuple):
         xp = namespace(self.distances, distance)
         distance = xp.maximum(distance - self.pull, 0)
         value = xp.minimum(distance, 1e15) ** 2 / self.scale
-        smooth = xp.asarray(fisher.tail(value, self.top, self.bottom), distance.dtype)
+        smooth = xp.asarray(_at_once(fisher.tail, value, self.top, self.bottom), distance.dtype)
         beyond = (self.distances >= distance[..., None]).mean(axis=-1, dtype=distance.dtype)
         return xp.maximum(smooth, beyond / self.leniency)
 

@@ -105,11 +105,17 @@ def whiten(x: Array, weights: Array, resolution: Array, limit: float) -> Charted
 
 
 @jax.jit
-def choose(x: Array, weights: Array, resolution: Array) -> tuple[Array, Array]:
-    """A good subset among the rows with weight, and whether those rows have full rank."""
+def choose(x: Array, weights: Array, resolution: Array, counted: Array) -> tuple[Array, Array]:
+    """A good subset among the rows with weight, and whether those rows have full rank.
+
+    Unless the weights are ``counted``, the subset loses all of its own, so heavy rows are spared.
+    """
     x, weights, resolution = lax.stop_gradient((x, weights, resolution))
     charted = _standardise(x, weights, resolution)
-    return subset.choose(x if len(x) == 1 else charted.z, weights > 0), charted.regular
+    present = weights > 0
+    light = present & (counted | (weights * present.sum() <= 2 * weights.sum()))
+    candidates = jnp.where(light.sum() > len(x), light, present)
+    return subset.choose(x if len(x) == 1 else charted.z, candidates), charted.regular
 
 
 @jax.jit
