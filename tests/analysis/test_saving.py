@@ -73,7 +73,7 @@ def test_every_kind_of_posterior_comes_back(path):
     groups = jaxrobust.sample_group_medians(KEY, iris.iloc[:, :2], iris.species)
     for posterior in [
         groups,
-        jaxrobust.difference(groups),
+        jaxrobust.difference(groups, between=("virginica", "setosa")),
         jaxrobust.sample_median(KEY, jnp.asarray(x), affine=True),
         jaxrobust.sample_hr_median(KEY, x),
         jaxrobust.sample_contours(KEY, x, 0.5, directions=8).posterior,
