@@ -76,9 +76,19 @@ def on_mesh(mesh: Any, tree: Any) -> Any:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
     everywhere = NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(
-        lambda a: jax.device_put(a, everywhere) if isinstance(a, jax.Array) else a, tree
-    )
+
+    def place(a: Any) -> Any:
+        if not isinstance(a, jax.Array):
+            return a
+        if everywhere.is_fully_addressable or checks.is_traced(a) or not a.is_fully_addressable:
+            return jax.device_put(a, everywhere)
+        # Other processes' devices can be given only host values, which all processes share.
+        if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+            words = place(jax.random.key_data(a))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(a))
+        return jax.device_put(np.asarray(a), everywhere)
+
+    return jax.tree.map(place, tree)
 
 
 def checked_process(prior: Any, k: int, columns: str, fewest: int) -> Process | None:
