@@ -36,8 +36,8 @@ def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | 
     context = {} if columns is None else {"__formulaic_variables_available__": list(columns)}
     try:
         _refuse_traps(formula)
-        for name in removed(formula) if columns else ():
-            if name not in columns:
+        for name in removed(formula):
+            if columns and name not in columns:
                 raise ValueError(f"There is no column {name!r} to leave out; check its spelling.")
         parsed: Any = formulaic.Formula(formula, _context=context)
     except (FormulaicError, SyntaxError, RecursionError) as error:

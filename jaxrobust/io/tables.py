@@ -279,7 +279,7 @@ def _find_header(head: pandas.DataFrame) -> int:
     for row in head.index[spans] if spans.any() else [first]:
         if numeric.loc[row].any():
             break
-        named = len(needed) and not cells.is_missing(head.loc[row, needed]).any()
+        named = len(needed) and not cells.is_missing(head[needed].T[row]).any()
         if header is None or (row - 1 not in head.index and named):
             header = row
     if header is not None:
