@@ -18,10 +18,10 @@ from jaxrobust.distributions import JeffreysDf, JeffreysPower
 from measure import announce, in_fresh_process, peak_gigabytes, verdict
 
 # (n, coefficients): chain counts on CPU, on GPU, and the target over NumPyro on CPU
-# With 256 chains on two cores, NumPyro's t model can take minutes, as all wait for the slowest.
+# With more chains on two cores, NumPyro's t model can take minutes, as all wait for the slowest.
 SIZES = {
     (50, 3): ((4, 16, 64), (256, 2048, 16384), 3),
-    (2000, 10): ((4, 16), (64, 512, 2048), 2),
+    (2000, 10): ((4,), (64, 512, 2048), 2),
 }
 FAMILIES = {"t": jaxrobust.StudentT(), "EP": jaxrobust.ExponentialPower()}
 GPU_TARGET, MAX_COLD_SECONDS, MAX_GIGABYTES, MAX_STANDARD_ERRORS = 5, 10, 2, 0.2
