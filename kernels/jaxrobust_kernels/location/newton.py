@@ -203,12 +203,14 @@ def _evaluate(
     # In a flat valley the whole parts of the scores cancel, and the fractions locate the minimum.
     whole = jnp.where(jnp.abs(terms.score) > 0.5, jnp.sign(d), 0)
     fraction = jnp.where(whole == 0, terms.score, -whole * terms.shortfall)
+    # The whole part of u joins them row by row, or near the sphere two large sums would cancel.
+    whole += jnp.round(u)[:, None]
     on_point = jnp.broadcast_to(column_max(jnp.abs(d)) == 0, d.shape)
     parts = [weights[None] * a for a in (whole, fraction, jnp.abs(fraction), terms.drift, on_point)]
     sums = jnp.stack([*parts, terms.diagonal, terms.diagonal * terms.roughness]).sum(axis=-1)
     whole, fraction, magnitude, drift, coincident, diagonal, roughness = sums
 
-    raw = (whole + total * u) + fraction
+    raw = (whole + total * (u - jnp.round(u))) + fraction
     noise = roundings * info.eps * magnitude
     pull = jnp.where(jnp.abs(raw) > noise, raw, 0)
     # This damping keeps each column's step near its length, and vanishes with the gradient.
