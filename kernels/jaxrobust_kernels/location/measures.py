@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxrobust_kernels.location.chart import Chart
 from jaxrobust_kernels.location.problem import Problem, reach, shorten
-from jaxrobust_kernels.philox import philox
-from jaxrobust_kernels.weights import Stream, row_weights, stick_weights
+from jaxrobust_kernels.process import sample_atoms
+from jaxrobust_kernels.weights import row_weights, stick_weights
 
 _NEGLIGIBLE_MASS = 1e-7
 
@@ -59,9 +59,7 @@ class Prior:
 
     def sample(self, seed: Array, draw: Array) -> Array:
         """One draw's atoms as the base measure gives them, ``(k, num_atoms)``."""
-        words = jnp.stack(philox((Stream.ATOMS, 0), (0, draw, *seed))[:2])
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        return self.base.sample(key, (self.num_atoms,)).reshape(self.num_atoms, -1).T
+        return sample_atoms(self.base, self.num_atoms, seed, draw).T
 
     def measure(self, seed: Array, draw: Array) -> Measure:
         """One draw's conditioned atoms, and their weights on the scale of the rows' weights."""
