@@ -107,6 +107,8 @@ def _keep_apart(rounded: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
 
 
 def _lower_median(values: NDArray[Any], weights: NDArray[Any] | None) -> Any:
+    if weights is None:
+        return np.partition(values, middle := (len(values) - 1) // 2)[middle]
     return np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
 
 
