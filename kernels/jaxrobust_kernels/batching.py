@@ -1,12 +1,14 @@
 """Run many iterations of unequal length in bounded memory."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
+
+from jaxrobust_kernels.reductions import count, over_vmaps
 
 
 class Iterate(Protocol):
@@ -42,6 +44,13 @@ def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(choose, if_true, if_false)
 
 
+def for_each(function: Callable[..., Tree], *batches: Any) -> Tree:
+    """``vmap(function)(*batches)``. A batch of one compiles faster without its axis."""
+    if len(jax.tree.leaves(batches)[0]) > 1:
+        return jax.vmap(function)(*batches)
+    return jax.tree.map(lambda a: a[None], function(*jax.tree.map(lambda a: a[0], batches)))
+
+
 def map_batches(function: Callable[[Array], Tree], total: int, batch_size: int) -> Tree:
     """Apply ``function`` to equal batches of the indices below ``total``, and join the results.
 
@@ -60,15 +69,15 @@ def share_out(
 ) -> tuple[Tree, Common]:
     """Give each device of ``mesh`` an equal run of ``total`` jobs, and join the results.
 
-    ``run(inputs, first, count)`` returns the stacked results of ``count`` jobs from number
+    ``run(inputs, first, share)`` returns the stacked results of ``share`` jobs from number
     ``first`` on, and anything else that is the same on all devices.
     """
     if mesh is None:
         return run(inputs, jnp.int32(0), total)
-    count, whole = -(-total // mesh.size), PartitionSpec()
+    share, whole = -(-total // mesh.size), PartitionSpec()
 
     def on_device(inputs: Inputs) -> tuple[Tree, Common]:
-        results, common = run(inputs, count * lax.axis_index(mesh.axis_names), count)
+        results, common = run(inputs, share * lax.axis_index(mesh.axis_names), share)
         results = lax.all_gather(results, mesh.axis_names, tiled=True)
         return jax.tree.map(lambda a: a[:total], results), common
 
@@ -77,15 +86,9 @@ def share_out(
 
 
 def drain(
-    load: Callable[[Array], Callable[[State], State]],
-    states: State,
-    batch_size: int,
+    load: Callable[[Array], Callable[[State], State]], states: State, batch_size: int
 ) -> State:
     """Step every job until it is done, ``batch_size`` jobs at a time.
-
-    A batch is put down once three quarters of it have finished. Its stragglers keep their
-    state and are packed together in the next round, so no job waits for the slowest and none
-    depends on its neighbours.
 
     Args:
         load: Takes the indices of a batch and builds its data. Returns a function that advances
@@ -93,32 +96,50 @@ def drain(
         states: The states of all jobs, stacked. Each must finish in finitely many steps.
         batch_size: Jobs in memory at once.
     """
-    total = states.done.shape[0]
-    size = even_size(total, batch_size)
 
     def run(indices: Array, batch: State, stragglers: Array | int) -> State:
         step = load(indices)
-        return lax.while_loop(
-            lambda s: jnp.sum(~s.done) > stragglers, lambda s: select(s.done, s, step(s)), batch
-        )
+        return step_until(lambda s: select(s.done, s, step(s)), batch, stragglers)
 
+    return in_rounds(run, states, batch_size, 4)
+
+
+def step_until(step: Callable[[State], State], batch: State, stragglers: Array | int) -> State:
+    """Repeat ``step``, which must not change finished jobs, until only ``stragglers`` are left."""
+    return lax.while_loop(lambda s: over_vmaps(count(~s.done) > stragglers), step, batch)
+
+
+def in_rounds(
+    run: Callable[[Array, State, Array | int], State], states: State, batch_size: int, one_in: int
+) -> State:
+    """Finish all jobs in batches, each of which is put down when one job in ``one_in`` is left.
+
+    Those stragglers keep their state and are packed together in the next round, so no job waits
+    for the slowest and none depends on its neighbours. ``run(indices, batch, stragglers)``
+    advances a batch that far.
+    """
+    total = states.done.shape[0]
+    size, jobs = even_size(total, batch_size), jnp.arange(total)
     if size == total:
-        return run(jnp.arange(total), states, 0)
+        return run(jobs, states, 0)
 
-    def one_round(states: State) -> State:
-        ranks = jnp.cumsum(~states.done)
-        num_batches = (ranks[-1] + size - 1) // size
-        places = jnp.where(states.done, total + size, ranks - 1)
-        queue = jnp.full(total + size, total).at[places].set(jnp.arange(total), mode="drop")
-        stragglers = jnp.where(num_batches > 1, size // 4, 0)
+    def one_round(carry: tuple[State, Array]) -> tuple[State, Array]:
+        states, left = carry
+        queue = jnp.pad(jnp.where(states.done, total, jobs), (0, size), constant_values=total)
+        queue = lax.sort(queue, is_stable=False)
 
-        def one_batch(number: Array, states: State) -> State:
-            slots = lax.dynamic_slice_in_dim(queue, number * size, size)
+        def one_batch(number: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+            states, slots = carry
             # Spare slots repeat the first job of the batch and are not written back.
-            indices = jnp.where(slots < total, slots, slots[0])
-            batch = run(indices, jax.tree.map(lambda a: a[indices], states), stragglers)
-            return jax.tree.map(lambda a, b: a.at[slots].set(b, mode="drop"), states, batch)
+            indices = jnp.where(slots < total, slots, jnp.minimum(slots[0], total - 1))
+            batch = jax.tree.map(lambda a: jnp.take(a, indices, axis=0, mode="clip"), states)
+            batch = run(indices, batch, jnp.where(left > size, size // one_in, 0))
+            states = jax.tree.map(lambda a, b: a.at[slots].set(b, mode="drop"), states, batch)
+            # Slots are fetched a turn ahead, since XLA does not vectorise what it fuses this into.
+            return states, lax.dynamic_slice_in_dim(queue, (number + 1) * size, size)
 
-        return lax.fori_loop(0, num_batches, one_batch, states)
+        states, _ = lax.fori_loop(0, (left + size - 1) // size, one_batch, (states, queue[:size]))
+        return states, over_vmaps(count(~states.done))
 
-    return lax.while_loop(lambda s: ~jnp.all(s.done), one_round, states)
+    start = states, over_vmaps(count(~states.done))
+    return lax.while_loop(lambda carry: carry[1] > 0, one_round, start)[0]

@@ -21,12 +21,16 @@ _LEAST_LOG_SCORE = -30.0
 
 def column_sum(a: Array) -> Array:
     """Sum ``(k, n)`` to ``(1, n)``. Written out for small k, where it then fuses."""
-    return functools.reduce(jnp.add, a)[None] if len(a) <= _MAX_UNROLLED else a.sum(0)[None]
+    return _fold(lax.add, a) if len(a) <= _MAX_UNROLLED else a.sum(0)[None]
 
 
 def column_max(a: Array) -> Array:
     """The maximum of ``(k, n)`` as ``(1, n)``."""
-    return functools.reduce(jnp.maximum, a)[None] if len(a) <= _MAX_UNROLLED else a.max(0)[None]
+    return _fold(lax.max, a) if len(a) <= _MAX_UNROLLED else a.max(0)[None]
+
+
+def _fold(combine: Callable[[Array, Array], Array], a: Array) -> Array:
+    return functools.reduce(combine, lax.split(a, [1] * len(a)))
 
 
 class Terms(NamedTuple):
@@ -141,11 +145,10 @@ def hessian_product(terms: Terms, v: Array) -> Array:
     return jnp.sum(terms.diagonal * v - terms.coupling * terms.score * others, axis=1)
 
 
-def hessian(terms: Terms) -> Array:
-    """The ``(k, k)`` Hessian."""
-    return jnp.where(
-        jnp.eye(len(terms.score), dtype=bool), terms.diagonal.sum(1)[None], _cross(terms)
-    )
+def hessian(terms: Terms, diagonal: Array | None = None) -> Array:
+    """The ``(k, k)`` Hessian, with ``diagonal`` in place of its own if that is given."""
+    diagonal = terms.diagonal.sum(1) if diagonal is None else diagonal
+    return jnp.where(jnp.eye(len(diagonal), dtype=bool), diagonal[None], _cross(terms))
 
 
 def _cross(terms: Terms) -> Array:
@@ -163,7 +166,7 @@ def hessian_solver(terms: Terms, diagonal: Array) -> Callable[[Array], Array]:
     """
     k, info = len(diagonal), jnp.finfo(diagonal.dtype)
     if k <= MAX_DENSE:
-        inverse = invert(jnp.where(jnp.eye(k, dtype=bool), diagonal[None], _cross(terms)))
+        inverse = invert(hessian(terms, diagonal))
         return lambda b: jnp.sum(inverse * b[None], axis=1)
     scale = lax.rsqrt(diagonal + info.tiny / info.eps)
     hollow = terms._replace(diagonal=jnp.zeros_like(terms.coupling))

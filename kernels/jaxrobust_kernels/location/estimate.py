@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import map_batches, select
+from jaxrobust_kernels.batching import for_each, map_batches, select
 from jaxrobust_kernels.location import interior
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.measures import Directions
@@ -47,7 +47,7 @@ def estimate(source: Directions, resolution: Array, p: float) -> Estimate:
         general = polyhedral(fixed, len(source.u), units, p)
     elif len(source.x) > 1:
         states = begin(jnp.zeros_like(fixed.u), jnp.max(units), is_valid(Problem(*fixed), p))
-        general = finish(fixed, states, units, p, default_batch_size(fixed))
+        general = Result.of(finish(fixed, states, units, p, default_batch_size(fixed)))
     return Estimate(settle(source, general, units, resolution, p), spreads)
 
 
@@ -69,7 +69,7 @@ def settle(
 ) -> Result:
     """Complete the general solver's answers: prefer a line's, flag failures, add derivatives."""
     fixed, resolution = lax.stop_gradient((source, resolution))
-    solve = jax.vmap(lambda index: on_line(fixed, index, resolution, p))
+    solve = functools.partial(for_each, lambda index: on_line(fixed, index, resolution, p))
     if general is not None and p == 1:
         result = general
     else:

@@ -7,19 +7,20 @@ from jax import Array
 
 from jaxrobust_kernels.location.problem import Problem, norm
 from jaxrobust_kernels.order import excess_above, lower_quantile
+from jaxrobust_kernels.reductions import every, greatest, some
 
 
 def segment(positions: Array, weights: Array, u: Array) -> Array:
     """The two rows that bound the quantile at level ``(1 + u) / 2``; equal if it is unique."""
     total, counted = weights.sum(), weights > 0
-    lightest = jnp.min(jnp.where(counted, weights, jnp.inf))
+    lightest = -greatest(jnp.where(counted, -weights, -jnp.inf))
     slack = jnp.minimum(4 * jnp.finfo(weights.dtype).eps * total, lightest / 2)
     low = lower_quantile(positions, weights, slack - u * total)
     tied = excess_above(positions, weights, low) >= -slack - u * total
     first = jnp.argmin(jnp.where(counted & ~(positions < low), positions, jnp.inf))
     above = counted & (positions > low)
     second = jnp.argmin(jnp.where(above, positions, jnp.inf))
-    return jnp.stack([first, jnp.where(tied & jnp.any(above), second, first)]).astype(jnp.int32)
+    return jnp.stack([first, jnp.where(tied & some(above), second, first)]).astype(jnp.int32)
 
 
 def solve(problem: Problem, resolution: Array, p: float) -> tuple[Array, Array]:
@@ -42,7 +43,7 @@ def solve(problem: Problem, resolution: Array, p: float) -> tuple[Array, Array]:
 
     rounding = eps * (jnp.abs(x) + jnp.abs(origin)) + resolution[:, None]
     rounding += jnp.abs(slope)[:, None] * rounding[axis][None]
-    collinear = jnp.all(jnp.abs(d - slope[:, None] * d[axis][None]) <= rounding)
+    collinear = every(jnp.abs(d - slope[:, None] * d[axis][None]) <= rounding)
 
     tangent = slope / jnp.maximum(norm(slope, p), 1)
     along = jnp.sum(u * tangent)

@@ -53,11 +53,11 @@ class State(NamedTuple):
     """A solve in progress.
 
     Attributes:
-        value: The base point; the answer once ``done``.
+        value: The base point; the answer at the end.
         remainder: Digits of the base point below those of ``value``. They let it come closer
             to a row than the dtype resolves.
         direction: The Newton step from the base point.
-        search: The ``Search`` along it, stacked, since each array in a loop adds to compile time.
+        search: The ``Search`` along it, stacked.
         smoothing: The current smoothing length.
         row: The row tested last, or to be tested next.
         mode: A ``Mode``.
@@ -75,14 +75,35 @@ class State(NamedTuple):
     residual: Array
 
     @property
-    def done(self) -> Array:
-        """Whether the solve has ended, well or badly."""
-        return self.mode >= Mode.STOPPED
-
-    @property
     def converged(self) -> Array:
         """Whether ``value`` is the answer."""
         return self.mode >= Mode.CONVERGED
+
+    def pack(self) -> "Packed":
+        """The same in two arrays."""
+        vectors = self.value, self.remainder, self.direction, self.search
+        reals = jnp.concatenate([*vectors, self.smoothing[..., None], self.residual[..., None]], -1)
+        return Packed(reals, jnp.stack([self.row, self.mode, self.num_steps], axis=-1))
+
+
+class Packed(NamedTuple):
+    """A ``State`` as loops carry it, since each array in a loop adds to compile time."""
+
+    reals: Array
+    integers: Array
+
+    @property
+    def done(self) -> Array:
+        """Whether the solve has ended, well or badly."""
+        return self.integers[..., 1] >= Mode.STOPPED
+
+    def unpack(self) -> State:
+        """The state that was packed."""
+        k = (self.reals.shape[-1] - len(Search._fields) - 2) // 3
+        value, remainder, direction, search = jnp.split(self.reals[..., :-2], [k, 2 * k, 3 * k], -1)
+        smoothing, residual = self.reals[..., -2], self.reals[..., -1]
+        row, mode, num_steps = jnp.unstack(self.integers, axis=-1)
+        return State(value, remainder, direction, search, smoothing, row, mode, num_steps, residual)
 
 
 def tolerance(dtype: DTypeLike) -> float:
@@ -107,7 +128,7 @@ def init(start: Array, smoothing: Array) -> State:
 
 
 def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
-    """Advance a solve that is not ``done``; ``lengths`` is the unit of error of each column."""
+    """Advance a solve that has not ended; ``lengths`` is the unit of error of each column."""
     dtype = problem.x.dtype
     search, probing = Search(*state.search), state.mode == Mode.PROBING
     point = _add(state.value, state.remainder + search.trial * state.direction)

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxrobust_kernels.batching import map_batches
+from jaxrobust_kernels.batching import map_batches, share_out
 from jaxrobust_kernels.location import secant
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.estimate import Estimate, estimate, polyhedral, settle
 from jaxrobust_kernels.location.measures import Directions, Draws, Measure, Prior
+from jaxrobust_kernels.location.newton import Packed
 from jaxrobust_kernels.location.problem import (
     Problem,
     column_spreads,
@@ -90,24 +91,14 @@ def share_draws(
     mesh: Mesh | None,
     *arguments: Any,
 ) -> tuple[Result, Any]:
-    """Give each device of ``mesh`` its part of the draws, and join what they make.
+    """``share_out`` for ``run(draws, share, *arguments)``, where ``draws`` start at that share."""
 
-    ``run(draws, share, *arguments)`` returns ``share`` draws, and anything that all have in common.
-    """
-    share = max(2, num_draws if mesh is None else -(-num_draws // mesh.size))
+    def part(inputs: tuple[Any, ...], first: Array, share: int) -> tuple[Result, Any]:
+        # The pilot solves need two places.
+        result, common = run(inputs[0]._replace(first=first), max(2, share), *inputs[1:])
+        return jax.tree.map(lambda a: a[:share], result), common
 
-    def part(draws: Draws, *arguments: Any) -> tuple[Result, Any]:
-        if mesh is not None:
-            draws = draws._replace(first=share * lax.axis_index(mesh.axis_names))
-        result, common = run(draws, share, *arguments)
-        if mesh is not None:
-            result = lax.all_gather(result, mesh.axis_names, tiled=True)
-        return jax.tree.map(lambda a: a[:num_draws], result), common
-
-    if mesh is not None:
-        whole = PartitionSpec()
-        part = jax.shard_map(part, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    return part(draws, *arguments)
+    return share_out(part, (draws, *arguments), num_draws, mesh)
 
 
 def _on_line(draws: Draws, num_draws: int, p: float, batch_size: int | None) -> Result:
@@ -158,11 +149,12 @@ def _in_space(
         if len(origin) > secant.MAX_COLUMNS or p > MAX_ROUND_ORDER:
             return origin[None] + centre, none
         guide = secant.make_guide(Problem(*mean, draws.u), origin, units[1], p)
-        return secant.solve(draws, guide, num_draws, p, batch_size)
+        values, steps = secant.solve(draws, guide, num_draws, p, batch_size)
+        return values, steps > 0
 
-    def stage(number: Array, carry: tuple[Result, Result]) -> tuple[Result, Result]:
+    def stage(number: Array, carry: tuple[Packed, Packed]) -> tuple[Packed, Packed]:
         previous, pilot = carry[0], number == 0
-        origin = jnp.nan_to_num(previous.value[last_pilot])
+        origin = jnp.nan_to_num(previous.unpack().value[last_pilot])
         values, certified = lax.cond(pilot, lambda _: (centre, none), start, origin)
         unit = jnp.where(pilot, jnp.minimum(*units), units[1])
         distance = jnp.max(unit) * jnp.where(pilot, 1, lax.rsqrt(mean[1].sum()))
@@ -171,5 +163,6 @@ def _in_space(
         result = finish(_Stage(draws, mean, pilot), states, unit, p, size)
         return result, jax.tree.map(lambda a: a[0], previous)
 
-    blank = Result.of(begin(centre, centre[0, 0], none))
-    return lax.fori_loop(0, 2, stage, (blank, jax.tree.map(lambda a: a[0], blank)))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(begin, centre, centre[0, 0], none))
+    drawn, pilot = lax.fori_loop(0, 2, stage, (blank, jax.tree.map(lambda a: a[0], blank)))
+    return Result.of(drawn), Result.of(pilot)

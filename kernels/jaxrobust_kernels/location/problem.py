@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxrobust_kernels.order import typical_size
+from jaxrobust_kernels.reductions import every, some
 
 
 class Problem(NamedTuple):
@@ -88,5 +89,5 @@ def lengths(spreads: Array) -> Array:
 def is_valid(problem: Problem, p: float) -> Array:
     """Whether the problem has a minimiser; one answer for each of ``(m, k)`` directions."""
     x, weights, u = problem
-    weighted = jnp.all(jnp.isfinite(weights) & (weights >= 0)) & jnp.any(weights > 0)
-    return jnp.all(jnp.isfinite(x)) & weighted & (dual_norm(u, p) < 1)
+    weighted = every(jnp.isfinite(weights) & (weights >= 0)) & some(weights > 0)
+    return every(jnp.isfinite(x)) & weighted & (dual_norm(u, p) < 1)

@@ -5,6 +5,7 @@ A draw is certified when both its own secant step and a pessimistic bound on its
 The method has no safeguards: what it cannot certify is left to the Newton solver.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import map_batches, select
+from jaxrobust_kernels.batching import in_rounds, step_until
 from jaxrobust_kernels.linalg import invert, matmul
 from jaxrobust_kernels.location import gradient
 from jaxrobust_kernels.location.curvature import column_sum, hessian, row_terms
@@ -45,18 +46,42 @@ class Guide(NamedTuple):
 
 
 class State(NamedTuple):
-    """Draws in progress; ``value + direction`` is the best guess of each."""
+    """Draws in progress, as ``(k, batch)`` arrays; ``value + direction`` is the best guess of each.
+
+    Attributes:
+        shaped: The preconditioner times ``pull``.
+        progress: ``(1, batch)``: the steps taken, and ``MAX_STEPS`` more once certified.
+    """
 
     value: Array
-    pull: Array
     direction: Array
-    certified: Array
-    num_steps: Array
+    pull: Array
+    shaped: Array
+    progress: Array
 
     @property
     def done(self) -> Array:
         """Whether each draw is certified or given up."""
-        return self.certified | (self.num_steps >= MAX_STEPS)
+        return self.progress[0] >= MAX_STEPS
+
+
+class _Table(NamedTuple):
+    """The states of all draws, one to a line, so that a batch is fetched by one kernel."""
+
+    lines: Array
+
+    @staticmethod
+    def of(state: State) -> "_Table":
+        return _Table(jnp.concatenate(state).T)
+
+    @property
+    def state(self) -> State:
+        value, direction, pull, shaped = jnp.split(self.lines[:, :-1].T, 4)
+        return State(value, direction, pull, shaped, self.lines[:, -1:].T)
+
+    @property
+    def done(self) -> Array:
+        return self.state.done
 
 
 def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
@@ -67,20 +92,22 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
     lengths, weights = lengths / unit, mean.weights / size
     wander = lengths / jnp.sqrt(size)
     radius = 3 * jnp.linalg.norm(wander)
-    d = shorten(mean.x - origin[:, None], unit, 1 / float(eps))
 
-    # Seen from anywhere within the radius, a row at distance r keeps (r / (r + radius))^3 of
-    # its curvature; for p < 2 a draw also leaves the creases that the estimate sits in.
-    distance = jnp.sqrt(column_sum(d * d))[0]
-    faded = weights * (distance / (distance + radius)) ** 3
-    clear = d if p >= 2 else jnp.where(d < 0, -1, 1) * jnp.maximum(jnp.abs(d), wander[:, None])
+    def inverse_hessian(lower: Array) -> tuple[Array, Array]:
+        # Seen from anywhere within the radius, a row at distance r keeps (r / (r + radius))^3 of
+        # its curvature; for p < 2 a draw also leaves the creases that the estimate sits in.
+        d = shorten(mean.x - origin[:, None], unit, 1 / float(eps))
+        distance = jnp.sqrt(column_sum(d * d))[0]
+        faded = jnp.where(lower, weights * (distance / (distance + radius)) ** 3, weights)
+        if p < 2:
+            d = jnp.where(d < 0, -1, 1) * jnp.maximum(jnp.abs(d), lower * wander[:, None])
+        terms = row_terms(d, faded, jnp.where(lower, eps * wander, wander)[:, None], p)
+        diagonal, magnitude = jnp.stack([terms.diagonal, weights[None] * jnp.abs(terms.score)]).sum(
+            2
+        )
+        return invert(hessian(terms, diagonal)), magnitude
 
-    def inverse_hessian(case: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        terms = row_terms(case[0], case[1], case[2][:, None], p)
-        return invert(hessian(terms)), jnp.sum(weights[None] * jnp.abs(terms.score), axis=1)
-
-    cases = jnp.stack([d, clear]), jnp.stack([weights, faded]), jnp.stack([wander, eps * wander])
-    (preconditioner, sensitivity), (_, magnitude) = lax.map(inverse_hessian, cases)
+    (preconditioner, sensitivity), (_, magnitude) = lax.map(inverse_hessian, jnp.arange(2) == 1)
     # For large p the estimate may sit on ridges, whose curvature a draw leaves behind too.
     sensitivity *= max(1, p / 4)
     rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
@@ -91,55 +118,53 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
 
 def step(state: State, pull_at: Callable[[Array], Array], guide: Guide) -> State:
     """One pass over the data: take the step, then choose the next by a one-pair BFGS update."""
-
-    def dot(a: Array, b: Array) -> Array:
-        return column_sum((a * b).T).T
-
     taken, value = state.direction, state.value + state.direction
     pull = pull_at(value)
-    change = state.pull - pull
-    curvature = dot(taken, change)
-    shaped_change, shaped_pull = (matmul(a, guide.preconditioner) for a in (change, pull))
-    along = dot(taken, pull) / curvature
-    across = (shaped_pull - along * shaped_change) * (curvature / dot(change, shaped_change))
-    direction = across + taken * (along - dot(change, across) / curvature)
-    direction = jnp.where(curvature > 0, direction, shaped_pull)
+    matrices = jnp.concatenate([guide.preconditioner, guide.sensitivity])
+    shaped, bound = jnp.split(matmul(matrices, pull), 2)
+    change, shaped_change = state.pull - pull, state.shaped - shaped
+    curvature = column_sum(taken * change)
+    along, scale = column_sum(taken * pull) / curvature, 1 / column_sum(change * shaped_change)
+    across = (shaped - along * shaped_change) * scale
+    direction = across * curvature + taken * (along - column_sum(change * across))
+    direction = jnp.where(curvature > 0, direction, shaped)
 
-    outside = jnp.maximum(jnp.sqrt(dot(value, value)) / guide.radius, 1)
-    bound = jnp.abs(matmul(pull, guide.sensitivity)) * outside**3
-    certified = jnp.all(jnp.maximum(bound, jnp.abs(direction)) <= guide.allowed[None], axis=1)
-    num_steps = jnp.where(jnp.isnan(direction[:, 0]), MAX_STEPS, state.num_steps + 1)
-    return State(value, pull, direction, certified, num_steps)
+    outside = jnp.maximum(column_sum(value * value) * guide.radius**-2, 1)
+    error = jnp.maximum(jnp.abs(bound) * outside * jnp.sqrt(outside), jnp.abs(direction))
+    certified = jnp.all(error <= guide.allowed[:, None], axis=0, keepdims=True)
+    progress = state.progress + jnp.where(certified, 1 + MAX_STEPS, 1)
+    progress = jnp.where(jnp.isnan(direction[:1]), MAX_STEPS, progress)
+    value, direction, progress = jax.tree.map(
+        lambda old, new: jnp.where(state.done[None], old, new),
+        (state.value, state.direction, state.progress),
+        (value, direction, progress),
+    )
+    return State(value, direction, pull, shaped, progress)
 
 
 def solve(
     draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int | None
 ) -> tuple[Array, Array]:
-    """The first ``num_draws`` draws, and which are certified. The others are starting points."""
+    """The first ``num_draws`` draws, and the steps that certified each.
+
+    A draw with no such steps is only a starting point.
+    """
     tiles = gradient.tile(draws, guide.local, p)
 
-    def iterate(batch: gradient.Batch, state: State, stragglers: int) -> State:
-        def advance(state: State) -> State:
-            moved = step(state, lambda t: gradient.pull(tiles, batch, draws.u, t, p), guide)
-            return select(state.done, state, moved)
-
-        return lax.while_loop(lambda s: jnp.sum(~s.done) > stragglers, advance, state)
-
-    def run(indices: Array) -> tuple[Array, Array]:
+    def run(indices: Array, table: _Table, stragglers: Array | int) -> _Table:
         batch, pull = gradient.load(draws, tiles, guide.local, indices, p)
-        num_steps = jnp.full(len(indices), jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS))
-        direction, no = matmul(pull, guide.preconditioner), jnp.zeros(len(indices), bool)
-        stragglers = len(indices) // 8
-        state = iterate(
-            batch, State(jnp.zeros_like(pull), pull, direction, no, num_steps), stragglers
-        )
-        if stragglers:
-            _, slow = lax.top_k((~state.done).astype(jnp.float32), stragglers)
-            rest = iterate(batch.take(slow), jax.tree.map(lambda a: a[slow], state), 0)
-            state = jax.tree.map(lambda a, b: a.at[slow].set(b), state, rest)
-        near = jnp.sum(state.value**2, axis=1) <= (3 * guide.radius) ** 2
-        guess = jnp.where(near[:, None], state.value, 0)
-        offset = select(state.certified, state.value + state.direction, guess)
-        return guide.origin[None] + guide.unit * offset, state.certified
+        state, shaped = table.state, matmul(guide.preconditioner, pull)
+        fresh = State(state.value, shaped, pull, shaped, state.progress)
+        state = jax.tree.map(functools.partial(jnp.where, state.progress == 0), fresh, state)
+        pull_at = functools.partial(gradient.pull, tiles, batch, draws.u, p=p)
+        return _Table.of(step_until(lambda s: step(s, pull_at, guide), state, stragglers))
 
-    return map_batches(run, num_draws, batch_size or gradient.default_batch_size(draws, p))
+    zeros = jnp.zeros((len(guide.origin), num_draws), guide.origin.dtype)
+    progress = zeros[:1] + jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS)
+    table = _Table.of(State(zeros, zeros, zeros, zeros, progress))
+    size = batch_size or gradient.default_batch_size(draws, num_draws, p)
+    state = in_rounds(run, table, size, 8).state
+    certified = state.progress > MAX_STEPS
+    near = column_sum(state.value**2) <= (3 * guide.radius) ** 2
+    offset = jnp.where(certified, state.value + state.direction, jnp.where(near, state.value, 0))
+    return guide.origin[None] + guide.unit * offset.T, state.progress[0] - MAX_STEPS

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust_kernels.batching import drain, on_cpu
+from jaxrobust_kernels.batching import drain, for_each, on_cpu
 from jaxrobust_kernels.location import line, newton
 from jaxrobust_kernels.location.problem import Problem, Source, dual_norm, is_valid, reach
+from jaxrobust_kernels.reductions import some
 from jaxrobust_kernels.status import Status
 
 
@@ -28,8 +29,9 @@ class Result(NamedTuple):
     residual: Array
 
     @staticmethod
-    def of(states: newton.State) -> "Result":
+    def of(packed: newton.Packed) -> "Result":
         """The outcome of finished Newton solves."""
+        states = packed.unpack()
         row = jnp.where(states.mode == newton.Mode.AT_ROW, states.row, newton.NO_ROW)
         failure = jnp.where(jnp.isnan(states.residual), Status.INVALID_INPUT, Status.NOT_CONVERGED)
         status = jnp.where(states.converged, Status.OK, failure).astype(jnp.int32)
@@ -40,32 +42,34 @@ class Result(NamedTuple):
 def default_batch_size(source: Source) -> int:
     """How many of a source's problems the safeguarded solver should hold at once."""
     x = jax.eval_shape(source.problem, jnp.int32(0)).x
-    return max(1, min(128, 2**13 // x.size) if on_cpu() else 2**22 // x.size)
+    return max(1, min(64, 2**13 // x.size) if on_cpu() else 2**22 // x.size)
 
 
 def begin(
     values: Array, distance: Array, pending: Array, certified: Array | bool = False
-) -> newton.State:
+) -> newton.Packed:
     """Stacked states at ``values``, about ``distance`` from their answers.
 
     Those not ``pending`` are done from the start: converged if ``certified``, and else invalid.
     """
     mode = jnp.where(certified, newton.Mode.CONVERGED, newton.Mode.STOPPED)
     mode = jnp.where(pending, newton.Mode.SEARCHING, mode).astype(jnp.int32)
-    return jax.vmap(newton.init, (0, None))(values, 0.1 * distance)._replace(mode=mode)
+    return jax.vmap(newton.init, (0, None))(values, 0.1 * distance)._replace(mode=mode).pack()
 
 
 def finish(
-    source: Source, states: newton.State, lengths: Array, p: float, batch_size: int
-) -> Result:
+    source: Source, states: newton.Packed, lengths: Array, p: float, batch_size: int
+) -> newton.Packed:
     """Run the safeguarded solver on every problem whose state is not ``done``."""
 
-    def load(indices: Array) -> Callable[[newton.State], newton.State]:
-        problems = jax.vmap(source.problem)(indices)
-        step = jax.vmap(lambda state, problem: newton.step(state, problem, lengths, p))
-        return lambda batch: step(batch, problems)
+    def step(state: newton.Packed, problem: Problem) -> newton.Packed:
+        return newton.step(state.unpack(), problem, lengths, p).pack()
 
-    return Result.of(drain(load, states, batch_size))
+    def load(indices: Array) -> Callable[[newton.Packed], newton.Packed]:
+        problems = for_each(source.problem, indices)
+        return lambda batch: for_each(step, batch, problems)
+
+    return drain(load, states, batch_size)
 
 
 def on_line(source: Source, index: Array, resolution: Array, p: float) -> tuple[Result, Array]:
@@ -92,7 +96,7 @@ def flag(result: Result, valid: Array, x: Array, u: Array, p: float) -> Result:
     dtype = result.value.dtype
     invalid = ~valid | (result.status == Status.INVALID_INPUT)
     # Shortening a row turns it, as seen from the answer, by their ratio of distances.
-    horizon = reach(dtype) * jnp.where(jnp.max(jnp.abs(x)) > reach(dtype) / 2, 1e-5, 0.1)
+    horizon = reach(dtype) * jnp.where(some(jnp.abs(x) > reach(dtype) / 2), 1e-5, 0.1)
     remote = jnp.max(jnp.abs(result.value), axis=-1) > horizon
     # The answer runs off to infinity as u nears the sphere, and takes u's rounding with it.
     grazing = (1 - dual_norm(u, p) < 1000 * jnp.finfo(dtype).eps) & (result.rows[..., 0] < 0)
