@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxrobust
-from medians import data
+from measure import data
 
 NUM_DRAWS, NUM_SETS = 1000, 20
 SAMPLERS = {

@@ -1,4 +1,4 @@
-"""Clocks, memory gauges and verdicts that the benchmarks share."""
+"""Data, clocks, memory gauges and verdicts that the benchmarks share."""
 
 import json
 import os
@@ -8,6 +8,15 @@ import sys
 import time
 
 import jax
+import numpy as np
+
+SHAPES = (100, 2), (1000, 3), (10000, 10)
+
+
+def data(n, k):
+    """Rows from a spherical t distribution with three degrees of freedom."""
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(n, k)) / np.sqrt(rng.chisquare(3, (n, 1)) / 3)
 
 
 def seconds(call):

@@ -9,24 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import ceilings
 import jaxrobust
 import peers
-from measure import announce, in_fresh_process, peak_gigabytes, seconds, verdict
+from measure import SHAPES, announce, data, in_fresh_process, peak_gigabytes, seconds, verdict
 
-# (n, k): draws on CPU, draws on GPU, target over geomad on two cores, over the plain vmap on GPU
-SIZES = {
-    (100, 2): (4000, 400_000, 6, 3),
-    (1000, 3): (4000, 100_000, 12, 1.5),
-    (10000, 10): (2000, 4000, 12, 1.5),
-}
+# For each of SHAPES: the draws to time, the target over the peer, and the aim beyond it.
+# On two cores the peer is geomad. On a GPU it is the plain vmap, and the aim is for a fused kernel.
+ON_CPU = (4000, 6, 30), (4000, 12, 30), (2000, 12, 30)
+ON_GPU = (400_000, 3, 15), (100_000, 1.5, 6), (20_000, 1.5, 2.5)
 ORDERS = (1.5, 3.0)
 MAX_ERROR, MAX_ORDER_COST, MAX_COMPILE_SECONDS, MAX_GIGABYTES, MAX_GROWTH = 1e-4, 6, 5, 2, 13
 NUM_CHECKED = 4000
-
-
-def data(n, k):
-    rng = np.random.default_rng(0)
-    return rng.normal(size=(n, k)) / np.sqrt(rng.chisquare(3, (n, 1)) / 3)
 
 
 def ours(x, num_draws, p=2.0):
@@ -49,8 +43,8 @@ def worst_error(x, weights, draws, p):
 
 def compare(n, k, repeats):
     on_cpu = jax.default_backend() == "cpu"
-    cpu_draws, gpu_draws, over_geomad, over_plain = SIZES[n, k]
-    size, x = cpu_draws if on_cpu else gpu_draws, data(n, k)
+    place, x = SHAPES.index((n, k)), data(n, k)
+    cpu_draws, (size, target, aim) = ON_CPU[place][0], (ON_CPU if on_cpu else ON_GPU)[place]
     on_device = jnp.asarray(x)
     given = x if on_cpu else on_device  # So that no method is timed on transfers from a GPU.
 
@@ -90,9 +84,12 @@ def compare(n, k, repeats):
     for p in ORDERS:
         cost = rate / rates[f"jaxrobust, p = {p:g}"]
         met.append(verdict(f"cost of p = {p:g} over p = 2", cost, MAX_ORDER_COST))
-    peer, target = ("geomad", over_geomad) if on_cpu else ("plain vmap", over_plain)
+    limit = ceilings.limit(x)
+    print(f"  p = 2 runs at {rate / limit:.1%} of the device's limit, {limit:,.0f} draws/s")
+    peer = "geomad" if on_cpu else "plain vmap"
     if peer in rates:
         met.append(verdict(f"speed over {peer}", rate / rates[peer], target, at_least=True))
+        print(f"  that is {rate / rates[peer] / aim:.0%} of the aim, {aim:g}")
     else:
         print('  geomad is not installed; it comes with pip install ".[bench]"')
     return all(met)
@@ -108,10 +105,10 @@ def cold_run(n, k, num_draws, on_device):
 
 def fresh_processes():
     print(f"\nFresh processes, 4000 draws\n  {'':34}{'compile s':>10}{'run s':>9}{'peak GB':>9}")
-    jobs = [(n, k, on_device) for n, k in SIZES for on_device in (0, 1)]
+    jobs = [(n, k, on_device) for n, k in SHAPES for on_device in (0, 1)]
     figures = {}
     for n, k, on_device in [*jobs, (10**5, 10, 0), (10**6, 10, 0), (500, 1000, 0)]:
-        figures[n, k, on_device] = in_fresh_process(__file__, "--cold", n, k, 4000, on_device)
+        figures[n, k, on_device] = in_fresh_process(__file__, "--child", n, k, 4000, on_device)
         compiling, running, peak = figures[n, k, on_device]
         label = f"n = {n}, k = {k}, {'JAX' if on_device else 'NumPy'} data"
         print(f"  {label:34}{compiling:10.1f}{running:9.3f}{peak:9.2f}", flush=True)
@@ -128,12 +125,15 @@ def fresh_processes():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7, help="timed calls; the median counts")
-    parser.add_argument("--cold", type=int, nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--child", type=int, nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--part", choices=("cold", "speed"), help="run only that half")
     arguments = parser.parse_args()
-    if arguments.cold:
-        return cold_run(*arguments.cold)
+    if arguments.child:
+        return cold_run(*arguments.child)
     announce()
-    met = [fresh_processes(), *(compare(n, k, arguments.repeats) for n, k in SIZES)]
+    met = [] if arguments.part == "speed" else [fresh_processes()]
+    if arguments.part != "cold":
+        met += [compare(n, k, arguments.repeats) for n, k in SHAPES]
     return 0 if all(met) else "\nSome targets were missed."
 
 

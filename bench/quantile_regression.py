@@ -3,7 +3,6 @@
 import argparse
 import functools
 import importlib.util
-import os
 import shutil
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from scipy import stats
 from scipy.optimize import linprog
 
 import jaxrobust
-from measure import seconds, verdict
+from measure import announce, seconds, verdict
 
 N, K, LEVEL, NUM_DRAWS, NUM_CHECKED = 1000, 5, 0.5, 4000, 50
 MIN_SPEEDUP, MAX_ERROR, MIN_COVERAGE = 10, 1e-4, 0.92
@@ -141,7 +140,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5, help="timed calls; the median counts")
     parser.add_argument("--data-sets", type=int, default=1000, help="for the coverage")
     arguments = parser.parse_args()
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
+    announce()
     met = [speed(arguments.repeats), coverage(arguments.data_sets)]
     return 0 if all(met) else "\nSome targets were missed."
 
