@@ -39,6 +39,7 @@ def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | 
         for name in removed(formula):
             if columns and name not in columns:
                 raise ValueError(f"There is no column {name!r} to leave out; check its spelling.")
+        _refuse_idle_removals(formula)
         parsed: Any = formulaic.Formula(formula, _context=context)
     except (FormulaicError, SyntaxError, RecursionError) as error:
         reason = str(error).partition("\n")[0]
@@ -50,7 +51,10 @@ def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | 
         return None, list(map(_factors, right))
     if len(left) != 1 or len(response := _factors(left[0])) != 1:
         raise ValueError(f"The formula {formula!r} needs one response; write a sum as I(a + b).")
-    return response[0], list(map(_factors, right))
+    terms = list(map(_factors, right))
+    if any(response[0] in term for term in terms):
+        raise ValueError(f"{response[0].name} is the response; remove it from the right side.")
+    return response[0], terms
 
 
 def removed(formula: str) -> list[str]:
@@ -59,6 +63,23 @@ def removed(formula: str) -> list[str]:
 
     pairs = itertools.pairwise(tokenize(formula))
     return [b.token for a, b in pairs if a.token == "-" and b.kind is b.Kind.NAME]
+
+
+def _refuse_idle_removals(formula: str) -> None:
+    """A minus sign removes only a term of the same spelling, and otherwise does nothing."""
+    from formulaic.parser.algos import tokenize
+
+    added, before = set(), ""
+    for token in tokenize(formula):
+        spelling, kind = "".join(token.token.replace("`", "").split()), token.kind.value
+        if before != "-":
+            added.add(spelling)
+        elif kind in ("name", "python") and not added & {spelling, "." * (kind == "name")}:
+            raise ValueError(
+                f"- {token.token} removes nothing, since no term before it is spelt so. To leave a "
+                "column out of . give its bare name; for a difference, write I(a - b)."
+            )
+        before = token.token
 
 
 def _refuse_traps(formula: str) -> None:
