@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess, checked_prior, on_mesh
+from jaxrobust.bootstrap import DirichletProcess, checked_plan, checked_prior, on_mesh
 from jaxrobust.location.affine import frame_for, problems, whitened_frame
 from jaxrobust.location.frame import Frame
 from jaxrobust.location.restore import restore
@@ -139,11 +139,8 @@ def sample_location(
     p = checks.norm_order(p, k)
     u = np.zeros(k) if u is None else checks.directions(u, k, p)
     prior, counts = checked_prior(prior, k), checks.counts(counts, n)
-    num_draws = checks.positive_integer("num_draws", num_draws)
+    num_draws, batch_size, _ = checked_plan(num_draws, batch_size, mesh, n)
     checks.require_size("num_draws times the size of one draw", num_draws * u.size * k**own_shape)
-    if batch_size is not None:
-        batch_size = checks.positive_integer("batch_size", batch_size)
-        checks.require_size("batch_size times the number of rows", min(batch_size, num_draws) * n)
 
     key, x, u, prior, affine = on_mesh(mesh, (key, x, u, prior, affine))
     kernel: Callable[..., tuple[Result, Estimate]]
