@@ -154,11 +154,47 @@ def test_memory_is_bounded(n, k, limit):
     assert program.memory_analysis().temp_size_in_bytes < limit
 
 
-def test_every_matrix_product_asks_for_full_precision():
-    def everything(x):
-        return jax.grad(lambda x: draws(x).sum())(x), jaxrobust.normal_limit(x)
+def fitted(x, **options):
+    posterior = jaxrobust.sample_regression(KEY, x[:, 1:], x[:, 0], **options)
+    return posterior, jaxrobust.loo(posterior, x[:, 1:], x[:, 0])
 
-    text = jax.jit(everything).lower(jnp.ones((40, 6))).as_text()
+
+PROGRAMS = {
+    "median": lambda x: (jax.grad(lambda x: draws(x).sum())(x), jaxrobust.normal_limit(x)),
+    "wide": lambda x: draws(jnp.tile(x, (1, 6)), p=1.5),
+    "maximum norm": lambda x: draws(x, p=np.inf),
+    "affine": lambda x: (draws(x, affine=True), jaxrobust.sample_hr_median(KEY, x)),
+    "region": lambda x: jaxrobust.confidence_region(jaxrobust.sample_median(KEY, x)),
+    "t": fitted,
+    "exponential power": lambda x: fitted(x, family=jaxrobust.ExponentialPower()),
+    "nuts": lambda x: fitted(x, sampler="nuts"),
+    "quantile regression": lambda x: jaxrobust.sample_quantile_regression(
+        KEY, x[:, 1:], x[:, 0], 0.5
+    ),
+    "minimizer": lambda x: jaxrobust.sample_minimizer(
+        KEY, lambda t, row: jnp.sum((row - t) ** 4), x[0], x
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(a, marks=() if a == "median" else pytest.mark.slow) for a in PROGRAMS]
+)
+def test_every_matrix_product_asks_for_full_precision(name, rank_promotion):
+    text = jax.jit(PROGRAMS[name]).lower(jnp.ones((40, 6))).as_text()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
-    assert all("HIGHEST" in product for product in products)
+    assert [product for product in products if "HIGHEST" not in product] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "k"), [(40, 2), (40000, 3)])
+def test_batches_sized_for_an_accelerator_give_the_same_draws(n, k, monkeypatch):
+    x = student(np.random.default_rng(1), n, k)
+    expected = draws(x, num_draws=1200)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        jax.clear_caches()
+        found = draws(x, num_draws=1200)
+    jax.clear_caches()
+    assert_allclose(found, expected, atol=1e-4 * oracle.spread(x))

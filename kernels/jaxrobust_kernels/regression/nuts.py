@@ -39,7 +39,8 @@ def _build(
     if target.half is not None:
         raise ValueError('NUTS cannot fit rounded responses; use sampler="gibbs".')
     begin, advance = hmc(lambda z: -target.evaluate(z * _units(target, z)).log_density)
-    inner = begin(scaled, num_warmup, step_size=0.3, target_accept_prob=0.9, rng_key=key)
+    with jax.default_matmul_precision("highest"):
+        inner = begin(scaled, num_warmup, step_size=0.3, target_accept_prob=0.9, rng_key=key)
     return inner, advance
 
 
@@ -58,7 +59,8 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     """One trajectory, and then an exact draw of an EP scale."""
     _, advance = _build(key, target, state.inner.z, state.num_warmup)
     adaptation = state.inner.adapt_state._replace(rng_key=key)  # It draws nothing from this key.
-    inner = advance(state.inner._replace(rng_key=key, adapt_state=adaptation))
+    with jax.default_matmul_precision("highest"):
+        inner = advance(state.inner._replace(rng_key=key, adapt_state=adaptation))
     position = inner.z * _units(target, inner.z)
     if target.law == "ep":
         parameters = ep_scale(noise_from(key, target), target, target.evaluate(position))
