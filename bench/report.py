@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = f"-m pytest -q -n {min(os.cpu_count(), 8)} --tb=short --continue-on-collection-errors"
-STEPS = {
+_COMMANDS = {
     "ceilings": "bench/ceilings.py",
     "medians": "bench/medians.py --part speed",
     "medians-cold": "bench/medians.py --part cold",
@@ -26,6 +26,7 @@ STEPS = {
     "regression": "bench/regression.py",
     "slow-tests": f"{PYTEST} -m slow",
 }
+STEPS = {name: command.split() for name, command in _COMMANDS.items()}
 PACKAGES = "jax jaxlib numpyro numpy optax h5netcdf openpyxl arviz arviz-stats polars geomad"
 DEVICES = (
     "import jax; print(jax.default_backend(), jax.device_count(), jax.devices()[0].device_kind)"
@@ -71,7 +72,7 @@ def version(package):
 
 
 def section(name, arguments, outcome, output):
-    fence = "```" + max(re.findall("`*", output), key=len)
+    fence = "`" + max("``", *re.findall("`+", output), "", key=len)
     command = shlex.join(["python", *arguments])
     return f"\n## {name}: {outcome}\n\n{fence}text\n$ {command}\n{output.rstrip()}\n{fence}\n"
 
@@ -105,7 +106,7 @@ def main():
         )
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         for name in options.steps or STEPS:
-            arguments, start = STEPS[name].split(), time.monotonic()
+            arguments, start = STEPS[name], time.monotonic()
             outcome, output = run(arguments, options.minutes)
             timed = f"{outcome} ({time.monotonic() - start:.0f} s)"
             report.write(section(name, arguments, timed, output))

@@ -84,6 +84,20 @@ def test_a_valley_along_a_wide_column_is_resolved():
         assert np.all(np.abs(error) < 1e-4 * x.std(axis=0))
 
 
+@pytest.mark.parametrize("p", [1.2, 2])
+def test_a_valley_towards_the_last_row_is_resolved_near_the_sphere(p):
+    """That row's weight all but balances u, and the slope is below the rounding of either."""
+    rng, u = np.random.default_rng(8), np.array([31 / 32, 0])
+    for _ in range(10):
+        x, weights = rng.normal(size=(20, 2)) * [1, 0.03], rng.exponential(size=20)
+        x[0, 0], weights[0] = 8, weights[1:].sum() / 63 * (1 - 1e-3)
+        weights = weights.astype(np.float32)
+        value = jaxrobust.quantile(x, u, weights=weights, p=p).value
+        assert_allclose(
+            value, oracle.solve(x, weights[None], u, p)[0], atol=1e-3 * oracle.spread(x)
+        )
+
+
 def test_a_narrow_column_is_solved_where_its_scores_underflow():
     x, p = np.random.default_rng(7).normal(size=(20, 3)) * [1, 1, 1e-3], 50
     value = jaxrobust.median(x, p=p).value

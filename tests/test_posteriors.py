@@ -40,6 +40,7 @@ def assert_draws_solve_their_weights(x, u, p, num_draws, counts=None, label=""):
         *(pytest.param(50, 5, p, 300, marks=slow) for p in (1.05, 1.2, 2, 8)),
         pytest.param(1000, 3, 2, 100, marks=slow),
         pytest.param(25, 40, 2, 30, marks=slow),
+        *(pytest.param(300, k, p, 20, marks=slow) for k in (3, 17) for p in (1.5, 7.5, 16)),
     ],
 )
 def test_draws_match_a_float64_solve_of_their_weights(n, k, p, num_draws):
