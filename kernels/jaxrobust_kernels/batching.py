@@ -85,10 +85,19 @@ def share_out(
     return shared(inputs)
 
 
+def step_until(step: Callable[[State], State], batch: State, stragglers: Array | int) -> State:
+    """Repeat ``step``, which must not change finished jobs, until only ``stragglers`` are left."""
+    return lax.while_loop(lambda s: over_vmaps(count(~s.done) > stragglers), step, batch)
+
+
 def drain(
     load: Callable[[Array], Callable[[State], State]], states: State, batch_size: int
 ) -> State:
     """Step every job until it is done, ``batch_size`` jobs at a time.
+
+    A batch is put down once three quarters of it have finished. Its stragglers keep their
+    state and are packed together in the next round, so no job waits for the slowest and none
+    depends on its neighbours.
 
     Args:
         load: Takes the indices of a batch and builds its data. Returns a function that advances
@@ -96,30 +105,13 @@ def drain(
         states: The states of all jobs, stacked. Each must finish in finitely many steps.
         batch_size: Jobs in memory at once.
     """
+    total = states.done.shape[0]
+    size, jobs = even_size(total, batch_size), jnp.arange(total)
 
     def run(indices: Array, batch: State, stragglers: Array | int) -> State:
         step = load(indices)
         return step_until(lambda s: select(s.done, s, step(s)), batch, stragglers)
 
-    return in_rounds(run, states, batch_size, 4)
-
-
-def step_until(step: Callable[[State], State], batch: State, stragglers: Array | int) -> State:
-    """Repeat ``step``, which must not change finished jobs, until only ``stragglers`` are left."""
-    return lax.while_loop(lambda s: over_vmaps(count(~s.done) > stragglers), step, batch)
-
-
-def in_rounds(
-    run: Callable[[Array, State, Array | int], State], states: State, batch_size: int, one_in: int
-) -> State:
-    """Finish all jobs in batches, each of which is put down when one job in ``one_in`` is left.
-
-    Those stragglers keep their state and are packed together in the next round, so no job waits
-    for the slowest and none depends on its neighbours. ``run(indices, batch, stragglers)``
-    advances a batch that far.
-    """
-    total = states.done.shape[0]
-    size, jobs = even_size(total, batch_size), jnp.arange(total)
     if size == total:
         return run(jobs, states, 0)
 
@@ -133,7 +125,7 @@ def in_rounds(
             # Spare slots repeat the first job of the batch and are not written back.
             indices = jnp.where(slots < total, slots, jnp.minimum(slots[0], total - 1))
             batch = jax.tree.map(lambda a: jnp.take(a, indices, axis=0, mode="clip"), states)
-            batch = run(indices, batch, jnp.where(left > size, size // one_in, 0))
+            batch = run(indices, batch, jnp.where(left > size, size // 4, 0))
             states = jax.tree.map(lambda a, b: a.at[slots].set(b, mode="drop"), states, batch)
             # Slots are fetched a turn ahead, since XLA does not vectorise what it fuses this into.
             return states, lax.dynamic_slice_in_dim(queue, (number + 1) * size, size)

@@ -36,16 +36,14 @@ def _tile_size(n: int) -> int:
     return even_size(n, (2**14 if n <= 2**14 else 2**13) if on_cpu() else 2**15)
 
 
-def default_batch_size(draws: Draws, num_draws: int, p: float) -> int:
-    """As many draws as keep one tile's work in cache, and all their weights in a small memory.
-
-    Stragglers take a batch to themselves, so it is an eighth of the draws if that fills the device.
-    """
+def default_batch_size(draws: Draws, p: float) -> int:
+    """As many draws as keep one tile's work in cache, and all their weights in a small memory."""
     k, n = draws.x.shape
-    least, work, memory = (2**15, 2**19, 2**25) if on_cpu() else (2**22, 2**25, 2**28)
+    work, memory = (2**18, 2**25) if on_cpu() else (2**25, 2**28)
     atoms = 0 if draws.prior is None else draws.prior.num_atoms * k
     width = _tile_size(n) * (1 if p == 2 else max(1, k // 4)) + atoms + k
-    return max(1, min(max(-(-num_draws // 8), least // width), work // width, memory // n))
+    # Each batch reads all of the rows, so long tiles gain from a batch that spills the cache.
+    return max(1, min(max(work // width, min(64, 4 * work // width)), memory // n))
 
 
 def tile(draws: Draws, local: Callable[[Array], Array], p: float) -> Tiles:
@@ -74,6 +72,11 @@ class Batch(NamedTuple):
     atoms: Array | None
     sticks: Array | None
     total: Array
+
+    def take(self, indices: Array) -> "Batch":
+        """Some of the draws."""
+        atoms, sticks = jax.tree.map(lambda a: a[indices], (self.atoms, self.sticks))
+        return Batch(self.weights[:, indices], atoms, sticks, self.total[:, indices])
 
 
 def load(

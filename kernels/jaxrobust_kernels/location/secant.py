@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import in_rounds, step_until
+from jaxrobust_kernels.batching import map_batches, step_until
 from jaxrobust_kernels.linalg import invert, matmul
 from jaxrobust_kernels.location import gradient
 from jaxrobust_kernels.location.curvature import column_sum, hessian, row_terms
@@ -46,7 +46,7 @@ class Guide(NamedTuple):
 
 
 class State(NamedTuple):
-    """Draws in progress, as ``(k, batch)`` arrays; ``value + direction`` is the best guess of each.
+    """Draws in progress, as ``(k, batch)`` arrays.
 
     Attributes:
         shaped: The preconditioner times ``pull``.
@@ -64,24 +64,11 @@ class State(NamedTuple):
         """Whether each draw is certified or given up."""
         return self.progress[0] >= MAX_STEPS
 
-
-class _Table(NamedTuple):
-    """The states of all draws, one to a line, so that a batch is fetched by one kernel."""
-
-    lines: Array
-
-    @staticmethod
-    def of(state: State) -> "_Table":
-        return _Table(jnp.concatenate(state).T)
-
     @property
-    def state(self) -> State:
-        value, direction, pull, shaped = jnp.split(self.lines[:, :-1].T, 4)
-        return State(value, direction, pull, shaped, self.lines[:, -1:].T)
-
-    @property
-    def done(self) -> Array:
-        return self.state.done
+    def outcome(self) -> Array:
+        """The answer, or else the last point tried; and below it the steps that certified it."""
+        steps = self.progress - MAX_STEPS
+        return jnp.concatenate([self.value + jnp.where(steps > 0, self.direction, 0), steps])
 
 
 def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
@@ -151,20 +138,23 @@ def solve(
     """
     tiles = gradient.tile(draws, guide.local, p)
 
-    def run(indices: Array, table: _Table, stragglers: Array | int) -> _Table:
-        batch, pull = gradient.load(draws, tiles, guide.local, indices, p)
-        state, shaped = table.state, matmul(guide.preconditioner, pull)
-        fresh = State(state.value, shaped, pull, shaped, state.progress)
-        state = jax.tree.map(functools.partial(jnp.where, state.progress == 0), fresh, state)
+    def iterate(batch: gradient.Batch, state: State, stragglers: int) -> State:
         pull_at = functools.partial(gradient.pull, tiles, batch, draws.u, p=p)
-        return _Table.of(step_until(lambda s: step(s, pull_at, guide), state, stragglers))
+        return step_until(lambda s: step(s, pull_at, guide), state, stragglers)
 
-    zeros = jnp.zeros((len(guide.origin), num_draws), guide.origin.dtype)
-    progress = zeros[:1] + jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS)
-    table = _Table.of(State(zeros, zeros, zeros, zeros, progress))
-    size = batch_size or gradient.default_batch_size(draws, num_draws, p)
-    state = in_rounds(run, table, size, 8).state
-    certified = state.progress > MAX_STEPS
-    near = column_sum(state.value**2) <= (3 * guide.radius) ** 2
-    offset = jnp.where(certified, state.value + state.direction, jnp.where(near, state.value, 0))
-    return guide.origin[None] + guide.unit * offset.T, state.progress[0] - MAX_STEPS
+    def run(indices: Array) -> tuple[Array, Array]:
+        batch, pull = gradient.load(draws, tiles, guide.local, indices, p)
+        origin, shaped = jnp.zeros_like(pull), matmul(guide.preconditioner, pull)
+        progress = origin[:1] + jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS)
+        stragglers = len(indices) // 8
+        state = iterate(batch, State(origin, shaped, pull, shaped, progress), stragglers)
+        outcome = state.outcome
+        if stragglers:
+            _, slow = lax.top_k(-state.progress[0], stragglers)
+            rest = iterate(batch.take(slow), jax.tree.map(lambda a: a[:, slow], state), 0)
+            outcome = outcome.at[:, slow].set(rest.outcome)
+        offset, steps = outcome[:-1], outcome[-1]
+        usable = (steps[None] > 0) | (column_sum(offset**2) <= (3 * guide.radius) ** 2)
+        return guide.origin[None] + guide.unit * jnp.where(usable, offset, 0).T, steps
+
+    return map_batches(run, num_draws, batch_size or gradient.default_batch_size(draws, p))
