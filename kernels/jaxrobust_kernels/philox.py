@@ -20,9 +20,7 @@ def seed_from(key: Array) -> Array:
 
 def philox(key: tuple[int, int | Array], counter: Sequence[ArrayLike]) -> list[Array]:
     """Four words of random bits for each counter; its four words broadcast together."""
-    words = jnp.broadcast_arrays(*(jnp.asarray(w).astype(jnp.uint32) for w in counter))
-    # XLA would carry an axis of length one through the rounds, with a compiler pass for each step.
-    a, b, c, d = map(jnp.squeeze, words)
+    a, b, c, d = jnp.broadcast_arrays(*(jnp.asarray(w).astype(jnp.uint32) for w in counter))
     first, second = (
         np.array(w, np.uint32) if isinstance(w, int) else w.astype("uint32") for w in key
     )
@@ -34,7 +32,7 @@ def philox(key: tuple[int, int | Array], counter: Sequence[ArrayLike]) -> list[A
             _high_word(a, _MULTIPLIERS[0]) ^ d ^ (second + offset[1]),
             a * _MULTIPLIERS[0],
         )
-    return [word.reshape(words[0].shape) for word in (a, b, c, d)]
+    return [a, b, c, d]
 
 
 def _high_word(a: Array, multiplier: np.uint32) -> Array:

@@ -29,10 +29,13 @@ class Stream(enum.IntEnum):
 
 def exponentials(seed: Array, draw: Array, rows: Array, stream: Stream, dtype: DTypeLike) -> Array:
     """Exp(1) variables at positions ``rows`` of a stream."""
+    # XLA would carry an axis of length one through Philox, with a compiler pass for each step.
+    shape = jnp.broadcast_shapes(jnp.shape(draw), rows.shape)
+    draw, rows = (jnp.broadcast_to(a, shape).squeeze() for a in (draw, rows))
     # Making all four words for every row is faster under XLA than interleaving them.
     a, b, c, d = philox((stream, 0), (rows >> 2, draw, *seed))
     word = jnp.where(rows & 2, jnp.where(rows & 1, d, c), jnp.where(rows & 1, b, a))
-    return -jnp.log(uniform(word, dtype))
+    return -jnp.log(uniform(word, dtype)).reshape(shape)
 
 
 def row_weights(

@@ -39,11 +39,10 @@ def _tile_size(n: int) -> int:
 def default_batch_size(draws: Draws, p: float) -> int:
     """As many draws as keep one tile's work in cache, and all their weights in a small memory."""
     k, n = draws.x.shape
-    work, memory = (2**18, 2**25) if on_cpu() else (2**25, 2**28)
+    most, work, memory = (2**11, 2**19, 2**25) if on_cpu() else (2**20, 2**25, 2**28)
     atoms = 0 if draws.prior is None else draws.prior.num_atoms * k
     width = _tile_size(n) * (1 if p == 2 else max(1, k // 4)) + atoms + k
-    # Each batch reads all of the rows, so long tiles gain from a batch that spills the cache.
-    return max(1, min(max(work // width, min(64, 4 * work // width)), memory // n))
+    return max(1, min(most, work // width, memory // n))
 
 
 def tile(draws: Draws, local: Callable[[Array], Array], p: float) -> Tiles:
