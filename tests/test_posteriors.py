@@ -58,6 +58,11 @@ def test_rows_in_several_tiles_with_counts():
     assert_draws_solve_their_weights(x, direction(rng, 5, 2, 0.3), 2, 4, counts)
 
 
+def test_hundreds_of_rows_that_do_not_fill_their_last_block_of_weights():
+    x = student(np.random.default_rng(11), 401, 2)
+    assert_draws_solve_their_weights(x, np.array([0.3, 0]), 2, 10)
+
+
 def test_a_thousand_columns_meet_the_optimality_condition():
     x = student(np.random.default_rng(2), 30, 1000)
     draws = jaxrobust.sample_median(KEY, x, num_draws=40).draws["median"]

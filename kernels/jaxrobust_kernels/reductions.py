@@ -1,10 +1,11 @@
-"""Reductions that cannot round, each compiled as one kernel together with its input.
+"""Reductions that cannot round, in the forms that XLA compiles best.
 
 On CPU, XLA splits a plain reduction into three kernels or more, for the sake of long sums of
-floats, and every kernel adds to the compile time. It leaves a reduction of two operands whole.
+floats, and every kernel adds to the compile time. It leaves a reduction of several operands
+whole, and fuses it with whatever makes them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,6 +39,17 @@ def some(mask: Array, axis: int | None = None) -> Array:
 def greatest(a: Array, axis: int | None = None) -> Array:
     """The maximum of floats, which has no derivative."""
     return _reduce(lax.stop_gradient(a), -np.inf, lax.max, axis)
+
+
+def together(words: Sequence[Array]) -> Sequence[Array]:
+    """Unsigned integers of one shape, unchanged, but made by one kernel that shares their work.
+
+    On CPU only a reduction can have several results, so each is reduced with a copy times zero.
+    """
+    factors = jnp.arange(2, dtype=words[0].dtype).reshape(2, *(1,) * words[0].ndim)
+    starts = [np.zeros((), word.dtype) for word in words]
+    copies = [factors * word[None] for word in words]
+    return lax.reduce(copies, starts, lambda *p: list(map(lax.bitwise_or, *p)), (0,))
 
 
 @jax.custom_batching.custom_vmap

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxrobust_kernels.philox import philox, uniform
+from jaxrobust_kernels.reductions import together
 
 
 class Stream(enum.IntEnum):
@@ -27,25 +28,45 @@ class Stream(enum.IntEnum):
     CHAIN_KEYS = 34
 
 
-def exponentials(seed: Array, draw: Array, rows: Array, stream: Stream, dtype: DTypeLike) -> Array:
-    """Exp(1) variables at positions ``rows`` of a stream."""
+def exponentials(
+    seed: Array, draw: Array, rows: Array, stream: Stream, dtype: DTypeLike, dealt: bool = False
+) -> Array:
+    """Exp(1) variables at positions ``rows`` of a stream.
+
+    Each needs a Philox block to itself, unless the last axis is ``dealt``, as by ``deal``: XLA
+    interleaves a block's four words more slowly than it makes them four times over.
+    """
     # XLA would carry an axis of length one through Philox, with a compiler pass for each step.
     shape = jnp.broadcast_shapes(jnp.shape(draw), rows.shape)
     draw, rows = (jnp.broadcast_to(a, shape).squeeze() for a in (draw, rows))
-    # Making all four words for every row is faster under XLA than interleaving them.
+    if dealt:
+        draw, rows = (a[..., : shape[-1] // 4] for a in (draw, rows))
     a, b, c, d = philox((stream, 0), (rows >> 2, draw, *seed))
-    word = jnp.where(rows & 2, jnp.where(rows & 1, d, c), jnp.where(rows & 1, b, a))
+    if dealt:
+        word = jnp.concatenate(together([a, b, c, d]), axis=-1)
+    else:
+        word = jnp.where(rows & 2, jnp.where(rows & 1, d, c), jnp.where(rows & 1, b, a))
     return -jnp.log(uniform(word, dtype)).reshape(shape)
 
 
+def deal(a: Array) -> Array:
+    """Reorder the last axis as entries 0, 4, 8, ..., then 1, 5, 9, ..., and so on to the fourth."""
+    return a.reshape(*a.shape[:-1], -1, 4).swapaxes(-1, -2).reshape(a.shape)
+
+
 def row_weights(
-    seed: Array, draw: Array, rows: Array, counts: Array | None, dtype: DTypeLike
+    seed: Array,
+    draw: Array,
+    rows: Array,
+    counts: Array | None,
+    dtype: DTypeLike,
+    dealt: bool = False,
 ) -> Array:
     """The weights of ``draw`` at ``rows``: Gamma(counts), or Exp(1) without counts.
 
     ``draw``, ``rows`` and ``counts`` broadcast together.
     """
-    single = exponentials(seed, draw, rows, Stream.ROWS, dtype)
+    single = exponentials(seed, draw, rows, Stream.ROWS, dtype, dealt)
     if counts is None:
         return single
     several = gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)

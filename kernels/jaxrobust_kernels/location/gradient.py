@@ -12,10 +12,12 @@ from jaxrobust_kernels.batching import even_size, on_cpu
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.measures import Draws
+from jaxrobust_kernels.weights import deal
 
 _MAX_UNROLLED = 16
 _MAX_DIFFERENCED = 4
 _MAX_UNSCALED_ORDER = 4
+_MIN_DEALT = 400  # From this many rows on, ``weights.deal`` pays.
 
 
 class Tiles(NamedTuple):
@@ -33,7 +35,8 @@ class Tiles(NamedTuple):
 
 
 def _tile_size(n: int) -> int:
-    return even_size(n, (2**14 if n <= 2**14 else 2**13) if on_cpu() else 2**15)
+    size = even_size(n, (2**14 if n <= 2**14 else 2**13) if on_cpu() else 2**15)
+    return size if n < _MIN_DEALT else size + -size % 4
 
 
 def default_batch_size(draws: Draws, p: float) -> int:
@@ -52,7 +55,8 @@ def tile(draws: Draws, local: Callable[[Array], Array], p: float) -> Tiles:
 
     def split(a: Array) -> Array:
         padded = jnp.pad(a, ((0, 0), (0, -n % size)), mode="edge")
-        return padded.reshape(len(a), -1, size).swapaxes(0, 1)
+        parts = padded.reshape(len(a), -1, size).swapaxes(0, 1)
+        return parts if n < _MIN_DEALT else deal(parts)
 
     x, counts = local(draws.x), None if draws.counts is None else split(draws.counts[None])
     return Tiles(split(x), counts, split(_scores_and_ones(x, p)))
@@ -84,8 +88,9 @@ def load(
     """Make a batch's measures. Also returns their ``pull`` at the origin, which is cheaper."""
     (k, n), numbers = draws.x.shape, draws.first + indices
     rows = jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
+    rows = rows if n < _MIN_DEALT else deal(rows)
     # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
-    weights = -draws.weigh(numbers[None, :, None], rows, tiles.counts)
+    weights = -draws.weigh(numbers[None, :, None], rows, tiles.counts, n >= _MIN_DEALT)
     weights = weights if rows.size == n else jnp.where(rows < n, weights, 0)
     sums = lax.map(lambda part: _products(*part), (tiles.scores, weights)).sum(0)
     atoms, sticks = None, None

@@ -88,11 +88,11 @@ class Draws(NamedTuple):
     seed: Array
     first: Array
 
-    def weigh(self, draw: Array, rows: Array, counts: Array | None) -> Array:
+    def weigh(self, draw: Array, rows: Array, counts: Array | None, dealt: bool = False) -> Array:
         """``row_weights``, which a mask spares the gamma sampler."""
         if counts is not None and counts.dtype == bool:
-            return counts * self.weigh(draw, rows, None)
-        return row_weights(self.seed, draw, rows, counts, self.x.dtype)
+            return counts * self.weigh(draw, rows, None, dealt)
+        return row_weights(self.seed, draw, rows, counts, self.x.dtype, dealt)
 
     def problem(self, index: Array) -> Problem:
         """The problem of one draw: the rows, then the atoms."""
