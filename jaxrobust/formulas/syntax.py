@@ -6,7 +6,7 @@ It is never shown the data, and evaluates nothing of the user's.
 import itertools
 import keyword
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxrobust.formulas import expressions
@@ -59,27 +59,38 @@ def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | 
 
 def removed(formula: str) -> list[str]:
     """The names that follow a minus sign."""
+    return [
+        token.token for token, minus in _signed(formula) if minus and token.kind.value == "name"
+    ]
+
+
+def _signed(formula: str) -> Iterator[tuple[Any, bool]]:
+    """Each token, and whether a minus sign, with or without brackets, comes just before it."""
     from formulaic.parser.algos import tokenize
 
-    pairs = itertools.pairwise(tokenize(formula))
-    return [b.token for a, b in pairs if a.token == "-" and b.kind is b.Kind.NAME]
+    minus = False
+    for token in tokenize(formula):
+        yield token, minus
+        if token.token != "(":  # Operators in a row make one token.
+            minus = token.kind is token.Kind.OPERATOR and token.token.count("-") % 2 == 1
 
 
 def _refuse_idle_removals(formula: str) -> None:
     """A minus sign removes only a term of the same spelling, and otherwise does nothing."""
-    from formulaic.parser.algos import tokenize
-
-    added, before = set(), ""
-    for token in tokenize(formula):
-        spelling, kind = "".join(token.token.replace("`", "").split()), token.kind.value
-        if before != "-":
+    added: set[str] = set()
+    for token, minus in _signed(formula):
+        spelling, kind = re.sub(r"""[\s`'"]""", "", token.token), token.kind.value
+        if kind == "operator" and "~" in spelling:
+            added.clear()
+        if not minus:
             added.add(spelling)
-        elif kind in ("name", "python") and not added & {spelling, "." * (kind == "name")}:
+        elif kind in ("name", "python") and not (
+            spelling in added or (kind == "name" and "." in added)
+        ):
             raise ValueError(
                 f"- {token.token} removes nothing, since no term before it is spelt so. To leave a "
-                "column out of . give its bare name; for a difference, write I(a - b)."
+                "column out of . give its bare name; for arithmetic, use I(), as in I(a - b)."
             )
-        before = token.token
 
 
 def _refuse_traps(formula: str) -> None:
