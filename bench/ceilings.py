@@ -29,12 +29,15 @@ def instructions(n, k, passes):
 
 
 def traffic(n, passes):
-    """Bytes that a draw moves when its weights are stored, and each pass stores its factors."""
+    """Bytes that a draw moves without fusion or a cache: its weights, and each pass's factors."""
     return 4 * n * (2 + 3 * passes)
 
 
 def mean_passes(x, num_draws=4000):
-    """The fast path's passes over the rows after the start. Newton steps come on top."""
+    """The fast path's passes over the rows after the start.
+
+    A draw that it gives up counts as its most passes, which stand in for the Newton steps too.
+    """
     frame, u = condition(x, None), np.zeros(x.shape[1])
     result, spreads = estimate(frame.directions(u), frame.resolution, 2.0)
 

@@ -42,7 +42,8 @@ def peak_gigabytes():
 def in_fresh_process(*arguments):
     """Run Python and read its JSON. Children inherit the parent's peak memory, so call it early."""
     command = [sys.executable, *map(str, arguments)]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    cold = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=cold, check=True).stdout)
 
 
 def announce():

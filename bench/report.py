@@ -28,9 +28,8 @@ _COMMANDS = {
 }
 STEPS = {name: command.split() for name, command in _COMMANDS.items()}
 PACKAGES = "jax jaxlib numpyro numpy optax h5netcdf openpyxl arviz arviz-stats polars geomad"
-DEVICES = (
-    "import jax; print(jax.default_backend(), jax.device_count(), jax.devices()[0].device_kind)"
-)
+DEVICES = """import jax
+print("device", jax.default_backend(), jax.device_count(), jax.devices()[0].device_kind)"""
 
 
 def environment():
@@ -91,7 +90,7 @@ def main():
     outcome, output = run(["-c", DEVICES], 5)
     if outcome != "passed":
         return f"{output}\nJAX did not start."
-    platform, count, kind = output.splitlines()[-1].split(maxsplit=2)
+    platform, count, kind = re.search(r"^device (\S+) (\d+) (.*)", output, re.M).groups()
     if platform != options.platform:
         return (
             f"JAX runs on {platform}, not {options.platform}. For an NVIDIA GPU, install "
@@ -104,7 +103,9 @@ def main():
             f"\n# {count} x {kind}, {os.cpu_count()} cores, {datetime.date.today()}\n\n"
             f"Python {sys.version.split()[0]}, {', '.join(map(version, PACKAGES.split()))}.\n"
         )
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
+                signal.signal(number, signal.default_int_handler)
         for name in options.steps or STEPS:
             arguments, start = STEPS[name], time.monotonic()
             outcome, output = run(arguments, options.minutes)

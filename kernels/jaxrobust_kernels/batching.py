@@ -86,7 +86,7 @@ def share_out(
 
 
 def step_until(step: Callable[[State], State], batch: State, stragglers: Array | int) -> State:
-    """Repeat ``step``, which must not change finished jobs, until only ``stragglers`` are left."""
+    """Repeat ``step``, which must keep finished jobs' answers, until ``stragglers`` are left."""
     return lax.while_loop(lambda s: over_vmaps(count(~s.done) > stragglers), step, batch)
 
 

@@ -89,9 +89,8 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
         if p < 2:
             d = jnp.where(d < 0, -1, 1) * jnp.maximum(jnp.abs(d), lower * wander[:, None])
         terms = row_terms(d, faded, jnp.where(lower, eps * wander, wander)[:, None], p)
-        diagonal, magnitude = jnp.stack([terms.diagonal, weights[None] * jnp.abs(terms.score)]).sum(
-            2
-        )
+        parts = jnp.stack([terms.diagonal, weights[None] * jnp.abs(terms.score)])
+        diagonal, magnitude = parts.sum(axis=2)
         return invert(hessian(terms, diagonal)), magnitude
 
     (preconditioner, sensitivity), (_, magnitude) = lax.map(inverse_hessian, jnp.arange(2) == 1)
@@ -121,6 +120,7 @@ def step(state: State, pull_at: Callable[[Array], Array], guide: Guide) -> State
     certified = jnp.all(error <= guide.allowed[:, None], axis=0, keepdims=True)
     progress = state.progress + jnp.where(certified, 1 + MAX_STEPS, 1)
     progress = jnp.where(jnp.isnan(direction[:1]), MAX_STEPS, progress)
+    # Nothing reads the pulls of a finished draw, so only the rest is kept.
     value, direction, progress = jax.tree.map(
         lambda old, new: jnp.where(state.done[None], old, new),
         (state.value, state.direction, state.progress),
