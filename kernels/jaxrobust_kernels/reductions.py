@@ -16,7 +16,8 @@ from jax import Array, lax
 
 def _reduce(a: Array, start: Any, combine: Callable[..., Array], axis: int | None) -> Array:
     axes = range(a.ndim) if axis is None else [axis % a.ndim]
-    starts = (np.array(start, a.dtype),) * 2
+    # Given only constants, XLA would work the result out as it compiles, at 10 us an entry.
+    starts = (lax.optimization_barrier(np.array(start, a.dtype)),) * 2
     operands = a, jnp.full_like(a, start)
     return combine(*lax.reduce(operands, starts, lambda *p: tuple(map(combine, *p)), tuple(axes)))
 
