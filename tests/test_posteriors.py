@@ -9,7 +9,9 @@ from scipy import stats
 import jaxrobust
 import oracle
 from jaxrobust import DirichletProcess, ReliabilityWarning, Status
-from jaxrobust_kernels.location.measures import Prior, num_atoms
+from jaxrobust_kernels.location import gradient, secant
+from jaxrobust_kernels.location.measures import Draws, Prior, num_atoms
+from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.weights import row_weights
 from samples import KINDS, direction, student
 
@@ -61,6 +63,22 @@ def test_rows_in_several_tiles_with_counts():
 def test_hundreds_of_rows_that_do_not_fill_their_last_block_of_weights():
     x = student(np.random.default_rng(11), 401, 2)
     assert_draws_solve_their_weights(x, np.array([0.3, 0]), 2, 10)
+
+
+@pytest.mark.parametrize("p", [1.5, 2, 3, 4, 8])
+def test_the_fast_path_certifies_no_point_that_has_run_off(p):
+    x = jnp.asarray(student(np.random.default_rng(12), 20, 2).T)
+    draws = Draws(x, None, jnp.zeros(2), None, jax.random.key_data(KEY), jnp.int32(0))
+
+    @jax.jit
+    def step_to(far):
+        guide = secant.make_guide(Problem(x, jnp.ones(20), draws.u), draws.u, jnp.ones(2), p)
+        tiles = gradient.tile(draws, guide.local, p)
+        batch, pull = gradient.load(draws, tiles, guide.local, jnp.arange(far.shape[1]), p)
+        state = secant.State(0 * far, far, pull, pull, 0 * far[:1])
+        return secant.step(state, lambda t: gradient.pull(tiles, batch, draws.u, t, p), guide)
+
+    assert (step_to(np.logspace(3, 38, 71) * np.array([[1], [0.3]])).outcome[-1] <= 0).all()
 
 
 def test_a_thousand_columns_meet_the_optimality_condition():

@@ -22,6 +22,7 @@ from jaxrobust_kernels.location.problem import Problem, shorten
 
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
+_MAX_RADII = 1000
 
 
 class Guide(NamedTuple):
@@ -119,7 +120,9 @@ def step(state: State, pull_at: Callable[[Array], Array], guide: Guide) -> State
     error = jnp.maximum(jnp.abs(bound) * outside * jnp.sqrt(outside), jnp.abs(direction))
     certified = jnp.all(error <= guide.allowed[:, None], axis=0, keepdims=True)
     progress = state.progress + jnp.where(certified, 1 + MAX_STEPS, 1)
-    progress = jnp.where(jnp.isnan(direction[:1]), MAX_STEPS, progress)
+    # Far out, the powers of the distances overflow and leave a pull of zero.
+    lost = jnp.isnan(direction[:1]) | ~(outside <= _MAX_RADII**2)
+    progress = jnp.where(lost, MAX_STEPS, progress)
     # Nothing reads the pulls of a finished draw, so only the rest is kept.
     value, direction, progress = jax.tree.map(
         lambda old, new: jnp.where(state.done[None], old, new),
