@@ -53,7 +53,7 @@ class State(NamedTuple):
     """A solve in progress.
 
     Attributes:
-        value: The base point; the answer at the end.
+        value: The base point; the answer once ``done``.
         remainder: Digits of the base point below those of ``value``. They let it come closer
             to a row than the dtype resolves.
         direction: The Newton step from the base point.
@@ -75,6 +75,11 @@ class State(NamedTuple):
     residual: Array
 
     @property
+    def done(self) -> Array:
+        """Whether the solve has ended, well or badly."""
+        return self.mode >= Mode.STOPPED
+
+    @property
     def converged(self) -> Array:
         """Whether ``value`` is the answer."""
         return self.mode >= Mode.CONVERGED
@@ -94,8 +99,8 @@ class Packed(NamedTuple):
 
     @property
     def done(self) -> Array:
-        """Whether the solve has ended, well or badly."""
-        return self.integers[..., 1] >= Mode.STOPPED
+        """As for the state."""
+        return self.unpack().done
 
     def unpack(self) -> State:
         """The state that was packed."""
@@ -128,7 +133,7 @@ def init(start: Array, smoothing: Array) -> State:
 
 
 def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
-    """Advance a solve that has not ended; ``lengths`` is the unit of error of each column."""
+    """Advance a solve that is not ``done``; ``lengths`` is the unit of error of each column."""
     dtype = problem.x.dtype
     search, probing = Search(*state.search), state.mode == Mode.PROBING
     point = _add(state.value, state.remainder + search.trial * state.direction)
