@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxrobust.location.frame import condition
 from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location import secant
+from jaxrobust_kernels.location import gradient, secant
 from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem, lengths
+from jaxrobust_kernels.plan import choose
 from measure import SHAPES, announce, data, seconds
 
 # Philox makes four words in ten rounds, of two wide products and two three-way exclusive ors.
@@ -38,14 +39,15 @@ def mean_passes(x, num_draws=4000):
 
     A draw that it gives up counts as its most passes, which stand in for the Newton steps too.
     """
-    frame, u = condition(x, None), np.zeros(x.shape[1])
-    result, spreads = estimate(frame.directions(u), frame.resolution, 2.0)
+    frame, u, plan = condition(x, None), np.zeros(x.shape[1]), choose()
+    result, spreads = estimate(frame.directions(u), frame.resolution, 2.0, plan)
 
     @jax.jit
     def steps(draws, origin):
         mean = Problem(*draws.mean_measure(), draws.u)
         guide = secant.make_guide(mean, origin, lengths(spreads), 2.0)
-        return secant.solve(draws, guide, num_draws, 2.0, None)[1]
+        size = gradient.default_batch_size(draws, 2.0, plan, 1)
+        return secant.solve(draws, guide, num_draws, 2.0, size, plan)[1]
 
     draws = Draws(frame.x, None, frame.cast(u), None, np.zeros(2, np.uint32), np.int32(0))
     taken = np.asarray(steps(draws, result.value[0]))

@@ -89,6 +89,20 @@ def iterate(xp: Any, step: Callable[[Tree], tuple[Tree, Any]], state: Tree, limi
     return state
 
 
+def running_max(xp: Any, values: Any) -> Any:
+    """The maxima of a vector's beginnings. ``jnp.maximum.accumulate`` would be a serial loop."""
+    return np.maximum.accumulate(values) if xp is np else lax.cummax(values)
+
+
+def power_of_two(xp: Any, exponent: Any, dtype: Any) -> Any:
+    """Exactly ``2.0 ** exponent``, which ``jnp.ldexp`` can miss by an ulp on a GPU."""
+    if xp is np:
+        return np.ldexp(np.ones((), dtype), exponent)
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponent + info.maxexp - 1, 0, 2 * info.maxexp - 1).astype(f"int{info.bits}")
+    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
 def spacing(xp: Any, values: Any) -> Any:
     """The distance from each of ``values`` to the next number of its dtype."""
     size = xp.abs(values)

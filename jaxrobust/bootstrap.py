@@ -14,6 +14,7 @@ from jaxrobust import checks
 from jaxrobust.results import STATIC
 from jaxrobust_kernels.location.measures import num_atoms
 from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.plan import Plan, choose
 from jaxrobust_kernels.process import Process
 from jaxrobust_kernels.weights import row_weights
 
@@ -102,23 +103,24 @@ def checked_process(prior: Any, k: int, columns: str, fewest: int) -> Process | 
     return Process(base, prior.concentration, atoms, jnp.result_type(float) == np.float64)
 
 
-class Plan(NamedTuple):
-    """How many draws to make, how many at once on a device, and on which devices."""
+class Schedule(NamedTuple):
+    """How many draws to make, how many at once on a device, on which devices, and by what plan."""
 
     num_draws: int
     batch_size: int | None
     mesh: Mesh | None
+    plan: Plan
 
 
-def checked_plan(num_draws: Any, batch_size: Any, mesh: Any, n: int) -> Plan:
-    """The static options of a sampler of ``n`` weights."""
+def checked_schedule(num_draws: Any, batch_size: Any, mesh: Any, n: int, *inputs: Any) -> Schedule:
+    """The static options of a sampler of ``n`` weights, which runs where ``inputs`` lie."""
     num_draws = checks.positive_integer("num_draws", num_draws)
     checks.require_size("num_draws", num_draws)
     if batch_size is not None:
         batch_size = checks.positive_integer("batch_size", batch_size)
         checks.require_size("batch_size times the number of rows", min(batch_size, num_draws) * n)
     on_mesh(mesh, ())
-    return Plan(num_draws, batch_size, mesh)
+    return Schedule(num_draws, batch_size, mesh, choose(inputs, mesh=mesh))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

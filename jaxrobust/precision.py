@@ -1,5 +1,7 @@
 """Tell when a dtype has too few digits for data or for a posterior."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,6 +12,18 @@ from jaxrobust.results import Array
 
 SPACINGS = 100
 """A posterior's spread must span this many steps of the dtype."""
+
+
+@contextlib.contextmanager
+def host_float64() -> Iterator[None]:
+    """Work in float64, and on the CPU unless the user has enabled float64 or ruled the CPU out.
+
+    TPUs have no float64, and most graphics cards have very little.
+    """
+    platforms = jax.config.values["jax_platforms"] or "cpu"
+    stay = jnp.result_type(float) == np.float64 or "cpu" not in platforms.split(",")
+    with jax.enable_x64(), contextlib.nullcontext() if stay else jax.default_device("cpu"):
+        yield
 
 
 def centres_and_spreads(table: Array) -> tuple[Array, Array]:

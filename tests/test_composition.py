@@ -185,16 +185,3 @@ def test_every_matrix_product_asks_for_full_precision(name, rank_promotion):
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
     assert [product for product in products if "HIGHEST" not in product] == []
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("n", "k"), [(40, 2), (40000, 3)])
-def test_batches_sized_for_an_accelerator_give_the_same_draws(n, k, monkeypatch):
-    x = student(np.random.default_rng(1), n, k)
-    expected = draws(x, num_draws=1200)
-    with monkeypatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: "gpu")
-        jax.clear_caches()
-        found = draws(x, num_draws=1200)
-    jax.clear_caches()
-    assert_allclose(found, expected, atol=1e-4 * oracle.spread(x))

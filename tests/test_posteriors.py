@@ -12,6 +12,7 @@ from jaxrobust import DirichletProcess, ReliabilityWarning, Status
 from jaxrobust_kernels.location import gradient, secant
 from jaxrobust_kernels.location.measures import Draws, Prior, num_atoms
 from jaxrobust_kernels.location.problem import Problem
+from jaxrobust_kernels.plan import choose
 from jaxrobust_kernels.weights import row_weights
 from samples import KINDS, direction, student
 
@@ -73,9 +74,9 @@ def test_the_fast_path_certifies_no_point_that_has_run_off(p):
     @jax.jit
     def step_to(far):
         guide = secant.make_guide(Problem(x, jnp.ones(20), draws.u), draws.u, jnp.ones(2), p)
-        tiles = gradient.tile(draws, guide.local, p)
+        tiles = gradient.tile(draws, guide.local, p, choose())
         batch, pull = gradient.load(draws, tiles, guide.local, jnp.arange(far.shape[1]), p)
-        state = secant.State(0 * far, far, pull, pull, 0 * far[:1])
+        state = secant.State(pull.like(far), pull.like(far), pull, pull, 0 * far[:1])
         return secant.step(state, lambda t: gradient.pull(tiles, batch, draws.u, t, p), guide)
 
     assert (step_to(np.logspace(3, 38, 71) * np.array([[1], [0.3]])).outcome[-1] <= 0).all()

@@ -8,7 +8,7 @@ from scipy import stats
 import jaxrobust
 from jaxrobust_kernels.location.measures import num_atoms
 from jaxrobust_kernels.philox import philox
-from jaxrobust_kernels.weights import deal, row_weights, stick_weights
+from jaxrobust_kernels.weights import Order, deal, row_weights, stick_weights
 
 KEY = jax.random.key(7)
 SEED = jax.random.key_data(KEY)
@@ -73,13 +73,19 @@ def test_sticks_break_a_gamma_mass(concentration):
 def test_raw_keys_and_other_generators_serve_as_keys():
     typed = jaxrobust.draw_weights(KEY, 5, [0])
     assert_array_equal(jaxrobust.draw_weights(jax.random.PRNGKey(7), 5, [0]), typed)
-    first, second = (jaxrobust.draw_weights(jax.random.key(i, impl="rbg"), 5, [0]) for i in (1, 2))
+    keys = jax.random.split(jax.random.key(1, impl="rbg"))
+    first, second = (jaxrobust.draw_weights(key, 5, [0]) for key in keys)
     assert not np.allclose(first, second)
+    together = jax.vmap(lambda key: jaxrobust.draw_weights(key, 5, [0]))(keys)
+    assert_allclose(together, [first, second], 1e-6)
 
 
 @pytest.mark.parametrize("counts", [None, jnp.arange(24.0).reshape(2, 1, 12) % 3])
-def test_dealt_rows_keep_their_weights(counts):
+def test_rows_in_blocks_and_dealt_rows_keep_their_weights(counts):
     rows, draws = jnp.arange(24).reshape(2, 1, 12), jnp.arange(5)[None, :, None]
     plain = row_weights(SEED, draws, rows, counts, jnp.float32)
+    assert_allclose(row_weights(SEED, draws, rows, counts, jnp.float32, Order.BLOCKS), plain, 1e-6)
     rows, counts = jax.tree.map(deal, (rows, counts))
-    assert_allclose(row_weights(SEED, draws, rows, counts, jnp.float32, True), deal(plain), 1e-6)
+    assert_allclose(
+        row_weights(SEED, draws, rows, counts, jnp.float32, Order.DEALT), deal(plain), 1e-6
+    )

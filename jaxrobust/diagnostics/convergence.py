@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.arrays import anywhere, each, namespace, special
+from jaxrobust.arrays import anywhere, each, namespace, running_max, special
 from jaxrobust.results import Array
 from jaxrobust_kernels.regression.chains import NUM_SUPERCHAINS
 
@@ -108,10 +108,10 @@ def _normal_scores(values: Array) -> Array:
     xp, size = namespace(values)[0], values.size
     order, place = xp.argsort(values.ravel(), stable=False), xp.arange(size)
     ordered = values.ravel()[order]
-    first = xp.maximum.accumulate(xp.where(ordered != xp.roll(ordered, 1), place, 0))
+    first = running_max(xp, xp.where(ordered != xp.roll(ordered, 1), place, 0))
     last = xp.where(ordered != xp.roll(ordered, -1), place, size - 1)
     # Counting from the nearer end keeps the top ranks' shares below one in float32.
-    below = first + xp.minimum.accumulate(last[::-1])[::-1]
+    below = first - running_max(xp, -last[::-1])[::-1]
     above = 2 * (size - 1) - below
     share = (xp.minimum(below, above).astype(values.dtype) / 2 + 0.625) / (size + 0.25)
     scores = special(xp).ndtri(share) * xp.sign(above - below)
@@ -150,6 +150,6 @@ def _ess(halves: Array) -> Array:
     even, odd = correlation[: 2 * max((size - 1) // 2, 1)].reshape(-1, 2).T
     index = xp.arange(len(even))
     end = xp.argmax((even + odd <= 0) | (index == len(even) - 1))
-    pairs = xp.where(index < end, xp.minimum.accumulate(even + odd), 0).sum()
+    pairs = xp.where(index < end, -running_max(xp, -even - odd), 0).sum()
     time = xp.maximum(2 * pairs - 1 + xp.maximum(even[end], 0), 1 / math.log10(chains.size))
     return chains.size / xp.where(total > 0, time, 1)

@@ -5,6 +5,7 @@ by being worked on in float64, which is possible only outside JAX's transformati
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -17,7 +18,7 @@ import numpy as np
 
 from jaxrobust import checks
 from jaxrobust.bootstrap import checked_process
-from jaxrobust.precision import atom_dtype, too_coarse
+from jaxrobust.precision import atom_dtype, host_float64, too_coarse
 from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.functionals.measure import Source
 from jaxrobust_kernels.philox import seed_from
@@ -59,7 +60,7 @@ class Inputs(NamedTuple):
 
     def precision(self) -> Any:
         """The context in which to hand ``source`` to JAX."""
-        return jax.enable_x64(self.on_host or jnp.result_type(float) == np.float64)
+        return host_float64() if self.on_host else contextlib.nullcontext()
 
     def posterior(self, draws: Any, status: Array, estimate: Any, its_status: Array) -> Posterior:
         """The result, with what is known of the data added to its statuses."""

@@ -11,7 +11,13 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess, Plan, checked_plan, on_mesh, refuse_derivatives
+from jaxrobust.bootstrap import (
+    DirichletProcess,
+    Schedule,
+    checked_schedule,
+    on_mesh,
+    refuse_derivatives,
+)
 from jaxrobust.functionals.inputs import function, prepare
 from jaxrobust.results import Posterior, Status
 from jaxrobust_kernels.batching import share_out
@@ -89,13 +95,12 @@ def sample_minimizer(
     checks.require_size("max_steps", max_steps)
     inputs = prepare(key, data, counts, clusters, prior, loss, params)
     n = len(inputs.source.masses)
-    plan = checked_plan(num_draws, batch_size, mesh, n)
-    checks.require_size("num_draws times the number of parameters", plan.num_draws * size)
-
     with inputs.precision():
+        schedule = checked_schedule(num_draws, batch_size, mesh, n, loss, params, inputs.source)
+        checks.require_size("num_draws times the number of parameters", schedule.num_draws * size)
         arguments = refuse_derivatives("sample_minimizer", (loss, params, inputs.source))
         draws, (*estimate, bad_row) = _sample(
-            *on_mesh(mesh, arguments), optimizer, tolerance, max_steps, plan
+            *on_mesh(mesh, arguments), optimizer, tolerance, max_steps, schedule
         )
     if not checks.is_traced(bad_row) and (row := int(bad_row)) >= 0:
         place = f"in row {row}" if row < n else "at an atom of the prior's base"
@@ -114,7 +119,7 @@ def _parameter(path: Any, value: Any) -> checks.Values:
     return array
 
 
-@functools.partial(jax.jit, static_argnames=("optimizer", "tolerance", "max_steps", "plan"))
+@functools.partial(jax.jit, static_argnames=("optimizer", "tolerance", "max_steps", "schedule"))
 def _sample(
     loss: Callable[[Any, Any], jax.Array],
     params: Any,
@@ -122,7 +127,7 @@ def _sample(
     optimizer: Any,
     tolerance: float,
     max_steps: int,
-    plan: Plan,
+    schedule: Schedule,
 ) -> tuple[Any, Any]:
     def run(inputs: tuple[Any, Any, Source], first: jax.Array, count: int) -> tuple[Any, Any]:
         loss, params, source = inputs
@@ -139,8 +144,10 @@ def _sample(
             tolerance,
             max_steps,
         )
-        gauge = pilot(solver, source, start)
-        values, status = solve(solver, source, gauge, first, count, plan.batch_size)
+        gauge = pilot(solver, source, start, schedule.plan)
+        values, status = solve(
+            solver, source, gauge, first, count, schedule.plan, schedule.batch_size
+        )
         status = jnp.where(gauge.status == Status.OK, status, gauge.status)
 
         def deliver(value: jax.Array, status: jax.Array) -> tuple[Any, jax.Array]:
@@ -153,7 +160,7 @@ def _sample(
         return jax.vmap(deliver)(values, status), (*deliver(gauge.origin, gauge.status), bad_row)
 
     with jax.default_matmul_precision("highest"):
-        return share_out(run, (loss, params, source), plan.num_draws, plan.mesh)
+        return share_out(run, (loss, params, source), schedule.num_draws, schedule.mesh)
 
 
 def _one_number(value: Any) -> jax.Array:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess, Plan, checked_plan, on_mesh
+from jaxrobust.bootstrap import DirichletProcess, Schedule, checked_schedule, on_mesh
 from jaxrobust.functionals.inputs import function, prepare
 from jaxrobust.results import Posterior, Status
 from jaxrobust_kernels.batching import map_batches, share_out
-from jaxrobust_kernels.functionals.measure import Source, fitting_batch_size
+from jaxrobust_kernels.functionals.measure import Source
+from jaxrobust_kernels.plan import Kernel
 
 
 def bayesian_bootstrap(
@@ -59,14 +60,15 @@ def bayesian_bootstrap(
     """
     statistic = function("statistic", statistic)
     inputs = prepare(key, data, counts, clusters, prior, statistic)
-    plan = checked_plan(num_draws, batch_size, mesh, len(inputs.source.masses))
+    arguments, n = (statistic, inputs.source), len(inputs.source.masses)
     with inputs.precision():
-        draws, estimate = _sample(*on_mesh(mesh, (statistic, inputs.source)), plan)
+        schedule = checked_schedule(num_draws, batch_size, mesh, n, arguments)
+        draws, estimate = _sample(*on_mesh(mesh, arguments), schedule)
     return inputs.posterior(*draws, *estimate)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-def _sample(statistic: Callable[..., Any], source: Source, plan: Plan) -> tuple[Any, Any]:
+@functools.partial(jax.jit, static_argnames="schedule")
+def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -> tuple[Any, Any]:
     @jax.jit  # So that the statistic is traced once.
     def evaluate(statistic: Callable[..., Any], rows: Any, weights: jax.Array) -> Any:
         with jax.default_matmul_precision("highest"):
@@ -74,7 +76,7 @@ def _sample(statistic: Callable[..., Any], source: Source, plan: Plan) -> tuple[
         if not (leaves := jax.tree.leaves(value)):
             raise ValueError("statistic returned no arrays; return an array or a pytree of them.")
         size = sum(leaf.size for leaf in leaves)
-        checks.require_size("num_draws times the size of one draw", plan.num_draws * size)
+        checks.require_size("num_draws times the size of one draw", schedule.num_draws * size)
         finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
         return value, jnp.where(finite, Status.OK, Status.INVALID_INPUT).astype(jnp.int32)
 
@@ -82,9 +84,8 @@ def _sample(statistic: Callable[..., Any], source: Source, plan: Plan) -> tuple[
         def draw(index: jax.Array) -> Any:
             return evaluate(inputs[0], *inputs[1].draw(first + index))
 
-        batch_size = plan.batch_size or fitting_batch_size(draw, first)
-        return map_batches(jax.vmap(draw), count, batch_size), evaluate(
-            inputs[0], *inputs[1].mean()
-        )
+        plan = schedule.plan
+        size = schedule.batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, first))
+        return map_batches(jax.vmap(draw), count, size), evaluate(inputs[0], *inputs[1].mean())
 
-    return share_out(run, (statistic, source), plan.num_draws, plan.mesh)
+    return share_out(run, (statistic, source), schedule.num_draws, schedule.mesh)

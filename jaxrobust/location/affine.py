@@ -11,6 +11,7 @@ import numpy as np
 from jaxrobust import checks
 from jaxrobust.checks import Values, is_traced
 from jaxrobust.location.frame import Frame, condition, rescale
+from jaxrobust.precision import host_float64
 from jaxrobust.results import Array
 from jaxrobust_kernels.location import affine as kernels
 from jaxrobust_kernels.location.chart import Chart
@@ -110,7 +111,7 @@ def _eagerly(x: Values, *others: Any) -> Iterator[bool]:
         yield False
         return
     precise = isinstance(x, np.ndarray)
-    with jax.core.eval_context(), jax.enable_x64() if precise else contextlib.nullcontext():
+    with jax.core.eval_context(), host_float64() if precise else contextlib.nullcontext():
         yield precise
 
 

@@ -9,13 +9,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess, checked_plan, checked_process, on_mesh
+from jaxrobust.bootstrap import DirichletProcess, checked_process, checked_schedule, on_mesh
 from jaxrobust.location.frame import condition
 from jaxrobust.precision import SPACINGS, atom_dtype, too_coarse
 from jaxrobust.regions.region import require_order
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.location import ranks
 from jaxrobust_kernels.location.ranks import Points
+from jaxrobust_kernels.plan import choose
 
 MAX_WORK = 10**13
 _MAX_EXPONENT = 100  # Points further out than this power of two carry an exponent of their own.
@@ -215,7 +216,8 @@ def _deliver(placed: _Placed, values: jax.Array, axis: int) -> Array:
 
 
 def _estimate(placed: _Placed, *, depth: bool) -> Array:
-    values = ranks.estimate(placed.points, placed.rows, placed.weights, p=placed.p, depth=depth)
+    inputs = placed.points, placed.rows, placed.weights
+    values = ranks.estimate(*inputs, p=placed.p, depth=depth, plan=choose(inputs))
     return _deliver(placed, values, 0)
 
 
@@ -234,13 +236,12 @@ def _sample(
     checks.require_aligned(x, counts=counts)
     key, placed = checks.key(key), _place(x, points, p, counts, "counts")
     (n, k), m, dtype = placed.x.shape, placed.points.high.shape[1], placed.weights.dtype
-    plan, counts = checked_plan(num_draws, batch_size, mesh, n), placed.given_weights
-    checks.require_size(
-        "num_draws times the size of one draw", plan.num_draws * m * k ** (not depth)
-    )
+    schedule = checked_schedule(num_draws, batch_size, mesh, n, key, placed, prior)
+    num_draws, counts = schedule.num_draws, placed.given_weights
+    checks.require_size("num_draws times the size of one draw", num_draws * m * k ** (not depth))
     checks.require_size(
         "num_draws times the rows times the entries of points",
-        plan.num_draws * n * m * k,
+        num_draws * n * m * k,
         10 * MAX_WORK,
     )
     process = checked_process(prior, k, "the columns of x", n if counts is None else 1)
@@ -256,7 +257,8 @@ def _sample(
 
     frequencies = None if counts is None else counts.astype(dtype)
     inputs = on_mesh(mesh, (key, placed.points, placed.rows, frequencies, atoms))
-    values = _deliver(placed, ranks.sample(*inputs, p=placed.p, depth=depth, **plan._asdict()), 1)
+    values = ranks.sample(*inputs, p=placed.p, depth=depth, **schedule._asdict())
+    values = _deliver(placed, values, 1)
     xp: Any = np if isinstance(values, np.ndarray) else jnp
     status = xp.where(coarse, np.int32(Status.LOW_PRECISION), np.int32(Status.OK))
     invalid = xp.isnan(values).reshape(len(values), -1).any(axis=1)

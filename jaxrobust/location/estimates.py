@@ -11,6 +11,7 @@ from jaxrobust.location.restore import restore
 from jaxrobust.results import Array, Solution, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.solve import Result
+from jaxrobust_kernels.plan import choose
 
 
 def median(x: Any, *, weights: Any = None, p: float = 2.0, affine: Any = False) -> Solution:
@@ -64,7 +65,7 @@ def quantile(
 def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float, affine: Any) -> Solution:
     weights = None if weights is None else checks.weights("weights", weights, len(x))
     frame, _ = frame_for(x, weights, p, affine)
-    result, spreads = estimate(problems(frame, u, p), frame.resolution, p)
+    result, spreads = estimate(problems(frame, u, p), frame.resolution, p, choose(x, u, weights))
     return report(frame, result, spreads, u)
 
 

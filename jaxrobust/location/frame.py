@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
+from jaxrobust.arrays import power_of_two
 from jaxrobust.checks import Values, is_traced
 from jaxrobust.results import Array
 from jaxrobust_kernels.location.chart import Chart
@@ -126,7 +127,7 @@ def rescale(xp: Any, weights: Array) -> Array:
     largest = largest if xp is np else lax.stop_gradient(largest)
     equal = xp.all((weights == largest) | (weights == 0))
     return weights / xp.where(
-        equal, largest, xp.ldexp(xp.ones_like(largest), xp.frexp(largest)[1] - 1)
+        equal, largest, power_of_two(xp, xp.frexp(largest)[1] - 1, largest.dtype)
     )
 
 

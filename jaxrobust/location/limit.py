@@ -14,6 +14,7 @@ from jaxrobust.results import Array, Status, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.problem import is_polyhedral
 from jaxrobust_kernels.location.sandwich import sandwich
+from jaxrobust_kernels.plan import choose
 
 MAX_SIZE = 8192
 
@@ -79,7 +80,7 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
     counts = checks.counts(counts, n)
     frame = condition(x, counts)
     data = frame.directions(u)
-    result, spreads = estimate(data, frame.resolution, p)
+    result, spreads = estimate(data, frame.resolution, p, choose(x, u, counts))
     mean, status = restore(frame, result, spreads)
     frequencies = frame.weights if counts is None else frame.cast(counts)
     parts = sandwich(frame.x, frequencies, data.u, result.value, spreads, p)

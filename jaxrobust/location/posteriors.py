@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess, checked_plan, checked_prior, on_mesh
+from jaxrobust.bootstrap import DirichletProcess, checked_prior, checked_schedule, on_mesh
 from jaxrobust.location.affine import frame_for, problems, whitened_frame
 from jaxrobust.location.frame import Frame
 from jaxrobust.location.restore import restore
@@ -139,7 +139,8 @@ def sample_location(
     p = checks.norm_order(p, k)
     u = np.zeros(k) if u is None else checks.directions(u, k, p)
     prior, counts = checked_prior(prior, k), checks.counts(counts, n)
-    num_draws, batch_size, _ = checked_plan(num_draws, batch_size, mesh, n)
+    schedule = checked_schedule(num_draws, batch_size, mesh, n, key, x, u, prior, counts)
+    num_draws = schedule.num_draws
     checks.require_size("num_draws times the size of one draw", num_draws * u.size * k**own_shape)
 
     key, x, u, prior, affine = on_mesh(mesh, (key, x, u, prior, affine))
@@ -158,9 +159,7 @@ def sample_location(
         left if counts is None or left is None else frame.cast(left),
         truncated,
         frame.resolution,
-        num_draws=num_draws,
-        batch_size=batch_size,
-        mesh=mesh,
+        **schedule._asdict(),
     )
 
     size = np.float64(fewest) if counts is None or left is None else left.sum()

@@ -17,6 +17,7 @@ from jaxrobust.results import Array, Posterior, Solution
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location import tyler
 from jaxrobust_kernels.location.chart import Chart
+from jaxrobust_kernels.plan import choose
 
 
 @jax.tree_util.register_dataclass
@@ -50,7 +51,7 @@ def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
         return ShapeSolution(**vars(solution), shape=0 * solution.value[None] + 1)
     weights = None if weights is None else checks.weights("weights", weights, len(x))
     frame, u = whitened_frame(x, weights), np.zeros(x.shape[1])
-    result, root = tyler.estimate(frame.directions(u), frame.resolution)
+    result, root = tyler.estimate(frame.directions(u), frame.resolution, choose(x, weights))
     solution = report(frame, result, None, u)
     assert frame.chart is not None
     if isinstance(solution.value, np.ndarray):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks, design
-from jaxrobust.arrays import namespace
+from jaxrobust.arrays import namespace, power_of_two
 from jaxrobust.precision import SPACINGS, centres_and_spreads
 from jaxrobust.results import Array, Status
 from jaxrobust_kernels.pairs import Pair, two_sum
@@ -62,7 +62,7 @@ def _standardise(values: Array, shift: bool, robust: bool, dtype: Any) -> tuple[
         sizes = xp.where(spreads > 0, spreads, xp.abs(medians))
     else:
         sizes = xp.abs(rounded - centres[None]).max(axis=0)
-    scales = xp.ldexp(xp.ones_like(sizes), xp.frexp(sizes)[1] - 1)
+    scales = power_of_two(xp, xp.frexp(sizes)[1] - 1, sizes.dtype)
     if xp is np:
         return _pair(((values - centres) / scales).T, dtype), centres, scales
     high, low = two_sum(rounded, -centres[None])
@@ -169,7 +169,7 @@ def _restore(xp: Any, frame: Frame, draws: Fit, estimates: Fit, size: Array) -> 
 
 def _tidy(xp: Any, values: Array, leeway: Array) -> Array:
     """``values``, except that one within ``leeway`` of a far rounder number becomes that number."""
-    grid = xp.ldexp(xp.ones_like(leeway), xp.frexp(leeway)[1] + 12)
+    grid = power_of_two(xp, xp.frexp(leeway)[1] + 12, leeway.dtype)
     nearest = xp.round(values / grid) * grid
     return xp.where(xp.abs(values - nearest) <= leeway, xp.where(nearest == 0, 0, nearest), values)
 

@@ -12,8 +12,8 @@ from jaxrobust import checks, design
 from jaxrobust.arrays import namespace
 from jaxrobust.bootstrap import (
     DirichletProcess,
-    checked_plan,
     checked_process,
+    checked_schedule,
     on_mesh,
     refuse_derivatives,
 )
@@ -101,9 +101,9 @@ def sample_quantile_regression(
     n = len(y)
     (x, names), counts = design.predictors("x", x, n), checks.counts(counts, n)
     labels = design.labels(names, x.shape[1], intercept)
-    plan = checked_plan(num_draws, batch_size, mesh, n)
+    schedule = checked_schedule(num_draws, batch_size, mesh, n, key, x, y, counts, prior)
     checks.require_size(
-        "num_draws times the size of one draw", plan.num_draws * len(levels) * len(labels)
+        "num_draws times the size of one draw", schedule.num_draws * len(levels) * len(labels)
     )
     fewest = n if counts is None else 1
     process = checked_process(prior, x.shape[1] + 1, "the columns of x and then y", fewest)
@@ -118,7 +118,7 @@ def sample_quantile_regression(
     xp = namespace(levels)[0]
     costs = xp.stack([levels, 1 - levels], axis=1)
     costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
-    draws, estimates = sample(*on_mesh(mesh, (key, data, costs, process)), **plan._asdict())
+    draws, estimates = sample(*on_mesh(mesh, (key, data, costs, process)), **schedule._asdict())
 
     size = np.float64(n) if counts is None else counts.sum()
     on_host = not (on_device or checks.is_traced(draws))

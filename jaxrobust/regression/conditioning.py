@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
-from jaxrobust.arrays import anywhere, linalg, namespace
+from jaxrobust.arrays import anywhere, linalg, namespace, running_max
 from jaxrobust.design import Design
 from jaxrobust.regression import pilot
 from jaxrobust.regression.families import Family
@@ -116,7 +116,7 @@ def _responses(y: Array, eps: Array, intercept: bool, robust: bool) -> tuple[Arr
         limit = xp.finfo(y.dtype).max / 1e8
         standard = xp.where(xp.isfinite(y), xp.clip(standard, -limit, limit), xp.nan)
     ordered, place = xp.sort(y), xp.arange(len(y))
-    first = xp.maximum.accumulate(xp.where(ordered != xp.roll(ordered, 1), place, 0))
+    first = running_max(xp, xp.where(ordered != xp.roll(ordered, 1), place, 0))
     num_equal = (place - first).max() + 1 if intercept else (y == 0).sum()
     return standard, centre, size, eps * (abs(standard + centre / size) + 0.5), num_equal
 

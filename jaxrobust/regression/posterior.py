@@ -15,6 +15,7 @@ from jaxrobust.regression.conditioning import REACH
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import RegressionProblem, prepare_regression
 from jaxrobust.results import Array, Axis, Posterior, Status, warn_of_failures
+from jaxrobust_kernels.plan import choose
 from jaxrobust_kernels.regression import chains
 from jaxrobust_kernels.regression.target import Parameters
 
@@ -84,6 +85,7 @@ def sample_regression(
         num_chains=num_chains,
         num_warmup=num_warmup,
         num_draws=num_draws,
+        plan=choose(key, target, mesh=mesh),
         batch_size=batch_size,
         mesh=mesh,
     )

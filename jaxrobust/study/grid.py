@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 from jaxrobust.study import laws, methods, store
 from jaxrobust.study.cells import Cell, Config
 from jaxrobust.study.runner import Experiment, Layout, concurrently, default_batch_size, run_block
+from jaxrobust_kernels.plan import choose
 
 
 def pending(config: Config, folder: Path) -> list[tuple[int, int]]:
@@ -44,13 +45,14 @@ def key_of(config: Config, cell: Cell) -> jax.Array:
 def run(config: Config, folder: Path, blocks: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     """Run and store ``blocks``, yielding each as it finishes."""
     mesh = Mesh(jax.devices(), ("replicates",)) if jax.device_count() > 1 else None
+    plan = choose(mesh=mesh)
 
     def finish(job: tuple[int, int, Partial, float]) -> tuple[int, int]:
         number, first, simulate, truth_error = job
         cell = config.cells[number]
-        draws, markov = (cell.num_draws or 1) * (cell.num_chains or 1), cell.model == "regression"
-        batch_size = default_batch_size(cell.n * cell.k, draws, markov)
-        layout = Layout(cell.level, min(config.block_size, cell.num_replicates), batch_size, mesh)
+        batch_size = default_batch_size(plan, cell.n * cell.k, cell.model == "regression")
+        size = min(config.block_size, cell.num_replicates)
+        layout = Layout(cell.level, size, batch_size, mesh, plan)
         key, experiment = key_of(config, cell), Experiment(simulate, methods.method(cell))
         study = run_block(key, experiment, np.int32(first), cell.num_replicates, layout)
         if jax.process_index() == 0:

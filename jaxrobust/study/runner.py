@@ -25,11 +25,14 @@ from jaxrobust.bootstrap import on_mesh
 from jaxrobust.results import Posterior, warn
 from jaxrobust.study.scoring import Inference, Scores, infer, score
 from jaxrobust.study.totals import Study, total
-from jaxrobust_kernels.batching import even_size, map_batches, on_cpu, share_out
-from jaxrobust_kernels.linalg import batches_can_deadlock
+from jaxrobust_kernels.batching import even_size, map_side_by_side, share_out
+from jaxrobust_kernels.linalg import BATCHES_CAN_DEADLOCK
+from jaxrobust_kernels.philox import key_from, seed_from
+from jaxrobust_kernels.plan import Kernel, Plan, choose, device_for
 
 MAX_REPLICATES = 10**9
 _MAX_THREADS = 8
+_LEAST_BLOCK, _ACCELERATOR_BLOCK = 64, 4096  # Replicates on a device between visits to the host.
 _TURN = threading.Lock()  # Held by a block that must not run beside another like it.
 
 Job = TypeVar("Job")
@@ -48,41 +51,42 @@ class Layout(NamedTuple):
 
     level: float
     block_size: int
-    batch_size: int
+    batch_size: int | None
     mesh: Mesh | None
+    plan: Plan
 
 
-def default_batch_size(data_size: int, num_draws: int, markov: bool) -> int:
-    """How many replicates to fit at once on a device.
+def default_batch_size(plan: Plan, data_size: int, markov: bool) -> int | None:
+    """How many replicates to fit at once on a device, or None for as many as its memory holds.
 
     Independent draws already fill a processor's cache, whereas a few chains do not.
     """
-    if on_cpu():
-        return max(1, min(64, 2**14 // data_size)) if markov else 1
-    return max(1, 2**28 // (num_draws * (data_size if not markov else 64) + 64 * data_size))
+    if plan.accelerator:
+        return None
+    return plan.batch_size(Kernel.REPLICATES, data_size) if markov else 1
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "implementation"))
-def _block(
-    words: jax.Array, first: jax.Array, experiment: Experiment, layout: Layout, implementation: Any
-) -> Scores:
+@functools.partial(jax.jit, static_argnames="layout")
+def _block(seed: jax.Array, first: jax.Array, experiment: Experiment, layout: Layout) -> Scores:
     def run(inputs: tuple[Any, ...], offset: jax.Array, count: int) -> tuple[Scores, None]:
-        words, first, (simulate, fit) = inputs
+        seed, first, (simulate, fit) = inputs
 
         def replicate(number: jax.Array) -> Scores:
-            key = jax.random.wrap_key_data(words, impl=implementation)
-            data_key, fit_key = jax.random.split(jax.random.fold_in(key, first + offset + number))
+            key = jax.random.fold_in(key_from(seed), first + offset + number)
+            data_key, fit_key = jax.random.split(key)
             data, truth = _pair(simulate(data_key))
             result = fit(fit_key, data)
             if not isinstance(result, Inference):
                 result = infer(result, level=layout.level)
             return score(result, truth)
 
-        if layout.batch_size == 1:  # A batch of one would still turn branches into selections.
-            return lax.map(replicate, jnp.arange(count)), None
-        return map_batches(jax.vmap(replicate), count, layout.batch_size), None
+        plan, size = layout.plan, layout.batch_size
+        size = size or plan.batch_size(Kernel.REPLICATES, plan.entries(replicate, offset))
+        return map_side_by_side(replicate, jnp.arange(count), size), None
 
-    return share_out(run, (words, first, experiment), layout.block_size, layout.mesh)[0]
+    # A fit sees only tracers, and so takes its plan from the default device.
+    with jax.default_device(device_for(mesh=layout.mesh)):
+        return share_out(run, (seed, first, experiment), layout.block_size, layout.mesh)[0]
 
 
 def _pair(simulated: Any) -> tuple[Any, Any]:
@@ -95,22 +99,21 @@ def run_block(
     key: jax.Array, experiment: Experiment, first: Any, end: int, layout: Layout
 ) -> Study:
     """The block of replicates that starts at number ``first``, without any from ``end`` on."""
-    inputs = jax.random.key_data(key), first, experiment
-    options, turn = (layout, jax.random.key_impl(key)), False
+    inputs, turn = (seed_from(key), first, experiment), False
     if not checks.is_traced(inputs):
         inputs = jax.device_get(inputs)  # Host values count as the same on every process.
         leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: inputs))
-        turn = batches_can_deadlock() and _has_large_batches(structure, tuple(leaves), options)
+        turn = BATCHES_CAN_DEADLOCK and _has_large_batches(structure, tuple(leaves), layout)
     with _TURN if turn else contextlib.nullcontext():
-        scores = _block(*inputs, *options)
+        scores = _block(*inputs, layout)
         scores = scores if checks.is_traced(scores) else jax.device_get(scores)
     return total(scores, first + np.arange(layout.block_size) < end)
 
 
 @functools.lru_cache(64)
-def _has_large_batches(structure: Any, leaves: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
+def _has_large_batches(structure: Any, leaves: tuple[Any, ...], layout: Layout) -> bool:
     """Whether a block has a batch of LAPACK calls that JAX would spread over its threads."""
-    text = _block.lower(*jax.tree.unflatten(structure, leaves), *options).as_text()
+    text = _block.lower(*jax.tree.unflatten(structure, leaves), layout).as_text()
     for shape in re.findall(r"@lapack_.* : \(tensor<([\dx]+)x[fc]", text):
         *batch, rows, columns = map(int, shape.split("x"))
         if math.prod(batch) > 1 and math.prod(batch) * rows * columns**2 > 20_000:
@@ -122,7 +125,7 @@ def concurrently(
     function: Callable[[Job], Result], jobs: Iterable[Job], mesh: Mesh | None
 ) -> Iterator[Result]:
     """Map in order. On one CPU device, which a small fit cannot fill, jobs share the cores."""
-    if mesh is not None or not on_cpu():
+    if mesh is not None or choose().accelerator:
         yield from map(function, jobs)
         return
     x64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
@@ -173,10 +176,13 @@ def coverage_study(
     on_mesh(mesh, ())
     if not (callable(simulate) and callable(fit)):
         raise TypeError("simulate and fit must be functions, of a key, and of a key and data.")
-    experiment, suited = _inspect(key, simulate, fit)
+    plan = choose(mesh=mesh)
+    with jax.default_device(device_for(mesh=mesh)):
+        experiment, suited = _inspect(key_from(seed_from(key)), simulate, fit, plan)
     batch_size = suited if batch_size is None else checks.positive_integer("batch_size", batch_size)
-    size = even_size(count, max(batch_size, 64) * (1 if mesh is None else mesh.size))
-    layout = Layout(level, size, batch_size, mesh)
+    share = _ACCELERATOR_BLOCK if batch_size is None else max(batch_size, _LEAST_BLOCK)
+    size = even_size(count, share * (1 if mesh is None else mesh.size))
+    layout = Layout(level, size, batch_size, mesh, plan)
 
     def block(first: Any) -> Study:
         return run_block(key, experiment, first, count, layout)
@@ -202,7 +208,7 @@ class _Version:
         return self.function(*arguments)
 
 
-def _inspect(key: jax.Array, simulate: Any, fit: Any) -> tuple[Experiment, int]:
+def _inspect(key: jax.Array, simulate: Any, fit: Any, plan: Plan) -> tuple[Experiment, int | None]:
     """An experiment that is compiled again if it has changed, and a batch size that suits it."""
 
     def replicate(key: jax.Array) -> tuple[Any, Any, Any]:
@@ -216,6 +222,5 @@ def _inspect(key: jax.Array, simulate: Any, fit: Any) -> tuple[Experiment, int]:
         digest = hashlib.sha256(lowered.as_text().encode()).digest(), jax.tree.structure(shapes)
     versions = (jax.tree_util.Partial(_Version.call, _Version(f, digest)) for f in (simulate, fit))
     size, result = max(1, sum(a.size for a in jax.tree.leaves(shapes[0]))), shapes[2]
-    if isinstance(result, Posterior):
-        return Experiment(*versions), default_batch_size(size, result.status.size, result.markov)
-    return Experiment(*versions), default_batch_size(size, 4000, not isinstance(result, Inference))
+    markov = result.markov if isinstance(result, Posterior) else not isinstance(result, Inference)
+    return Experiment(*versions), default_batch_size(plan, size, markov)

@@ -1,6 +1,7 @@
 """Run many iterations of unequal length in bounded memory."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -23,11 +24,7 @@ State = TypeVar("State", bound=Iterate)
 Tree = TypeVar("Tree")
 Inputs = TypeVar("Inputs")
 Common = TypeVar("Common")
-
-
-def on_cpu() -> bool:
-    """Whether batches should fit a cache, rather than fill an accelerator."""
-    return jax.default_backend() == "cpu"
+Job = TypeVar("Job")
 
 
 def even_size(total: int, most: int) -> int:
@@ -61,6 +58,16 @@ def map_batches(function: Callable[[Array], Tree], total: int, batch_size: int) 
     return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:total], lax.map(function, indices))
 
 
+def map_side_by_side(function: Callable[[Any], Tree], items: Any, most: int) -> Tree:
+    """Map over the leading axis of a pytree, with ``vmap`` over at most so many items at a time."""
+    total = len(jax.tree.leaves(items)[0])
+    if min(most, total) == 1:  # A batch of one would still turn branches into selections.
+        return lax.map(function, items)
+    return map_batches(
+        lambda indices: jax.vmap(function)(jax.tree.map(lambda a: a[indices], items)), total, most
+    )
+
+
 def share_out(
     run: Callable[[Inputs, Array, int], tuple[Tree, Common]],
     inputs: Inputs,
@@ -85,15 +92,20 @@ def share_out(
     return shared(inputs)
 
 
-def step_until(step: Callable[[State], State], batch: State, stragglers: Array | int) -> State:
-    """Repeat ``step``, which must keep finished jobs' answers, until ``stragglers`` are left."""
-    return lax.while_loop(lambda s: over_vmaps(count(~s.done) > stragglers), step, batch)
+def step_until(
+    step: Callable[[State], State], batch: State, stragglers: Array | int, real: Array | bool = True
+) -> State:
+    """Repeat ``step``, which must keep finished jobs' answers, until ``stragglers`` are left.
+
+    Only the jobs marked ``real`` count.
+    """
+    return lax.while_loop(lambda s: over_vmaps(count(real & ~s.done) > stragglers), step, batch)
 
 
 def drain(
-    load: Callable[[Array], Callable[[State], State]], states: State, batch_size: int
+    load: Callable[[Array], Callable[[State], State]], states: State, widths: Sequence[int]
 ) -> State:
-    """Step every job until it is done, ``batch_size`` jobs at a time.
+    """Step every job until it is done, a batch at a time.
 
     A batch is put down once three quarters of it have finished. Its stragglers keep their
     state and are packed together in the next round, so no job waits for the slowest and none
@@ -103,17 +115,27 @@ def drain(
         load: Takes the indices of a batch and builds its data. Returns a function that advances
             the batch's states by one step.
         states: The states of all jobs, stacked. Each must finish in finitely many steps.
-        batch_size: Jobs in memory at once.
+        widths: Jobs in memory at once, in falling order. Each but the last serves only while
+            the jobs left would fill more than a quarter of a batch.
     """
+    for width in widths:
+        states = _drain_at(load, states, width, last=width == widths[-1])
+    return states
+
+
+def _drain_at(
+    load: Callable[[Array], Callable[[State], State]], states: State, width: int, last: bool
+) -> State:
     total = states.done.shape[0]
-    size, jobs = even_size(total, batch_size), jnp.arange(total)
+    size, jobs = even_size(total, width), jnp.arange(total)
+    spared = 0 if last else size // 4
 
-    def run(indices: Array, batch: State, stragglers: Array | int) -> State:
+    def run(indices: Array, batch: State, stragglers: Array | int, real: Array | bool) -> State:
         step = load(indices)
-        return step_until(lambda s: select(s.done, s, step(s)), batch, stragglers)
+        return step_until(lambda s: select(s.done, s, step(s)), batch, stragglers, real)
 
-    if size == total:
-        return run(jobs, states, 0)
+    if size == total and last:
+        return run(jobs, states, 0, True)
 
     def one_round(carry: tuple[State, Array]) -> tuple[State, Array]:
         states, left = carry
@@ -125,13 +147,61 @@ def drain(
             # Spare slots repeat the first job of the batch and are not written back.
             indices = jnp.where(slots < total, slots, jnp.minimum(slots[0], total - 1))
             batch = jax.tree.map(lambda a: jnp.take(a, indices, axis=0, mode="clip"), states)
-            batch = run(indices, batch, jnp.where(left > size, size // 4, 0))
+            batch = run(indices, batch, jnp.where(left > size, size // 4, spared), slots < total)
             states = jax.tree.map(lambda a, b: a.at[slots].set(b, mode="drop"), states, batch)
             # Slots are fetched a turn ahead, since XLA does not vectorise what it fuses this into.
             return states, lax.dynamic_slice_in_dim(queue, (number + 1) * size, size)
 
-        states, _ = lax.fori_loop(0, (left + size - 1) // size, one_batch, (states, queue[:size]))
+        # A last batch that would be put down at once is left for the next round.
+        batches = jnp.maximum((left - size // 4 + size - 1) // size, 1)
+        states, _ = lax.fori_loop(0, batches, one_batch, (states, queue[:size]))
         return states, over_vmaps(count(~states.done))
 
     start = states, over_vmaps(count(~states.done))
-    return lax.while_loop(lambda carry: carry[1] > 0, one_round, start)[0]
+    return lax.while_loop(lambda carry: carry[1] > spared, one_round, start)[0]
+
+
+def drain_pooled(
+    load: Callable[[Inputs, Array], Job],
+    step: Callable[[State, Job], State],
+    inputs: Inputs,
+    states: State,
+    widths: Callable[[int], Sequence[int]],
+) -> State:
+    """``drain``, where the jobs of all members of enclosing ``vmap``s join one queue.
+
+    A member with many unfinished jobs then holds up no other, and memory does not multiply.
+
+    Args:
+        load: Builds one job's data from ``inputs`` and its index. It may close over no tracer.
+        step: Advances one job's state, given those data. Nor may it.
+        inputs: A pytree, without derivatives.
+        states: As for ``drain``.
+        widths: Gives ``drain``'s for a number of jobs.
+    """
+    total, (leaves, structure) = states.done.shape[0], jax.tree.flatten(inputs)
+
+    @jax.custom_batching.custom_vmap
+    def run(leaves: list[Array], states: State) -> State:
+        def load_batch(indices: Array) -> Callable[[State], State]:
+            jobs = for_each(functools.partial(load, jax.tree.unflatten(structure, leaves)), indices)
+            return lambda batch: for_each(step, batch, jobs)
+
+        return drain(load_batch, states, widths(total))
+
+    @run.def_vmap
+    def pool(members: int, mapped: list[Any], leaves: list[Array], states: State) -> Any:
+        def load_member(leaves: list[Array], index: Array) -> Job:
+            member, index = jnp.divmod(index, total)
+            own = [a[member] if varies else a for a, varies in zip(leaves, mapped[0], strict=True)]
+            return load(jax.tree.unflatten(structure, own), index)
+
+        def join(a: Array, varies: bool) -> Array:
+            return lax.collapse(a if varies else lax.broadcast(a, (members,)), 0, 2)
+
+        states = jax.tree.map(join, states, mapped[1])
+        states = drain_pooled(load_member, step, leaves, states, widths) if members else states
+        states = jax.tree.map(lambda a: a.reshape(members, total, *a.shape[1:]), states)
+        return states, jax.tree.map(lambda _: True, states)
+
+    return run(leaves, states)

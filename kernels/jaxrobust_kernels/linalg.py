@@ -15,10 +15,8 @@ _MAX_ITERATIONS = 100
 # Accelerators round the factors to 10 bits or fewer unless told otherwise.
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
-
-def batches_can_deadlock() -> bool:
-    """Whether two large batches of LAPACK calls can each wait for ever for the other's thread."""
-    return jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12)
+# On a CPU, two large batches of LAPACK calls can each wait for ever for the other's thread.
+BATCHES_CAN_DEADLOCK = jax.__version_info__ < (0, 12)
 
 
 class _Serial:
@@ -29,13 +27,13 @@ class _Serial:
             def plain(*matrices: Array) -> Any:
                 return getattr(jnp.linalg, name)(*matrices, **options)
 
-            if not batches_can_deadlock():
+            if not BATCHES_CAN_DEADLOCK:
                 return plain(*matrices)
             function: Any = jax.custom_jvp(jax.custom_batching.sequential_vmap(plain))
             function.defjvp(functools.partial(jax.jvp, plain))
             for _ in range(matrices[0].ndim - 2):
                 function = jax.vmap(function)
-            return function(*matrices)
+            return lax.platform_dependent(*matrices, cpu=function, default=plain)
 
         return call
 

@@ -13,9 +13,22 @@ _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 
 
 def seed_from(key: Array) -> Array:
-    """Two words that stand for a typed JAX key: its own, if it has just two."""
+    """Two words that stand for a typed JAX key: its own if it has just two, and else their hash.
+
+    The key's own generator is not used: the bits of some depend on the device and on ``vmap``.
+    """
     words = jax.random.key_data(key)
-    return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+    if words.shape == (2,):
+        return words
+    seed = [jnp.uint32(0)] * 2
+    for pair in jnp.pad(words.ravel(), (0, words.size % 2)).reshape(-1, 2):
+        seed = philox((0, 0), (*pair, *seed))[:2]
+    return jnp.stack(seed)
+
+
+def key_from(seed: Array) -> Array:
+    """The JAX key of two words. Its draws are the same on any device, and under ``vmap``."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def philox(key: tuple[int, int | Array], counter: Sequence[ArrayLike]) -> list[Array]:

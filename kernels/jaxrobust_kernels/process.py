@@ -8,15 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxrobust_kernels.philox import philox
+from jaxrobust_kernels.philox import key_from, philox
 from jaxrobust_kernels.weights import Stream, stick_weights
 
 
 def sample_atoms(base: Any, num_atoms: int, seed: Array, draw: Array) -> Array:
     """One draw's atoms as the base measure gives them, ``(num_atoms, k)``."""
     words = jnp.stack(philox((Stream.ATOMS, 0), (0, draw, *seed))[:2])
-    key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    return base.sample(key, (num_atoms,)).reshape(num_atoms, -1)
+    return base.sample(key_from(words), (num_atoms,)).reshape(num_atoms, -1)
 
 
 @jax.tree_util.register_dataclass

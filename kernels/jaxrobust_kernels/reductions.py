@@ -1,4 +1,4 @@
-"""Reductions that cannot round, in the forms that XLA compiles best.
+"""Reductions in the forms that XLA compiles best.
 
 On CPU, XLA splits a plain reduction into three kernels or more, for the sake of long sums of
 floats, and every kernel adds to the compile time. It leaves a reduction of several operands
@@ -40,6 +40,32 @@ def some(mask: Array, axis: int | None = None) -> Array:
 def greatest(a: Array, axis: int | None = None) -> Array:
     """The maximum of floats, which has no derivative."""
     return _reduce(lax.stop_gradient(a), -np.inf, lax.max, axis)
+
+
+def sums_in_one_kernel(
+    make: Callable[[Sequence[Array]], list[Array]], inputs: Sequence[Array]
+) -> Sequence[Array]:
+    """Sums along the last axis of the terms from an elementwise ``make``. None is stored."""
+    terms = lax.platform_dependent(inputs, cuda=lambda a: unshared(make, a), default=make)
+    starts = [np.zeros((), term.dtype) for term in terms]
+    return lax.reduce(list(terms), starts, lambda *p: list(map(lax.add, *p)), (terms[0].ndim - 1,))
+
+
+def unshared(
+    make: Callable[[Sequence[Array]], list[Array]], inputs: Sequence[Array]
+) -> list[Array]:
+    """``make(inputs)``, in a form where the results seem to XLA to share no work.
+
+    Its GPU compiler prices shared work once for each sum, and then prefers to store it. So each
+    result gets inputs with some bits flipped twice. LLVM sees through that, and does the work once.
+    """
+
+    def copy(a: Array, mask: int) -> Array:
+        bits = lax.bitcast_convert_type(a, f"int{8 * a.dtype.itemsize}")
+        return lax.bitcast_convert_type(bits ^ mask ^ mask, a.dtype)
+
+    first, *rest = make(inputs)
+    return [first, *(make([copy(a, j) for a in inputs])[j] for j in range(1, len(rest) + 1))]
 
 
 def together(words: Sequence[Array]) -> Sequence[Array]:

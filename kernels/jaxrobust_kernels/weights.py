@@ -28,24 +28,54 @@ class Stream(enum.IntEnum):
     CHAIN_KEYS = 34
 
 
-def exponentials(
-    seed: Array, draw: Array, rows: Array, stream: Stream, dtype: DTypeLike, dealt: bool = False
-) -> Array:
-    """Exp(1) variables at positions ``rows`` of a stream.
+class Order(enum.Enum):
+    """What is known of the rows along the last axis. It changes the speed, and never a weight.
 
-    Each needs a Philox block to itself, unless the last axis is ``dealt``, as by ``deal``: XLA
-    interleaves a block's four words more slowly than it makes them four times over.
+    Attributes:
+        ANY: Nothing, so each row needs a Philox block to itself.
+        BLOCKS: They are whole blocks of four.
+        DEALT: Such rows, reordered by ``deal``. A CPU interleaves a block's four words more
+            slowly than it makes them four times over.
     """
-    # XLA would carry an axis of length one through Philox, with a compiler pass for each step.
+
+    ANY = enum.auto()
+    BLOCKS = enum.auto()
+    DEALT = enum.auto()
+
+
+def exponentials(
+    seed: Array,
+    draw: Array,
+    rows: Array,
+    stream: Stream,
+    dtype: DTypeLike,
+    order: Order = Order.ANY,
+) -> Array:
+    """Exp(1) variables at positions ``rows`` of a stream."""
     shape = jnp.broadcast_shapes(jnp.shape(draw), rows.shape)
-    draw, rows = (jnp.broadcast_to(a, shape).squeeze() for a in (draw, rows))
-    if dealt:
-        draw, rows = (a[..., : shape[-1] // 4] for a in (draw, rows))
-    a, b, c, d = philox((stream, 0), (rows >> 2, draw, *seed))
-    if dealt:
-        word = jnp.concatenate(together([a, b, c, d]), axis=-1)
+
+    def block(draw: Array, rows: Array) -> list[Array]:
+        # XLA would carry an axis of length one through Philox, with a compiler pass for each step.
+        numbers, draws = (a.squeeze() for a in jnp.broadcast_arrays(rows >> 2, draw))
+        return philox((stream, 0), (numbers, draws, *seed))
+
+    def entry(words: list[Array], place: Array) -> Array:
+        a, b, c, d = words
+        return jnp.where(place & 2, jnp.where(place & 1, d, c), jnp.where(place & 1, b, a))
+
+    def repeated() -> Array:
+        # A GPU's thread takes four neighbours, and LLVM finds that their blocks are the same.
+        words = block(draw[..., None], jnp.repeat(rows[..., ::4, None], 4, axis=-1))
+        return entry(words, jnp.broadcast_to(jnp.arange(4), words[0].shape))
+
+    if order is Order.DEALT:
+        word = jnp.concatenate(together(block(draw, rows[..., : shape[-1] // 4])), axis=-1)
+    elif order is Order.BLOCKS:
+        word = lax.platform_dependent(
+            cuda=repeated, default=lambda: jnp.stack(block(draw, rows[..., ::4]), axis=-1)
+        )
     else:
-        word = jnp.where(rows & 2, jnp.where(rows & 1, d, c), jnp.where(rows & 1, b, a))
+        word = entry(block(draw, rows), jnp.broadcast_to(rows, shape).squeeze())
     return -jnp.log(uniform(word, dtype)).reshape(shape)
 
 
@@ -60,13 +90,13 @@ def row_weights(
     rows: Array,
     counts: Array | None,
     dtype: DTypeLike,
-    dealt: bool = False,
+    order: Order = Order.ANY,
 ) -> Array:
     """The weights of ``draw`` at ``rows``: Gamma(counts), or Exp(1) without counts.
 
     ``draw``, ``rows`` and ``counts`` broadcast together.
     """
-    single = exponentials(seed, draw, rows, Stream.ROWS, dtype, dealt)
+    single = exponentials(seed, draw, rows, Stream.ROWS, dtype, order)
     if counts is None:
         return single
     several = gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)

@@ -1,6 +1,5 @@
 """Random distributions over the rows of any pytree."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrobust_kernels.batching import on_cpu
 from jaxrobust_kernels.process import Process
 from jaxrobust_kernels.weights import row_weights
 
@@ -68,15 +66,3 @@ class Source(NamedTuple):
 
         weights = jnp.concatenate([weights, masses])
         return jax.tree.unflatten(structure, map(extend, leaves, parts)), weights / weights.sum()
-
-
-def fitting_batch_size(function: Callable[..., Any], *arguments: Any) -> int:
-    """How many calls to make at once, judged by the largest array that one call makes."""
-
-    def largest(program: Any) -> int:
-        equations = getattr(getattr(program, "jaxpr", program), "eqns", ())
-        made = (getattr(v.aval, "size", 1) for e in equations for v in e.outvars)
-        inner = (largest(p) for e in equations for p in jax.tree.leaves(e.params))
-        return max([1, *made, *inner])
-
-    return max(1, (2**17 if on_cpu() else 2**24) // largest(jax.make_jaxpr(function)(*arguments)))

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import drain, map_batches, on_cpu, select
+from jaxrobust_kernels.batching import drain, map_batches, select
 from jaxrobust_kernels.functionals import gauge as gauges
 from jaxrobust_kernels.functionals.gauge import Gauge
-from jaxrobust_kernels.functionals.measure import Measure, Source, fitting_batch_size
+from jaxrobust_kernels.functionals.measure import Measure, Source
 from jaxrobust_kernels.functionals.search import Given, Lbfgs
+from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.status import Status
 
 _PENDING = -1
 _MAX_STAGES = 20
 _STEPS_WITHOUT_HOPE = 50
-_MAX_STATE_ENTRIES = 2**23
+_STATE_COPIES = 4
 
 
 class State(NamedTuple):
@@ -75,7 +76,7 @@ class Solver:
         return State(select(status == _PENDING, search, state.search), state.num_steps + 1, status)
 
 
-def pilot(solver: Solver, source: Source, start: Array) -> Gauge:
+def pilot(solver: Solver, source: Source, start: Array, plan: Plan) -> Gauge:
     """The gauge at the minimum for the mean weights. Its status covers the search too.
 
     Each stage ends by the gauge of its start, so only a stage with nothing left to do proves a
@@ -87,7 +88,7 @@ def pilot(solver: Solver, source: Source, start: Array) -> Gauge:
     def losses(params: Array) -> Array:
         return solver.losses(params, rows)
 
-    batch_size = fitting_batch_size(losses, start)
+    batch_size = plan.batch_size(Kernel.STATISTIC, _entries(solver, source, start, plan))
 
     def take(origin: Array, unused: Array) -> Gauge:
         return gauges.measure(
@@ -115,14 +116,17 @@ def pilot(solver: Solver, source: Source, start: Array) -> Gauge:
 
 
 def solve(
-    solver: Solver, source: Source, gauge: Gauge, first: Array, count: int, batch_size: int | None
+    solver: Solver,
+    source: Source,
+    gauge: Gauge,
+    first: Array,
+    count: int,
+    plan: Plan,
+    batch_size: int | None,
 ) -> tuple[Array, Array]:
     """Parameters and statuses for ``count`` draws from number ``first`` on."""
     start = solver.init(gauge)
-    batch_size = batch_size or min(
-        256 if on_cpu() else count,
-        fitting_batch_size(lambda: solver.losses(gauge.origin, source.draw(first)[0])),
-    )
+    entries = _entries(solver, source, gauge.origin, plan)
     hopeless = gauge.status == Status.NOT_CONVERGED
     most = jnp.where(hopeless, min(_STEPS_WITHOUT_HOPE, solver.max_steps), solver.max_steps)
     axes = None if source.prior is None else 0, 0  # Without a prior, draws share their rows.
@@ -134,10 +138,20 @@ def solve(
             return lambda states: step(states, measures, gauge, most)
 
         states = jax.tree.map(lambda a: jnp.broadcast_to(a, draws.shape + jnp.shape(a)), start)
-        states = drain(load, states, batch_size)
+        states = drain(load, states, plan.widths(Kernel.MINIMIZER, entries, len(draws), batch_size))
         params = jax.vmap(solver.rule.params, (0, None))(states.search, gauge)
         return params, states.status
 
     # The optimizer's memory can be many times the size of a draw.
-    entries = sum(map(jnp.size, jax.tree.leaves(start)))
-    return map_batches(group, count, max(batch_size, _MAX_STATE_ENTRIES // entries))
+    held = _STATE_COPIES * sum(map(jnp.size, jax.tree.leaves(start)))
+    return map_batches(group, count, plan.stored_draws(held))
+
+
+def _entries(solver: Solver, source: Source, params: Array, plan: Plan) -> int:
+    """What the gradient of one draw's loss counts for in a batch."""
+
+    def total(params: Array) -> Array:
+        rows, weights = source.draw(jnp.int32(0))
+        return jnp.sum(weights * solver.losses(params, rows))
+
+    return plan.entries(jax.grad(total), params)

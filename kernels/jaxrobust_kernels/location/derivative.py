@@ -13,29 +13,34 @@ from jaxrobust_kernels.batching import map_batches
 from jaxrobust_kernels.location import face
 from jaxrobust_kernels.location.curvature import hessian_product, hessian_solver, row_terms
 from jaxrobust_kernels.location.problem import Problem, Source
-from jaxrobust_kernels.location.solve import default_batch_size
+from jaxrobust_kernels.location.solve import entries
+from jaxrobust_kernels.plan import Kernel, Plan
 
 Rule = Callable[[Problem, Problem, Array, Array, Any], Array]
 """How a solution moves: given its problem, the change in that, its value, rows and ``shared``."""
 
 
-def attach(source: Source, values: Array, rows: Array, lengths: Array, p: float) -> Array:
+def attach(
+    source: Source, values: Array, rows: Array, lengths: Array, p: float, plan: Plan
+) -> Array:
     """Return ``values``, the quantiles of a source's problems, with their derivatives in it."""
-    return attach_rule(source, values, rows, lengths, functools.partial(_follow, p=p))
+    return attach_rule(source, values, rows, lengths, functools.partial(_follow, p=p), plan)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def attach_rule(source: Source, values: Array, rows: Array, shared: Any, rule: Rule) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
+def attach_rule(
+    source: Source, values: Array, rows: Array, shared: Any, rule: Rule, plan: Plan
+) -> Array:
     """The same for any solutions that move as ``rule`` says."""
     return values
 
 
 @attach_rule.defjvp
 def _attach_jvp(
-    rule: Rule, primals: tuple[Source, Array, Array, Any], tangents: tuple[Source, ...]
+    rule: Rule, plan: Plan, primals: tuple[Source, Array, Array, Any], tangents: tuple[Source, ...]
 ) -> tuple[Array, Array]:
     source, _, rows, shared = primals
-    values = attach_rule(*primals, rule)  # So that higher derivatives see it move.
+    values = attach_rule(*primals, rule, plan)  # So that higher derivatives see it move.
 
     @jax.checkpoint  # Reverse mode rebuilds each problem, and so stores none.
     def one(index: Array) -> Array:
@@ -43,7 +48,8 @@ def _attach_jvp(
         moved = rule(problem, change, values[index], rows[index], shared)
         return moved * jnp.where(jnp.isnan(values[index]), jnp.nan, 1)
 
-    return values, map_batches(jax.vmap(one), len(values), default_batch_size(source))
+    size = plan.batch_size(Kernel.NEWTON, entries(source))
+    return values, map_batches(jax.vmap(one), len(values), size)
 
 
 def _follow(

@@ -23,11 +23,12 @@ from jaxrobust_kernels.location.solve import (
     Result,
     begin,
     by_column,
-    default_batch_size,
+    entries,
     finish,
     flag,
     on_line,
 )
+from jaxrobust_kernels.plan import Kernel, Plan
 
 
 class Estimate(NamedTuple):
@@ -37,22 +38,22 @@ class Estimate(NamedTuple):
     spreads: Array
 
 
-@functools.partial(jax.jit, static_argnames="p")
-def estimate(source: Directions, resolution: Array, p: float) -> Estimate:
+@functools.partial(jax.jit, static_argnames=("p", "plan"))
+def estimate(source: Directions, resolution: Array, p: float, plan: Plan) -> Estimate:
     """Quantiles of conditioned data. ``resolution`` is as for ``line.solve``."""
     fixed = lax.stop_gradient(source)
     spreads = column_spreads(fixed.x, fixed.weights)
     units, general = lengths(spreads), None
     if len(source.x) > 1 and is_polyhedral(p):
-        general = polyhedral(fixed, len(source.u), units, p)
+        general = polyhedral(fixed, len(source.u), units, p, plan)
     elif len(source.x) > 1:
         states = begin(jnp.zeros_like(fixed.u), jnp.max(units), is_valid(Problem(*fixed), p))
-        general = Result.of(finish(fixed, states, units, p, default_batch_size(fixed)))
-    return Estimate(settle(source, general, units, resolution, p), spreads)
+        general = Result.of(finish(fixed, states, units, p, plan))
+    return Estimate(settle(source, general, units, resolution, p, plan), spreads)
 
 
 def polyhedral(
-    source: Source, total: int, units: Array, p: float, batch_size: int | None = None
+    source: Source, total: int, units: Array, p: float, plan: Plan, batch_size: int | None = None
 ) -> Result:
     """The first ``total`` problems of a source at p = 1 or infinity, in plain batches."""
 
@@ -60,12 +61,17 @@ def polyhedral(
         problem = source.problem(index)
         return by_column(problem) if p == 1 else interior.solve(problem, units)
 
-    most = (16 if p == 1 else 1) * default_batch_size(source)
+    most = plan.batch_size(Kernel.BISECTION if p == 1 else Kernel.NEWTON, entries(source))
     return map_batches(jax.vmap(one), total, batch_size or most)
 
 
 def settle(
-    source: Directions, general: Result | None, units: Array, resolution: Array, p: float
+    source: Directions,
+    general: Result | None,
+    units: Array,
+    resolution: Array,
+    p: float,
+    plan: Plan,
 ) -> Result:
     """Complete the general solver's answers: prefer a line's, flag failures, add derivatives."""
     fixed, resolution = lax.stop_gradient((source, resolution))
@@ -73,7 +79,8 @@ def settle(
     if general is not None and p == 1:
         result = general
     else:
-        result, collinear = map_batches(solve, len(source.u), default_batch_size(fixed))
+        size = plan.batch_size(Kernel.NEWTON, entries(fixed))
+        result, collinear = map_batches(solve, len(source.u), size)
         result = result if general is None else select(collinear, result, general)
     result = flag(result, is_valid(Problem(*fixed), p), fixed.x, fixed.u, p)
-    return result._replace(value=attach(source, result.value, result.rows, units, p))
+    return result._replace(value=attach(source, result.value, result.rows, units, p, plan))

@@ -1,65 +1,76 @@
 """The unsmoothed gradient for a batch of draws, as cheaply as each norm allows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import even_size, on_cpu
+from jaxrobust_kernels.batching import for_each
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.measures import Draws
-from jaxrobust_kernels.weights import deal
+from jaxrobust_kernels.location.vectors import Vectors
+from jaxrobust_kernels.plan import Kernel, Plan
+from jaxrobust_kernels.reductions import sums_in_one_kernel
+from jaxrobust_kernels.weights import Order, deal
 
+STRAGGLER_SHARE = 8  # One draw in this many, the slowest of a batch, finishes apart.
 _MAX_UNROLLED = 16
-_MAX_DIFFERENCED = 4
+_MAX_DIFFERENCED = _MAX_APART = 4
 _MAX_UNSCALED_ORDER = 4
 _MIN_DEALT = 400  # From this many rows on, ``weights.deal`` pays.
+_STATE_COPIES = 4  # Beside its rows, a draw counts for this many vectors.
 
 
 class Tiles(NamedTuple):
-    """The rows in equal parts that fit a cache, along the first axis; padding repeats a row.
+    """The rows in equal parts, along the first axis; padding repeats a row.
 
     Attributes:
         x: ``(tiles, k, size)``.
         counts: ``(tiles, 1, size)``, or None.
         scores: The scores at the origin over a row of ones, ``(tiles, k + 1, size)``.
+        order: That of the rows in a tile.
+        fused: Whether a pass takes all tiles in one kernel, and not one by one through a cache.
     """
 
     x: Array
     counts: Array | None
     scores: Array
+    order: Order
+    fused: bool
 
 
-def _tile_size(n: int) -> int:
-    size = even_size(n, (2**14 if n <= 2**14 else 2**13) if on_cpu() else 2**15)
-    return size if n < _MIN_DEALT else size + -size % 4
-
-
-def default_batch_size(draws: Draws, p: float) -> int:
-    """As many draws as keep one tile's work in cache, and all their weights in a small memory."""
+def default_batch_size(draws: Draws, p: float, plan: Plan, num_directions: int) -> int:
+    """How many draws to hold, if so many directions share their weights."""
     k, n = draws.x.shape
-    most, work, memory = (2**11, 2**19, 2**25) if on_cpu() else (2**20, 2**25, 2**28)
     atoms = 0 if draws.prior is None else draws.prior.num_atoms * k
-    width = _tile_size(n) * (1 if p == 2 else max(1, k // 4)) + atoms + k
-    return max(1, min(most, work // width, memory // n))
+    if not plan.accelerator:
+        entries = plan.tile_size(n) * (1 if p == 2 else max(1, k // 4)) + atoms + k
+    else:
+        # Each direction has its stragglers' weights, and the terms of a pass that is not fused.
+        terms = 0 if k <= _MAX_UNROLLED else n if p == 2 else n * k
+        own = n // (2 * STRAGGLER_SHARE) + terms + 2 * atoms + _STATE_COPIES * k
+        entries = n + num_directions * own
+    return min(plan.batch_size(Kernel.SECANT, entries), plan.stored_draws(n))
 
 
-def tile(draws: Draws, local: Callable[[Array], Array], p: float) -> Tiles:
+def tile(draws: Draws, local: Callable[[Array], Array], p: float, plan: Plan) -> Tiles:
     """Split the rows, moved by ``local`` to where the draws lie around the origin."""
     n = draws.x.shape[1]
-    size = _tile_size(n)
+    order = Order.BLOCKS if plan.accelerator else Order.ANY if n < _MIN_DEALT else Order.DEALT
+    size = plan.tile_size(n)
+    size += 0 if order is Order.ANY else -size % 4
 
     def split(a: Array) -> Array:
         padded = jnp.pad(a, ((0, 0), (0, -n % size)), mode="edge")
         parts = padded.reshape(len(a), -1, size).swapaxes(0, 1)
-        return parts if n < _MIN_DEALT else deal(parts)
+        return deal(parts) if order is Order.DEALT else parts
 
     x, counts = local(draws.x), None if draws.counts is None else split(draws.counts[None])
-    return Tiles(split(x), counts, split(_scores_and_ones(x, p)))
+    return Tiles(split(x), counts, split(_scores_and_ones(x, p)), order, plan.accelerator)
 
 
 class Batch(NamedTuple):
@@ -76,45 +87,68 @@ class Batch(NamedTuple):
     sticks: Array | None
     total: Array
 
-    def take(self, indices: Array) -> "Batch":
-        """Some of the draws."""
-        atoms, sticks = jax.tree.map(lambda a: a[indices], (self.atoms, self.sticks))
-        return Batch(self.weights[:, indices], atoms, sticks, self.total[:, indices])
+
+def _weights(draws: Draws, tiles: Tiles, indices: Array) -> Array:
+    n, rows = draws.x.shape[1], jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
+    rows = deal(rows) if tiles.order is Order.DEALT else rows
+    # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
+    weights = -draws.weigh((draws.first + indices)[None, :, None], rows, tiles.counts, tiles.order)
+    weights = weights if rows.size == n else jnp.where(rows < n, weights, 0)
+    # XLA would store Philox's words as well, so as to take their logarithms in each reader.
+    return lax.optimization_barrier(weights) if tiles.fused else weights
+
+
+def take(draws: Draws, tiles: Tiles, batch: Batch, indices: Array, chosen: Array) -> Batch:
+    """Some of the draws of the batch that was loaded from ``indices``."""
+    atoms, sticks = jax.tree.map(lambda a: a[chosen], (batch.atoms, batch.sticks))
+    again = tiles.fused and draws.counts is None  # Making such weights costs less than a read.
+    weights = _weights(draws, tiles, indices[chosen]) if again else batch.weights[:, chosen]
+    return Batch(weights, atoms, sticks, batch.total[:, chosen])
 
 
 def load(
     draws: Draws, tiles: Tiles, local: Callable[[Array], Array], indices: Array, p: float
-) -> tuple[Batch, Array]:
+) -> tuple[Batch, Vectors]:
     """Make a batch's measures. Also returns their ``pull`` at the origin, which is cheaper."""
-    (k, n), numbers = draws.x.shape, draws.first + indices
-    rows = jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
-    rows = rows if n < _MIN_DEALT else deal(rows)
-    # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
-    weights = -draws.weigh(numbers[None, :, None], rows, tiles.counts, n >= _MIN_DEALT)
-    weights = weights if rows.size == n else jnp.where(rows < n, weights, 0)
-    sums = lax.map(lambda part: _products(*part), (tiles.scores, weights)).sum(0)
+    k, weights = len(draws.x), _weights(draws, tiles, indices)
+    if tiles.fused:
+        sums = for_each(_products, tiles.scores, weights).sum(0)
+    else:
+        sums = lax.map(lambda part: _products(*part), (tiles.scores, weights)).sum(0)
     atoms, sticks = None, None
     if draws.prior is not None:
-        atoms, sticks = jax.vmap(draws.prior.measure, (None, 0))(draws.seed, numbers)
+        atoms, sticks = jax.vmap(draws.prior.measure, (None, 0))(draws.seed, draws.first + indices)
         atoms, sticks = jax.vmap(local)(atoms), -sticks
         sums += _atom_sums(atoms, sticks, p)
-    return Batch(weights, atoms, sticks, sums[k:]), sums[:k] / sums[k:] + draws.u[:, None]
+    batch, apart = Batch(weights, atoms, sticks, sums[k:]), tiles.fused and k <= _MAX_APART
+    return batch, _mean_pull(Vectors.of(sums[:k], apart), batch, draws.u)
 
 
-def pull(tiles: Tiles, batch: Batch, u: Array, t: Array, p: float) -> Array:
-    """The negative gradient of each draw's mean objective at ``t``, ``(k, batch)``."""
-    # Each tile is fetched a turn ahead. XLA would otherwise fuse the slicing into the loops
-    # that read it, and then not vectorise them.
-    parts, count = (tiles.x, batch.weights), len(tiles.x)
-
-    def turn(part: list[Array], following: Array) -> tuple[list[Array], Array]:
-        x, weights = part
-        return [a[following] for a in parts], _tile_sums(x, weights, t, p)
-
-    sums = lax.scan(turn, [a[0] for a in parts], (jnp.arange(count) + 1) % count)[1].sum(0)
+def pull(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float) -> Vectors:
+    """The negative gradient of each draw's mean objective at ``t``."""
+    tile_sums = functools.partial(_tile_sums, t=t, p=p, fused=tiles.fused)
+    sums = (for_each if tiles.fused else _in_turn)(tile_sums, tiles.x, batch.weights)
+    sums = sums.map(lambda part: part.sum(0))
     if batch.atoms is not None and batch.sticks is not None:
-        sums += _atom_sums(batch.atoms - t.T[:, :, None], batch.sticks, p)[:-1]
-    return sums / batch.total + u[:, None]
+        sums += t.like(_atom_sums(batch.atoms - t.array().T[:, :, None], batch.sticks, p)[:-1])
+    return _mean_pull(sums, batch, u)
+
+
+def _mean_pull(sums: Vectors, batch: Batch, u: Array) -> Vectors:
+    return sums.map(lambda part: part / batch.total) + sums.like(u[:, None])
+
+
+def _in_turn(function: Callable[..., Vectors], *parts: Array) -> Vectors:
+    """``lax.map``, with each slice fetched a turn ahead.
+
+    XLA would otherwise fuse the slicing into the loops that read it, and then not vectorise them.
+    """
+
+    def turn(slices: list[Array], following: Array) -> tuple[list[Array], Vectors]:
+        return [a[following] for a in parts], function(*slices)
+
+    count = len(parts[0])
+    return lax.scan(turn, [a[0] for a in parts], (jnp.arange(count) + 1) % count)[1]
 
 
 def _atom_sums(d: Array, sticks: Array, p: float) -> Array:
@@ -130,6 +164,8 @@ def _power(a: Array, exponent: float) -> Array:
     """``a ** exponent`` for ``a >= 0``, in operations that XLA vectorises."""
     if exponent == 0.5:
         return jnp.sqrt(a)
+    if exponent == -0.5:
+        return lax.rsqrt(a)
     if exponent == int(exponent) and exponent > 0:
         return a ** int(exponent)
     return jnp.exp(exponent * jnp.log(a))
@@ -147,20 +183,28 @@ def _scores_and_ones(d: Array, p: float) -> Array:
     return jnp.concatenate([_scores(d, p), jnp.ones_like(d[:1])])
 
 
-def _tile_sums(x: Array, weights: Array, t: Array, p: float) -> Array:
+def _tile_sums(x: Array, weights: Array, t: Vectors, p: float, fused: bool) -> Vectors:
     """``sum_i weights[b, i] * score(x[:, i] - t[:, b])``, or NaN if that is too near a row."""
     k = len(x)
-    if p == 2:
-        return _euclidean_sums(x, weights, t)
+    if p == 2 and not (fused and k <= _MAX_UNROLLED):
+        return t.like(_euclidean_sums(x, weights, t.array()))
     if k > _MAX_UNROLLED:
-        return jax.vmap(_wide_sums, (None, 0, 1, None), 1)(x, weights, t, p)
-    d = [x[j][None] - t[j][:, None] for j in range(k)]
-    if p > _MAX_UNSCALED_ORDER:  # High powers would leave the dtype's range.
-        scale = 1 / functools.reduce(jnp.maximum, map(jnp.abs, d))
-        d = [column * scale for column in d]
-    slopes = [jnp.copysign(_power(jnp.abs(column), p - 1), column) for column in d]
-    factor = weights * _power(functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1)
-    return jnp.stack([jnp.sum(factor * slope, axis=1) for slope in slopes])
+        return t.like(jax.vmap(_wide_sums, (None, 0, 1, None), 1)(x, weights, t.array(), p))
+
+    def terms(d: Sequence[Array]) -> list[Array]:
+        if p > _MAX_UNSCALED_ORDER:  # High powers would leave the dtype's range.
+            scale = 1 / functools.reduce(jnp.maximum, map(jnp.abs, d))
+            d = [column * scale for column in d]
+        slopes = d if p == 2 else [jnp.copysign(_power(jnp.abs(a), p - 1), a) for a in d]
+        factor = weights * _power(
+            functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1
+        )
+        return [factor * slope for slope in slopes]
+
+    coordinates = [row for part in t.parts for row in part]
+    d = [x[j][None] - coordinates[j][:, None] for j in range(k)]
+    sums = sums_in_one_kernel(terms, d) if fused else [term.sum(axis=1) for term in terms(d)]
+    return Vectors(tuple(a[None] for a in sums) if len(t.parts) > 1 else (jnp.stack(sums),))
 
 
 def _wide_sums(x: Array, weights: Array, t: Array, p: float) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxrobust_kernels.location.chart import Chart
 from jaxrobust_kernels.location.problem import Problem, reach, shorten
 from jaxrobust_kernels.process import sample_atoms
-from jaxrobust_kernels.weights import row_weights, stick_weights
+from jaxrobust_kernels.weights import Order, row_weights, stick_weights
 
 _NEGLIGIBLE_MASS = 1e-7
 
@@ -88,11 +88,13 @@ class Draws(NamedTuple):
     seed: Array
     first: Array
 
-    def weigh(self, draw: Array, rows: Array, counts: Array | None, dealt: bool = False) -> Array:
+    def weigh(
+        self, draw: Array, rows: Array, counts: Array | None, order: Order = Order.ANY
+    ) -> Array:
         """``row_weights``, which a mask spares the gamma sampler."""
         if counts is not None and counts.dtype == bool:
-            return counts * self.weigh(draw, rows, None, dealt)
-        return row_weights(self.seed, draw, rows, counts, self.x.dtype, dealt)
+            return counts * self.weigh(draw, rows, None, order)
+        return row_weights(self.seed, draw, rows, counts, self.x.dtype, order)
 
     def problem(self, index: Array) -> Problem:
         """The problem of one draw: the rows, then the atoms."""

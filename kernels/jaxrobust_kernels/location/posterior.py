@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxrobust_kernels.batching import map_batches, share_out
-from jaxrobust_kernels.location import secant
+from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side, share_out
+from jaxrobust_kernels.location import gradient, secant
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.estimate import Estimate, estimate, polyhedral, settle
@@ -26,15 +26,16 @@ from jaxrobust_kernels.location.problem import (
 from jaxrobust_kernels.location.solve import (
     Result,
     begin,
-    default_batch_size,
+    entries,
     finish,
     flag,
     on_line,
 )
 from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.plan import Kernel, Plan
 
 
-@functools.partial(jax.jit, static_argnames=("p", "num_draws", "batch_size", "mesh"))
+@functools.partial(jax.jit, static_argnames=("p", "num_draws", "plan", "batch_size", "mesh"))
 def sample(
     key: Array,
     data: Directions,
@@ -44,6 +45,7 @@ def sample(
     *,
     p: float,
     num_draws: int,
+    plan: Plan,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> tuple[Result, Estimate]:
@@ -61,27 +63,35 @@ def sample(
     def run(
         draws: Draws, share: int, mean: Measure, u: Array, valid: Array, units: tuple[Array, Array]
     ) -> tuple[Result, Result | None]:
-        def one(direction: tuple[Array, Array]) -> tuple[Result, Result | None]:
-            source = draws._replace(u=direction[0])
-            fixed = lax.stop_gradient(source)
-            if len(fixed.u) == 1:
-                result, pilot = _on_line(fixed, share, p, batch_size), None
-            elif is_polyhedral(p):
-                result, pilot = polyhedral(fixed, share, units[1], p, batch_size), None
-            else:
-                result, pilot = _in_space(fixed, mean, direction[1], units, share, p, batch_size)
-            result = flag(result, direction[1], fixed.x, fixed.u, p)
-            return result._replace(
-                value=attach(source, result.value, result.rows, units[1], p)
-            ), pilot
+        # Directions that run side by side share their weights, launches and waits. Each holds a
+        # Hessian, the rows' terms for it, and a state for every draw.
+        k = len(draws.u)
+        width = even_size(
+            len(u), plan.side_by_side(Kernel.NEWTON, entries(draws) + k * (k + share))
+        )
+        own = plan.split(width)
+        sizes = batch_size, batch_size or gradient.default_batch_size(draws, p, plan, width)
 
-        result, pilot = lax.map(one, (u, valid))
+        def one(direction: tuple[Array, Array]) -> tuple[Result, Result | None]:
+            source, valid = draws._replace(u=direction[0]), direction[1]
+            fixed = lax.stop_gradient(source)
+            if k == 1:
+                result, pilot = _on_line(fixed, share, p, own, batch_size), None
+            elif is_polyhedral(p):
+                result, pilot = polyhedral(fixed, share, units[1], p, own, batch_size), None
+            else:
+                result, pilot = _in_space(fixed, mean, valid, units, share, p, plan, *sizes)
+            result = flag(result, valid, fixed.x, fixed.u, p)
+            value = attach(source, result.value, result.rows, units[1], p, own)
+            return result._replace(value=value), pilot
+
+        result, pilot = map_side_by_side(one, (u, valid), width)
         return jax.tree.map(lambda a: a.swapaxes(0, 1), result), pilot
 
     result, pilot = share_draws(run, draws, num_draws, mesh, mean, data.u, valid, units)
     if len(data.x) > 1 and is_polyhedral(p):
-        return result, estimate(data, resolution, p)
-    return result, Estimate(settle(data, pilot, units[0], resolution, p), spreads)
+        return result, estimate(data, resolution, p, plan)
+    return result, Estimate(settle(data, pilot, units[0], resolution, p, plan), spreads)
 
 
 def share_draws(
@@ -101,9 +111,10 @@ def share_draws(
     return share_out(part, (draws, *arguments), num_draws, mesh)
 
 
-def _on_line(draws: Draws, num_draws: int, p: float, batch_size: int | None) -> Result:
+def _on_line(draws: Draws, num_draws: int, p: float, plan: Plan, batch_size: int | None) -> Result:
     solve = jax.vmap(lambda index: on_line(draws, index, 0 * draws.u, p)[0])
-    return map_batches(solve, num_draws, batch_size or 16 * default_batch_size(draws))
+    size = batch_size or plan.batch_size(Kernel.BISECTION, entries(draws))
+    return map_batches(solve, num_draws, size)
 
 
 class _Stage(NamedTuple):
@@ -133,23 +144,25 @@ def _in_space(
     units: tuple[Array, Array],
     num_draws: int,
     p: float,
-    batch_size: int | None,
+    plan: Plan,
+    newton_size: int | None,
+    secant_size: int,
 ) -> tuple[Result, Result]:
     """Draws at one direction, and the Newton solver's answer for the rows alone.
 
     The pilot solves, which the fast path starts from, and the draws that it leaves over take
     turns in one loop. The Newton solver, which is most of the program, then compiles only once.
     """
-    size = min(default_batch_size(draws), batch_size or num_draws)
+    fast = len(draws.u) <= secant.MAX_COLUMNS and p <= MAX_ROUND_ORDER
     last_pilot = 0 if draws.prior is None else 1
     none = jnp.zeros(num_draws, bool)
     centre = jnp.zeros((num_draws, len(draws.u)), draws.u.dtype)
 
     def start(origin: Array) -> tuple[Array, Array]:
-        if len(origin) > secant.MAX_COLUMNS or p > MAX_ROUND_ORDER:
+        if not fast:
             return origin[None] + centre, none
         guide = secant.make_guide(Problem(*mean, draws.u), origin, units[1], p)
-        values, steps = secant.solve(draws, guide, num_draws, p, batch_size)
+        values, steps = secant.solve(draws, guide, num_draws, p, secant_size, plan)
         return values, steps > 0
 
     def stage(number: Array, carry: tuple[Packed, Packed]) -> tuple[Packed, Packed]:
@@ -160,7 +173,7 @@ def _in_space(
         distance = jnp.max(unit) * jnp.where(pilot, 1, lax.rsqrt(mean[1].sum()))
         pending = valid & ~certified & (~pilot | (jnp.arange(num_draws) <= last_pilot))
         states = begin(values, distance, pending, certified)
-        result = finish(_Stage(draws, mean, pilot), states, unit, p, size)
+        result = finish(_Stage(draws, mean, pilot), states, unit, p, plan, newton_size, sparse=fast)
         return result, jax.tree.map(lambda a: a[0], previous)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(begin, centre, centre[0, 0], none))

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxrobust_kernels.batching import even_size, map_batches, on_cpu, share_out
+from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side, share_out
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.problem import norm
 from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.process import Process
 from jaxrobust_kernels.weights import row_weights
+
+_BLOCK_ROWS = 2**11
 
 
 class Points(NamedTuple):
@@ -83,20 +86,20 @@ def depth_of(ranks: Array, p: float) -> Array:
 
 
 def _sums(
-    points: Points, rows: Points, weigh: Callable[[Array], Array], p: float
+    points: Points, rows: Points, weigh: Callable[[Array], Array], p: float, block: int
 ) -> tuple[Array, Array]:
     """Weighted sums of signs as ``(b, points, k)``, and the ``(b,)`` sums of the weights.
 
     ``weigh`` gives the ``(b, len(indices))`` weights of rows, which are taken a block at a time.
     """
     (k, m), n = points.high.shape, rows.high.shape[1]
-    size = even_size(n, _block_size(k))
+    size = even_size(n, block)
 
     def add(totals: tuple[Array, Array], start: Array) -> tuple[tuple[Array, Array], None]:
         indices = start + jnp.arange(size)
         weights = jnp.where(indices[None] < n, weigh(jnp.minimum(indices, n - 1)), 0)
-        block = signs(points, _take(rows, indices), p).reshape(k * m, size)
-        return (totals[0] + matmul(weights, block.T), totals[1] + weights.sum(axis=1)), None
+        terms = signs(points, _take(rows, indices), p).reshape(k * m, size)
+        return (totals[0] + matmul(weights, terms.T), totals[1] + weights.sum(axis=1)), None
 
     b, dtype = len(jax.eval_shape(weigh, jnp.arange(size))), rows.high.dtype
     zeros = jnp.zeros((b, k * m), dtype), jnp.zeros(b, dtype)
@@ -104,16 +107,24 @@ def _sums(
     return sums.reshape(b, k, m).swapaxes(1, 2), total
 
 
-def _block_size(k: int) -> int:
-    """Rows in a block: with ``_over_points``, about a million signs on a CPU."""
-    return max(1, (2**20 if on_cpu() else 2**24) // max(k, 512))
+class _Tiling(NamedTuple):
+    """How many points and rows have their signs in memory at once."""
+
+    points: int
+    rows: int
 
 
-def _over_points(function: Callable[[Points], Array], points: Points) -> Array:
+def _tiling(points: Points, rows: Points, plan: Plan) -> _Tiling:
+    """Tiles of few rows, as a product wants them, and of as many points as then fit."""
+    (k, m), n = points.high.shape, rows.high.shape[1]
+    some = min(m, plan.batch_size(Kernel.SIGNS, k * min(n, _BLOCK_ROWS)))
+    return _Tiling(some, min(n, plan.batch_size(Kernel.SIGNS, k * some), plan.tile_size(n)))
+
+
+def _over_points(function: Callable[[Points], Array], points: Points, size: int) -> Array:
     """Apply ``function`` to tiles of points, and join its ``(b, points, ...)`` results."""
-    k, m = points.high.shape
-    tiles = map_batches(lambda i: function(_take(points, i)).swapaxes(0, 1), m, max(1, 512 // k))
-    return tiles.swapaxes(0, 1)
+    m = points.high.shape[1]
+    return map_batches(lambda i: function(_take(points, i)).swapaxes(0, 1), m, size).swapaxes(0, 1)
 
 
 def _finish(ranks: Array, valid: Array, p: float, depth: bool) -> Array:
@@ -121,20 +132,25 @@ def _finish(ranks: Array, valid: Array, p: float, depth: bool) -> Array:
     return depth_of(ranks, p) if depth else ranks
 
 
-@functools.partial(jax.jit, static_argnames=("p", "depth"))
-def estimate(points: Points, rows: Points, weights: Array, *, p: float, depth: bool) -> Array:
+@functools.partial(jax.jit, static_argnames=("p", "depth", "plan"))
+def estimate(
+    points: Points, rows: Points, weights: Array, *, p: float, depth: bool, plan: Plan
+) -> Array:
     """``(m, k)`` ranks or ``(m,)`` depths of points among weighted rows; NaN for bad input."""
     valid = jnp.isfinite(rows.high).all() & (weights >= 0).all()
+    sizes = _tiling(points, rows, plan)
 
     def tile(some: Points) -> Array:
-        sums, total = _sums(some, rows, lambda indices: weights[indices][None], p)
+        sums, total = _sums(some, rows, lambda indices: weights[indices][None], p, sizes.rows)
         finite = jnp.isfinite(some.high).all(axis=0)[None, :, None]
         return _finish(sums / total[:, None, None], valid & finite, p, depth)
 
-    return _over_points(tile, points)[0]
+    return _over_points(tile, points, sizes.points)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("p", "depth", "num_draws", "batch_size", "mesh"))
+@functools.partial(
+    jax.jit, static_argnames=("p", "depth", "num_draws", "plan", "batch_size", "mesh")
+)
 def sample(
     key: Array,
     points: Points,
@@ -145,14 +161,16 @@ def sample(
     p: float,
     depth: bool,
     num_draws: int,
+    plan: Plan,
     batch_size: int | None,
     mesh: Mesh | None,
 ) -> Array:
     """Posterior draws of what ``estimate`` gives, stacked."""
     dtype, k = rows.high.dtype, len(rows.high)
-    most = batch_size or (512 if on_cpu() else 2048)
-    if atoms is not None and batch_size is None:
-        most = max(1, min(most, 2**24 // (atoms.process.num_atoms * k)))
+    plan = plan.split(2)  # Between the signs and the draws.
+    sizes = _tiling(points, rows, plan)
+    num_atoms = 0 if atoms is None else atoms.process.num_atoms
+    most = batch_size or plan.batch_size(Kernel.RANKS, sizes.rows + k * (sizes.points + num_atoms))
     Inputs = tuple[Array, Points, Points, Array | None, Atoms | None]
 
     def run(inputs: Inputs, first: Array, count: int) -> tuple[Array, None]:
@@ -167,14 +185,17 @@ def sample(
                 return row_weights(seed, draws[:, None], indices[None], chosen, dtype)
 
             def tile(some: Points) -> Array:
-                sums, total = _sums(some, rows, weigh, p)
+                sums, total = _sums(some, rows, weigh, p, sizes.rows)
                 if atoms is not None:
-                    extra, mass = lax.map(lambda i: _atom_sums(some, atoms, seed, i, p), draws)
+                    one = functools.partial(_atom_sums, some, atoms, seed, p=p, block=sizes.rows)
+                    terms = k * sizes.points * min(num_atoms, sizes.rows)
+                    width = plan.side_by_side(Kernel.SIGNS, terms)
+                    extra, mass = map_side_by_side(one, draws, width)
                     sums, total = sums + extra, total + mass
                 finite = jnp.isfinite(some.high).all(axis=0)[None, :, None]
                 return _finish(sums / total[:, None, None], valid & finite, p, depth)
 
-            return _over_points(tile, points)
+            return _over_points(tile, points, sizes.points)
 
         return map_batches(batch, count, most), None
 
@@ -183,7 +204,7 @@ def sample(
 
 
 def _atom_sums(
-    points: Points, atoms: Atoms, seed: Array, draw: Array, p: float
+    points: Points, atoms: Atoms, seed: Array, draw: Array, p: float, block: int
 ) -> tuple[Array, Array]:
     """What one draw's atoms add to ``_sums``."""
     dtype = points.high.dtype
@@ -191,5 +212,5 @@ def _atom_sums(
     high = ((drawn - atoms.centre[1, :, None]) / atoms.scale).astype(dtype)
     rows = Points(high, jnp.zeros_like(high), jnp.zeros_like(high[:1]))
     weights = atoms.process.weights(seed, draw, dtype)
-    sums, total = _sums(points, rows, lambda indices: weights[indices][None], p)
+    sums, total = _sums(points, rows, lambda indices: weights[indices][None], p, block)
     return jnp.where(jnp.isfinite(high).all(), sums[0], jnp.nan), total[0]

@@ -13,12 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import map_batches, step_until
-from jaxrobust_kernels.linalg import invert, matmul
+from jaxrobust_kernels.batching import map_batches, select, step_until
+from jaxrobust_kernels.linalg import invert
 from jaxrobust_kernels.location import gradient
 from jaxrobust_kernels.location.curvature import column_sum, hessian, row_terms
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem, shorten
+from jaxrobust_kernels.location.vectors import Vectors
+from jaxrobust_kernels.plan import Plan
 
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
@@ -47,17 +49,19 @@ class Guide(NamedTuple):
 
 
 class State(NamedTuple):
-    """Draws in progress, as ``(k, batch)`` arrays.
+    """A batch of draws in progress.
 
     Attributes:
+        value: The next point to try, or the answer.
+        direction: The step to ``value`` from the last point tried, where ``pull`` was taken.
         shaped: The preconditioner times ``pull``.
         progress: ``(1, batch)``: the steps taken, and ``MAX_STEPS`` more once certified.
     """
 
-    value: Array
-    direction: Array
-    pull: Array
-    shaped: Array
+    value: Vectors
+    direction: Vectors
+    pull: Vectors
+    shaped: Vectors
     progress: Array
 
     @property
@@ -67,9 +71,8 @@ class State(NamedTuple):
 
     @property
     def outcome(self) -> Array:
-        """The answer, or else the last point tried; and below it the steps that certified it."""
-        steps = self.progress - MAX_STEPS
-        return jnp.concatenate([self.value + jnp.where(steps > 0, self.direction, 0), steps])
+        """``value``, and below it the steps that certified it."""
+        return jnp.concatenate([*self.value.parts, self.progress - MAX_STEPS])
 
 
 def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
@@ -103,43 +106,38 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
     return Guide(origin, unit, preconditioner, sensitivity, radius, tolerance * lengths - rounding)
 
 
-def step(state: State, pull_at: Callable[[Array], Array], guide: Guide) -> State:
-    """One pass over the data: take the step, then choose the next by a one-pair BFGS update."""
-    taken, value = state.direction, state.value + state.direction
+def step(state: State, pull_at: Callable[[Vectors], Vectors], guide: Guide) -> State:
+    """One pass over the data: try the point, then step on by a one-pair BFGS update."""
+    taken, value = state.direction, state.value
     pull = pull_at(value)
-    matrices = jnp.concatenate([guide.preconditioner, guide.sensitivity])
-    shaped, bound = jnp.split(matmul(matrices, pull), 2)
+    shaped, bound = pull.transformed(guide.preconditioner), pull.transformed(guide.sensitivity)
     change, shaped_change = state.pull - pull, state.shaped - shaped
-    curvature = column_sum(taken * change)
-    along, scale = column_sum(taken * pull) / curvature, 1 / column_sum(change * shaped_change)
-    across = (shaped - along * shaped_change) * scale
-    direction = across * curvature + taken * (along - column_sum(change * across))
-    direction = jnp.where(curvature > 0, direction, shaped)
+    curvature = taken.dot(change)
+    along, scale = taken.dot(pull) / curvature, 1 / change.dot(shaped_change)
+    across = (shaped - shaped_change * along) * scale
+    direction = across * curvature + taken * (along - change.dot(across))
+    direction = select(curvature > 0, direction, shaped)
 
-    outside = jnp.maximum(column_sum(value * value) * guide.radius**-2, 1)
-    error = jnp.maximum(jnp.abs(bound) * outside * jnp.sqrt(outside), jnp.abs(direction))
-    certified = jnp.all(error <= guide.allowed[:, None], axis=0, keepdims=True)
+    outside = jnp.maximum(value.dot(value) * guide.radius**-2, 1)
+    bound *= outside * jnp.sqrt(outside)
+    certified = bound.within(guide.allowed) & direction.within(guide.allowed)
     progress = state.progress + jnp.where(certified, 1 + MAX_STEPS, 1)
     # Far out, the powers of the distances overflow and leave a pull of zero.
-    lost = jnp.isnan(direction[:1]) | ~(outside <= _MAX_RADII**2)
-    progress = jnp.where(lost, MAX_STEPS, progress)
-    # Nothing reads the pulls of a finished draw, so only the rest is kept.
-    value, direction, progress = jax.tree.map(
-        lambda old, new: jnp.where(state.done[None], old, new),
-        (state.value, state.direction, state.progress),
-        (value, direction, progress),
-    )
+    lost = jnp.isnan(direction.parts[0][:1]) | ~(outside <= _MAX_RADII**2)
+    progress = jnp.where(state.done[None], state.progress, jnp.where(lost, MAX_STEPS, progress))
+    # Nothing else of a finished draw is read again.
+    value = select(state.done[None] | lost, value, value + direction)
     return State(value, direction, pull, shaped, progress)
 
 
 def solve(
-    draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int | None
+    draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int, plan: Plan
 ) -> tuple[Array, Array]:
     """The first ``num_draws`` draws, and the steps that certified each.
 
     A draw with no such steps is only a starting point.
     """
-    tiles = gradient.tile(draws, guide.local, p)
+    tiles = gradient.tile(draws, guide.local, p, plan)
 
     def iterate(batch: gradient.Batch, state: State, stragglers: int) -> State:
         pull_at = functools.partial(gradient.pull, tiles, batch, draws.u, p=p)
@@ -147,17 +145,19 @@ def solve(
 
     def run(indices: Array) -> tuple[Array, Array]:
         batch, pull = gradient.load(draws, tiles, guide.local, indices, p)
-        origin, shaped = jnp.zeros_like(pull), matmul(guide.preconditioner, pull)
-        progress = origin[:1] + jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS)
-        stragglers = len(indices) // 8
-        state = iterate(batch, State(origin, shaped, pull, shaped, progress), stragglers)
+        shaped = pull.transformed(guide.preconditioner)
+        progress = jnp.zeros_like(batch.total) + jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS)
+        stragglers = len(indices) // gradient.STRAGGLER_SHARE
+        with jax.named_scope("secant_passes"):
+            state = iterate(batch, State(shaped, shaped, pull, shaped, progress), stragglers)
         outcome = state.outcome
         if stragglers:
             _, slow = lax.top_k(-state.progress[0], stragglers)
-            rest = iterate(batch.take(slow), jax.tree.map(lambda a: a[:, slow], state), 0)
+            few = gradient.take(draws, tiles, batch, indices, slow)
+            rest = iterate(few, jax.tree.map(lambda a: a[:, slow], state), 0)
             outcome = outcome.at[:, slow].set(rest.outcome)
         offset, steps = outcome[:-1], outcome[-1]
         usable = (steps[None] > 0) | (column_sum(offset**2) <= (3 * guide.radius) ** 2)
         return guide.origin[None] + guide.unit * jnp.where(usable, offset, 0).T, steps
 
-    return map_batches(run, num_draws, batch_size or gradient.default_batch_size(draws, p))
+    return map_batches(run, num_draws, batch_size)

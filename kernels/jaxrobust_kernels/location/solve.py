@@ -1,15 +1,16 @@
 """Certified solutions of many problems, by the safeguarded solver."""
 
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust_kernels.batching import drain, for_each, on_cpu
+from jaxrobust_kernels.batching import drain_pooled
 from jaxrobust_kernels.location import line, newton
 from jaxrobust_kernels.location.problem import Problem, Source, dual_norm, is_valid, reach
+from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.reductions import some
 from jaxrobust_kernels.status import Status
 
@@ -39,10 +40,9 @@ class Result(NamedTuple):
         return Result(states.value, rows, status, states.num_steps, states.residual)
 
 
-def default_batch_size(source: Source) -> int:
-    """How many of a source's problems the safeguarded solver should hold at once."""
-    x = jax.eval_shape(source.problem, jnp.int32(0)).x
-    return max(1, min(64, 2**13 // x.size) if on_cpu() else 2**22 // x.size)
+def entries(source: Source) -> int:
+    """What one of a source's problems counts for in a batch."""
+    return jax.eval_shape(source.problem, jnp.int32(0)).x.size
 
 
 def begin(
@@ -58,18 +58,28 @@ def begin(
 
 
 def finish(
-    source: Source, states: newton.Packed, lengths: Array, p: float, batch_size: int
+    source: Source,
+    states: newton.Packed,
+    lengths: Array,
+    p: float,
+    plan: Plan,
+    batch_size: int | None = None,
+    sparse: bool = False,
 ) -> newton.Packed:
     """Run the safeguarded solver on every problem whose state is not ``done``."""
+    size = entries(source)
+    return drain_pooled(
+        lambda inputs, index: (inputs[0].problem(index), inputs[1]),
+        lambda state, job: _step(state, *job, p),
+        (source, lengths),
+        states,
+        lambda total: plan.widths(Kernel.NEWTON, size, total, batch_size, sparse),
+    )
 
-    def step(state: newton.Packed, problem: Problem) -> newton.Packed:
-        return newton.step(state.unpack(), problem, lengths, p).pack()
 
-    def load(indices: Array) -> Callable[[newton.Packed], newton.Packed]:
-        problems = for_each(source.problem, indices)
-        return lambda batch: for_each(step, batch, problems)
-
-    return drain(load, states, batch_size)
+@functools.partial(jax.jit, static_argnames="p")  # So that it is traced once for all widths.
+def _step(state: newton.Packed, problem: Problem, lengths: Array, p: float) -> newton.Packed:
+    return newton.step(state.unpack(), problem, lengths, p).pack()
 
 
 def on_line(source: Source, index: Array, resolution: Array, p: float) -> tuple[Result, Array]:

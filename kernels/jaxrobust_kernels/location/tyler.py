@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxrobust_kernels.batching import drain
+from jaxrobust_kernels.batching import drain_pooled
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.derivative import attach_rule
@@ -23,8 +23,9 @@ from jaxrobust_kernels.location.measures import Directions, Draws, Prior
 from jaxrobust_kernels.location.newton import NO_ROW
 from jaxrobust_kernels.location.posterior import share_draws
 from jaxrobust_kernels.location.problem import Problem, Source, is_valid
-from jaxrobust_kernels.location.solve import Result, default_batch_size, flag
+from jaxrobust_kernels.location.solve import Result, entries, flag
 from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.status import Status
 
 MAX_STEPS = 2000
@@ -135,41 +136,43 @@ def step(state: State, problem: Problem, blur: Array, max_steps: int = MAX_STEPS
     )
 
 
-def _solve(source: Source, total: int, blur: Array, batch_size: int | None) -> tuple[Result, Array]:
+def _solve(
+    source: Source, total: int, blur: Array, plan: Plan, batch_size: int | None
+) -> tuple[Result, Array]:
     """The first ``total`` problems of whitened data, and their roots, with derivatives."""
-    fixed = lax.stop_gradient(source)
-    u = jax.eval_shape(fixed.problem, jnp.int32(0)).u
+    fixed, blur = lax.stop_gradient((source, blur))
+    u, size = jax.eval_shape(fixed.problem, jnp.int32(0)).u, entries(fixed)
 
-    def load(indices: Array) -> Callable[[State], State]:
-        problems = jax.vmap(fixed.problem)(indices)
-        valid = jax.vmap(lambda problem: is_valid(problem, 2))(problems)
+    def load(inputs: tuple[Source, Array], index: Array) -> tuple[Problem, Array, Array]:
+        problem = inputs[0].problem(index)
+        return problem, inputs[1], is_valid(problem, 2)
 
-        def advance(states: State) -> State:
-            states = jax.vmap(step, (0, 0, None))(states, problems, lax.stop_gradient(blur))
-            return states._replace(status=jnp.where(valid, states.status, Status.INVALID_INPUT))
-
-        return advance
+    def advance(state: State, job: tuple[Problem, Array, Array]) -> State:
+        problem, blur, valid = job
+        state = step(state, problem, blur)
+        return state._replace(status=jnp.where(valid, state.status, Status.INVALID_INPUT))
 
     k = u.size
     start = init(jnp.zeros(k, u.dtype), jnp.eye(k, dtype=u.dtype))
     states = jax.tree.map(lambda a: jnp.broadcast_to(a, (total, *a.shape)), start)
-    states = drain(load, states, batch_size or 4 * default_batch_size(fixed))
+    widths = functools.partial(plan.widths, Kernel.TYLER, size, batch_size=batch_size)
+    states = drain_pooled(load, advance, (fixed, blur), states, widths)
     rows = jnp.stack([states.row, states.row], axis=1)
     result = Result(states.value, rows, states.status, states.num_steps, states.residual)
     result = flag(result, jnp.array(True), fixed.problem(jnp.int32(0)).x, start.value, 2)
     joined = jnp.concatenate([result.value, states.root.reshape(total, -1)], axis=1)
-    joined = attach_rule(source, joined, rows, (), _follow)
+    joined = attach_rule(source, joined, rows, (), _follow, plan)
     return result._replace(value=joined[:, :k]), joined[:, k:].reshape(total, k, k)
 
 
-@jax.jit
-def estimate(data: Directions, resolution: Array) -> tuple[Result, Array]:
+@functools.partial(jax.jit, static_argnames="plan")
+def estimate(data: Directions, resolution: Array, plan: Plan) -> tuple[Result, Array]:
     """The median of whitened data as a stack of one, and the matrix that whitens them fully."""
-    result, roots = _solve(data, 1, jnp.max(resolution), None)
+    result, roots = _solve(data, 1, jnp.max(resolution), plan, None)
     return result, roots[0]
 
 
-@functools.partial(jax.jit, static_argnames=("num_draws", "batch_size", "mesh"))
+@functools.partial(jax.jit, static_argnames=("num_draws", "plan", "batch_size", "mesh"))
 def sample(
     key: Array,
     data: Directions,
@@ -178,6 +181,7 @@ def sample(
     resolution: Array,
     *,
     num_draws: int,
+    plan: Plan,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> tuple[Result, Estimate]:
@@ -185,9 +189,10 @@ def sample(
     draws = Draws(data.x, lax.stop_gradient(counts), data.u[0], prior, seed_from(key), jnp.int32(0))
 
     def run(draws: Draws, share: int, blur: Array) -> tuple[Result, None]:
-        return jax.tree.map(lambda a: a[:, None], _solve(draws, share, blur, batch_size)[0]), None
+        result, _ = _solve(draws, share, blur, plan, batch_size)
+        return jax.tree.map(lambda a: a[:, None], result), None
 
-    pilot = Estimate(estimate(data, resolution)[0], jnp.ones_like(resolution))
+    pilot = Estimate(estimate(data, resolution, plan)[0], jnp.ones_like(resolution))
     return share_draws(run, draws, num_draws, mesh, jnp.max(resolution))[0], pilot
 
 

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxrobust_kernels.batching import drain, on_cpu, share_out
+from jaxrobust_kernels.batching import drain, even_size, map_side_by_side, share_out
 from jaxrobust_kernels.location.problem import reach
 from jaxrobust_kernels.pairs import Pair, two_sum
 from jaxrobust_kernels.philox import philox, seed_from, uniform
+from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.process import Process
 from jaxrobust_kernels.quantile_regression import fit, simplex
 from jaxrobust_kernels.quantile_regression.fit import Fit, Rows
@@ -59,7 +60,7 @@ def _with_atoms(rows: Rows, data: Data, atoms: Array) -> Rows:
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=-1), rows, extra)
 
 
-@functools.partial(jax.jit, static_argnames=("num_draws", "batch_size", "mesh"))
+@functools.partial(jax.jit, static_argnames=("num_draws", "plan", "batch_size", "mesh"))
 def sample(
     key: Array,
     data: Data,
@@ -67,6 +68,7 @@ def sample(
     prior: Process | None,
     *,
     num_draws: int,
+    plan: Plan,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> tuple[Fit, Fit]:
@@ -80,8 +82,12 @@ def sample(
     ) -> tuple[Fit, Fit]:
         seed, data, costs, prior = inputs
         rows = _rows(data.table, data.mixing)
-        draws, estimates = lax.map(
-            lambda c: _at_level(seed, data, rows, c, prior, first, count, batch_size), costs
+        k, n = rows.directions.shape
+        entries = (n if prior is None else (n + prior.num_atoms) * k) + k * k
+        levels = even_size(len(costs), plan.side_by_side(Kernel.SIMPLEX, entries * count))
+        widths = plan.split(levels).widths(Kernel.SIMPLEX, entries, count, batch_size)
+        draws, estimates = map_side_by_side(
+            lambda c: _at_level(seed, data, rows, c, prior, first, count, widths), costs, levels
         )
         return jax.tree.map(lambda a: a.swapaxes(0, 1), draws), estimates
 
@@ -98,7 +104,7 @@ def _at_level(
     prior: Process | None,
     first: Array,
     count: int,
-    batch_size: int | None,
+    widths: tuple[int, ...],
 ) -> tuple[Fit, Fit]:
     """The estimate and the draws take turns in one loop, so that the solver compiles once."""
     (k, n), dtype = rows.directions.shape, costs.dtype
@@ -106,9 +112,6 @@ def _at_level(
     dither = 2 * uniform(philox((0, 0), (jnp.arange(width), 0, 0, 0))[0], dtype) - 1
     own = None if prior is None else 0  # Whether draws differ in their rows.
     axes = simplex.Problem(own, 0, None, None)  # type: ignore[arg-type]
-    if batch_size is None:
-        entries = width * (1 if prior is None else k) + k * k
-        batch_size = max(1, min(128, 2**15 // entries) if on_cpu() else 2**23 // entries)
 
     def weights_of(draw: Array, pilot: Array) -> Array:
         weights = row_weights(seed, draw, jnp.arange(n), data.counts, dtype)
@@ -145,7 +148,7 @@ def _at_level(
         wanted &= data.valid & jnp.all(costs > 0)
         status = jnp.where(wanted, fit.PENDING, Status.INVALID_INPUT).astype(jnp.int32)
         fits = stack(blank._replace(coef=previous.coef, rows=previous.rows))._replace(status=status)
-        return drain(functools.partial(load, pilot), fits, batch_size), previous
+        return drain(functools.partial(load, pilot), fits, widths), previous
 
     blank = fit.init(k, dtype)
     return lax.fori_loop(0, 2, stage, (stack(blank), blank))

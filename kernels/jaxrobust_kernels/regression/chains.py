@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxrobust_kernels.batching import map_batches, on_cpu, share_out
-from jaxrobust_kernels.philox import philox, seed_from
+from jaxrobust_kernels.batching import map_batches, share_out
+from jaxrobust_kernels.philox import key_from, philox, seed_from
+from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.regression import gibbs, mixture, nuts
 from jaxrobust_kernels.regression.target import Parameters, Target
 from jaxrobust_kernels.weights import Stream
@@ -23,12 +24,20 @@ NUM_SUPERCHAINS = 8
 def _key(words: Array, number: Array | int) -> Array:
     """Key ``number`` of a chain. Its users hash it, so consecutive words serve."""
     offset = jnp.arange(2, dtype=jnp.uint32) * jnp.asarray(number, jnp.uint32)
-    return jax.random.wrap_key_data(words + offset, impl="threefry2x32")
+    return key_from(words + offset)
 
 
 @functools.partial(
     jax.jit,
-    static_argnames=("sampler", "num_chains", "num_warmup", "num_draws", "batch_size", "mesh"),
+    static_argnames=(
+        "sampler",
+        "num_chains",
+        "num_warmup",
+        "num_draws",
+        "plan",
+        "batch_size",
+        "mesh",
+    ),
 )
 def run(
     key: Array,
@@ -38,6 +47,7 @@ def run(
     num_chains: int,
     num_warmup: int,
     num_draws: int,
+    plan: Plan,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> tuple[Parameters, Array]:
@@ -69,7 +79,7 @@ def run(
         return jax.tree.map(lambda a: a.swapaxes(0, 1), draws)
 
     entries = target.w.size + 8 * len(target.y)
-    size = batch_size or (2**22 if on_cpu() else 2**28) // entries
+    size = batch_size or plan.batch_size(Kernel.CHAINS, entries)
 
     def share(inputs: tuple[Array, Target], first: Array, count: int) -> tuple[Any, None]:
         return map_batches(lambda chains: batch(*inputs, first + chains), count, size), None
