@@ -47,13 +47,14 @@ def median(
     encoding: o.Encoding = "utf-8",
     sheet: o.Sheet = None,
     header_row: o.HeaderRow = None,
+    na: o.Na = None,
 ) -> None:
     """Estimate the multivariate median of some columns."""
     with guarded(x64):
         from jaxrobust.cli import location
 
         output = Output(file, json, out, plot, level, hpd)
-        table = read(file, separator, decimal, encoding, sheet, header_row)
+        table = read(file, separator, decimal, encoding, sheet, header_row, na)
         output.deliver(location.median(table, columns, by, seed, p, affine, draws))
 
 
@@ -89,13 +90,14 @@ def quantile(
     encoding: o.Encoding = "utf-8",
     sheet: o.Sheet = None,
     header_row: o.HeaderRow = None,
+    na: o.Na = None,
 ) -> None:
     """Estimate geometric quantiles of some columns, or ordinary quantiles of one."""
     with guarded(x64):
         from jaxrobust.cli import location
 
         output = Output(file, json, out, plot, level, hpd)
-        table = read(file, separator, decimal, encoding, sheet, header_row)
+        table = read(file, separator, decimal, encoding, sheet, header_row, na)
         output.deliver(location.quantile(table, columns, by, u, levels, seed, p, affine, draws))
 
 
@@ -128,6 +130,7 @@ def regress(
     encoding: o.Encoding = "utf-8",
     sheet: o.Sheet = None,
     header_row: o.HeaderRow = None,
+    na: o.Na = None,
 ) -> None:
     """Fit a linear regression that resists outliers."""
     with guarded(x64):
@@ -135,7 +138,7 @@ def regress(
 
         output = Output(file, json, out, plot, level, hpd)
         law = regression.family(family, df=df, df_min=df_min, rounding=rounding, power=power)
-        table = read(file, separator, decimal, encoding, sheet, header_row)
+        table = read(file, separator, decimal, encoding, sheet, header_row, na)
         output.deliver(regression.regress(table, formula, scale, law, seed, draws, chains, warmup))
 
 
@@ -157,13 +160,14 @@ def quantreg(
     encoding: o.Encoding = "utf-8",
     sheet: o.Sheet = None,
     header_row: o.HeaderRow = None,
+    na: o.Na = None,
 ) -> None:
     """Fit linear regression quantiles."""
     with guarded(x64):
         from jaxrobust.cli import regression
 
         output = Output(file, json, out, plot, level, hpd)
-        table = read(file, separator, decimal, encoding, sheet, header_row)
+        table = read(file, separator, decimal, encoding, sheet, header_row, na)
         output.deliver(regression.quantreg(table, formula, levels, seed, draws))
 
 

@@ -1,5 +1,6 @@
 """From the command line to a table, its columns and lists of numbers."""
 
+import csv
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ def read(
     encoding: str,
     sheet: str | None,
     header_row: int | None,
+    na: list[str] | None,
 ) -> "Table":
     """The file's table. What was passed over is noted."""
     from jaxrobust.io.tables import read_table
@@ -30,6 +32,7 @@ def read(
         encoding=encoding,
         sheet=sheet,
         header_row=header_row,
+        na=None if na is None else words(",".join(na)),
     )
     for text in table.notes:
         note(text)
@@ -42,6 +45,12 @@ def select(table: "Table", kinds: Mapping[str, "Kind"]) -> "pandas.DataFrame":
     for text in notes:
         note(text)
     return frame
+
+
+def words(text: str) -> list[str]:
+    """The value of an option such as ``a,b``. A word that holds a comma is quoted."""
+    fields = csv.reader([" ".join(text.split())], skipinitialspace=True)
+    return [word.strip() for word in next(fields)]
 
 
 def numbers(option: str, text: str) -> list[float]:

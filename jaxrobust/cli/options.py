@@ -41,3 +41,7 @@ Decimal = Annotated[str | None, _in("Reading", "The decimal mark. The other may 
 Encoding = Annotated[str, _in("Reading", "That of a text file, such as cp1252.")]
 Sheet = Annotated[str | None, _in("Reading", "The name of a workbook's sheet.")]
 HeaderRow = Annotated[int | None, _in("Reading", "Number of the row of column names.", min=1)]
+Na = Annotated[
+    list[str] | None,
+    _in("Reading", "Words for a missing value, as in NA,-999. Give '' to keep NA as a label."),
+]

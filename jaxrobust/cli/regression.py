@@ -13,7 +13,8 @@ import pandas
 from jaxrobust.cli import inputs
 from jaxrobust.cli.output import Fit
 from jaxrobust.cli.running import note, working
-from jaxrobust.formulas import sample_formula, sample_quantile_formula, syntax
+from jaxrobust.formulas import expressions, sample_formula, sample_quantile_formula, syntax
+from jaxrobust.io.cells import holds_times
 from jaxrobust.io.tables import Kind, Table, listing
 from jaxrobust.regression.families import ExponentialPower, Family, Normal, StudentT
 from jaxrobust.regression.predictive import outlier_weights
@@ -85,13 +86,21 @@ def _data(table: Table, formula: str, scale: str | None) -> pandas.DataFrame:
         wrapped = re.compile(rf"C\(({re.escape(name)}|Q\({re.escape(repr(name))}\))[,)]")
         kinds.setdefault(name, "labels" if all(map(wrapped.match, uses)) else "either")
     frame = inputs.select(table, kinds)
+    bare = {expressions.column_name(expressions.parse(factor.code)) for factor in factors}
     for name in frame.select_dtypes("category").columns:
         labels = frame[name].cat.categories
+        spelt = name if name.isidentifier() else f"`{name}`"
+        if name in bare and holds_times(labels.to_series()):
+            raise ValueError(
+                f"Column {name!r} holds dates or times, such as {labels[0]!r}. For a trend, add a "
+                f"column of numbers, such as days since the first. For a category for each, write "
+                f"C({spelt})."
+            )
         if kinds[name] == "either" and 2 * len(labels) > max(len(frame), 20):
             raise ValueError(
                 f"Column {name!r} holds text such as {labels[0]!r}, with {len(labels)} different "
                 f"values in {len(frame)} rows. Convert it to numbers or, if those really are "
-                f"categories, write C({name})."
+                f"categories, write C({spelt})."
             )
         note(f"Column {name!r} is read as categories: {listing(map(repr, labels))}.")
     unused = {name for text in texts for name in syntax.removed(text)} - set(frame)

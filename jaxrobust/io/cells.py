@@ -11,7 +11,8 @@ import pandas
 
 Column: TypeAlias = "pandas.Series[Any]"
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")
+_EMPTY = ("", "#n/a")
+_MISSING = (*_EMPTY, "na", "n/a", "nan", "null", "<na>")
 _SPACES = " \u00a0\u202f'\u2019"
 _SIGN = "[-+\u2212]?"
 _EXPONENT = "(?:[eE][-+]?[0-9]+)?"
@@ -21,6 +22,12 @@ _NUMBERLIKE = (
     f"{_EXPONENT}(?:[-)%*$€£]|[ \u00a0][^0-9 ]{{1,3}})?"
 )
 _EITHER_WAY = f"{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}"
+_CLOCK = "[0-9]{1,2}:[0-9]{2}.*"
+# A date in figures, with or without a time of day, or a duration as Python prints it.
+_TIME = (
+    "(?:[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
+    f"|[0-9]{{1,2}}/[0-9]{{1,2}}/[0-9]{{2}})(?:[ T]{_CLOCK})?|-?[0-9]+ days?,? [+]?{_CLOCK}"
+)
 
 
 def fold(name: str) -> str:
@@ -33,6 +40,11 @@ def is_missing(cells: Column) -> Column:
     return cells.fillna("").str.lower().isin(_MISSING)
 
 
+def is_empty(cells: Column) -> Column:
+    """Which cells are missing beyond doubt: no label is spelt as they are."""
+    return cells.fillna("").str.lower().isin(_EMPTY)
+
+
 def is_numberlike(cells: Column) -> Column:
     """Which cells are meant as numbers, whether or not they can be read as such."""
     return _matches(cells, _NUMBERLIKE)
@@ -42,6 +54,11 @@ def holds_numbers(cells: Column) -> bool:
     """Whether a third of the distinct values are numbers. A word counts once, however common."""
     values = cells[~is_missing(cells)].drop_duplicates()
     return 3 * int(is_numberlike(values).sum()) >= len(values) > 0
+
+
+def holds_times(values: Column) -> bool:
+    """Whether most of some distinct values are dates or durations."""
+    return bool(_matches(values, _TIME).mean() > 0.5)
 
 
 def _matches(cells: Column, pattern: str) -> Column:
@@ -85,7 +102,7 @@ def numbers(cells: Column, mark: str, grouped: bool, advise: Callable[[int], str
 
 def labels(cells: Column) -> Column:
     """Categories in sorted order, by value if all are numbers. Raises if two are near twins."""
-    cells = cells.mask(is_missing(cells)).str.normalize("NFC")
+    cells = cells.str.normalize("NFC")
     firsts = cells.dropna().drop_duplicates()
     numeric = _matches(firsts, r"-?[0-9]+(\.[0-9]+)?").all()
 

@@ -4,13 +4,11 @@ import collections
 import csv
 import itertools
 import re
-import warnings
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas
 
 MAX_BYTES = 2**30
@@ -23,11 +21,17 @@ _CHUNK = 2**14
 
 
 class Grid(NamedTuple):
-    """The rows of a file that are not blank. Cells past the end of a short row are NA."""
+    """The rows of a file that are not blank. Cells past the end of a short row are NA.
+
+    Attributes:
+        quoted: Whether each cell is between quotation marks, for the rows that have any. Those
+            include rows of empty quotations, which ``cells`` lacks.
+    """
 
     cells: pandas.DataFrame
     separator: str | None = None
     notes: tuple[str, ...] = ()
+    quoted: pandas.DataFrame = pandas.DataFrame()
 
 
 def require_size(what: str, size: int, limit: int) -> None:
@@ -48,7 +52,12 @@ def from_text(path: Path, encoding: str, separator: str | None) -> Grid:
             if head and head[0].lower().startswith("sep=") and head[0][4:5] in set(_SEPARATORS):
                 separator, head[0] = separator or head[0][4], "\n"
             separator = separator or _separator(head)
-            return Grid(_grid(_records(itertools.chain(head, file), separator)), separator)
+            quotes: dict[int, bytes] = {}
+            cells = from_rows(_records(itertools.chain(head, file), separator, quotes))
+            require_size("cells", len(quotes) * cells.shape[1], MAX_CELLS)
+            flags = np.array(list(quotes.values()), f"S{cells.shape[1] or 1}")
+            quoted = pandas.DataFrame(flags[:, None].view(bool), list(quotes))
+            return Grid(cells, separator, quoted=quoted)
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"{path.name} cannot be read as {encoding} text ({error}). Save it as CSV in UTF-8, or "
@@ -77,12 +86,18 @@ def _separator(lines: list[str]) -> str:
     return max(scores, key=scores.__getitem__) if any(scores.values()) else ","
 
 
-def _records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+def _records(lines: Iterable[str], separator: str, quotes: dict[int, bytes]) -> Iterator[list[str]]:
+    """Each row's fields. If any is quoted, ``quotes`` gets a flag for each, by row number."""
     # pandas.read_csv pads short rows and forgives stray quotes, and either can shift values.
+    lines, copies = itertools.tee(lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    end = re.escape(separator)
+    field = re.compile(f' *(?:(")[^"]*(?:""[^"]*)*"|[^{end}]*)(?:{end}|$)')
     start = 1
     try:
-        for record in reader:
+        for row, record in enumerate(reader, 1):
+            if '"' in (text := "".join(itertools.islice(copies, reader.line_num + 1 - start))):
+                quotes[row] = bytes(map(bool, field.findall(text)))
             yield record
             start = reader.line_num + 1
     except csv.Error as error:
@@ -92,47 +107,8 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
         ) from error
 
 
-def from_workbook(path: Path, sheet: str | None, decimal: str) -> Grid:
-    """The cells of the named sheet, or of the first visible one that holds a column of numbers."""
-    import openpyxl
-
-    def text(value: Any) -> str:
-        if isinstance(value, float):
-            # A stored number must not look like the text 1.234, which has two readings.
-            return re.sub(r"^-?[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", repr(value)).replace(".", decimal)
-        return "" if value is None else str(value)
-
-    def read(page: Any) -> pandas.DataFrame:
-        page.reset_dimensions()  # Some programs state them wrongly.
-        return _grid([*map(text, row)] for row in page.iter_rows(values_only=True)).fillna("")
-
-    def has_numbers(cells: pandas.DataFrame) -> bool:
-        return any(cells[j].str.fullmatch(r"-?\d[-+.,e\d]*").sum() > 2 for j in cells)
-
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        try:
-            unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-            require_size("bytes once unpacked", unpacked, MAX_BYTES)
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            pages = {page.title: page for page in book.worksheets}
-            names = ", ".join(map(repr, pages))
-            if sheet is not None:
-                if sheet not in pages:
-                    raise ValueError(f"{path.name} has no sheet {sheet!r}, only {names}.")
-                return Grid(read(pages[sheet]))
-            shown = (name for name, page in pages.items() if page.sheet_state == "visible")
-            found = ((name, c) for name in shown if has_numbers(c := read(pages[name])))
-            sheet, cells = next(found, None) or (book.worksheets[0].title, read(book.worksheets[0]))
-        except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError) as error:
-            raise ValueError(
-                f"{path.name} is not an xlsx workbook, or is damaged or locked ({error}); save it "
-                "again."
-            ) from error
-    note = f"Read the sheet {sheet!r} of {names}; --sheet chooses another."
-    return Grid(cells, notes=(note,) * (len(pages) > 1))
-
-
-def _grid(records: Iterable[Sequence[str]]) -> pandas.DataFrame:
+def from_rows(records: Iterable[Sequence[str]]) -> pandas.DataFrame:
+    """The rows that are not blank, numbered from 1."""
     rows = ((i, row) for i, row in enumerate(records, 1) if "".join(row).strip())
     parts, height, width = [], 0, 0
     while chunk := dict(itertools.islice(rows, max(1, min(_CHUNK, 2**20 // (width or 2**13))))):

@@ -7,14 +7,14 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas
 
-from jaxrobust.io import cells, grids
+from jaxrobust.io import cells, grids, missing, workbooks
 from jaxrobust.io.cells import Column
 
 Kind: TypeAlias = Literal["numbers", "labels", "either"]
@@ -44,12 +44,16 @@ class Table:
         decimal: The decimal mark, if the user gave it.
         separator: That of a text file.
         notes: What reading passed over.
+        literal: By column, the rows that the file marks as text, by quotation marks or by type.
+        na: The words for a missing value, if the user gave them.
     """
 
     columns: Sequence[Column]
     decimal: str | None = None
     separator: str | None = None
     notes: Sequence[str] = ()
+    literal: Mapping[Hashable, "pandas.Index[int]"] = dataclasses.field(default_factory=dict)
+    na: Sequence[str] | None = None
 
     def names(self, without: Iterable[str] = ()) -> list[str]:
         """The names of the columns of data, except some."""
@@ -58,7 +62,7 @@ class Table:
 
     def holds_numbers(self, name: str) -> bool:
         """Whether a column is meant as numbers, even if some of its cells are not."""
-        return _holds_numbers(self._find(name))
+        return _holds_numbers(self._blanked(self._find(name)))
 
     def select(self, kinds: Mapping[str, Kind]) -> Selection:
         """The columns under the names given, which may differ from the file's in case."""
@@ -69,15 +73,15 @@ class Table:
         frame = pandas.DataFrame(
             {name: self._convert(found[name], kind, notes) for name, kind in kinds.items()}
         )
-        missing = frame.isna()
-        if missing.all().any():
-            raise ValueError(f"Column {missing.all().idxmax()!r} has no values.")
-        if len(rows := frame.index[missing.any(axis=1)]) == len(frame):
+        gaps = frame.isna()
+        if gaps.all().any():
+            raise ValueError(f"Column {gaps.all().idxmax()!r} has no values.")
+        if len(rows := frame.index[gaps.any(axis=1)]) == len(frame):
             raise ValueError(f"Every row lacks a value in one of {listing(map(repr, kinds))}.")
         if len(rows):
             notes.append(
                 f"Left out {len(rows)} of {len(frame)} rows for missing values in "
-                f"{listing(map(repr, frame.columns[missing.any()]))}: "
+                f"{listing(map(repr, frame.columns[gaps.any()]))}: "
                 f"{listing(self.describe(rows[:_LISTED]), len(rows))}."
             )
         frame = frame.drop(index=rows)
@@ -114,8 +118,15 @@ class Table:
         return found[0]
 
     def _convert(self, column: Column, kind: Kind, notes: list[str]) -> Column:
+        if (formulas := column.isin([workbooks.UNCOMPUTED])).any():
+            raise ValueError(
+                f"Row {formulas.idxmax()} of column {column.name!r} holds a formula whose value "
+                "is not stored in the file. Open the workbook in a spreadsheet program, "
+                "recalculate it and save it."
+            )
+        column = self._blanked(column)
         if kind == "labels" or (kind != "numbers" and not _holds_numbers(column)):
-            return cells.labels(column.astype(grids.TEXT))
+            return self._labels(column.astype(grids.TEXT), notes)
         if pandas.api.types.is_numeric_dtype(column):
             values = column.astype(np.float64)
         else:
@@ -130,6 +141,23 @@ class Table:
                 "empty the cell to leave the row out."
             )
         return values
+
+    def _blanked(self, column: Column) -> Column:
+        """The column, with empty cells in place of the user's words for a missing value."""
+        if not self.na:
+            return column
+        # The code -999 may be stored as -999.0, or written -999,0.
+        codes = pandas.to_numeric(pandas.Series(self.na), errors="coerce").dropna()
+        if column.dtype != grids.TEXT:
+            return column.mask(column.isin(codes))
+        values = pandas.to_numeric(column.str.replace(",", "."), errors="coerce")
+        return column.mask(column.isin(self.na) | values.isin(codes), "")
+
+    def _labels(self, column: Column, notes: list[str]) -> Column:
+        if self.na is not None and not cells.holds_numbers(column):
+            return cells.labels(column.mask(cells.is_empty(column)))
+        literal = column.index.to_series().isin(self.literal.get(column.name, ()))
+        return cells.labels(column.mask(missing.among_labels(column, literal, notes)))
 
     def _decimal_mark(self, column: Column, notes: list[str]) -> str:
         """The column's own, or else the one that the other columns agree on."""
@@ -165,7 +193,7 @@ def listing(items: Iterable[str], total: int | None = None) -> str:
 
 def _holds_numbers(column: Column) -> bool:
     if column.dtype == grids.TEXT:
-        return cells.holds_numbers(column)
+        return cells.holds_numbers(column.replace(workbooks.UNCOMPUTED, "0"))
     return pandas.api.types.is_numeric_dtype(column) and bool(column.notna().any())
 
 
@@ -198,8 +226,12 @@ def read_table(
     encoding: str = "utf-8",
     sheet: str | None = None,
     header_row: int | None = None,
+    na: Sequence[str] | None = None,
 ) -> Table:
-    """Read a file by its suffix. Options that are None are worked out from the contents."""
+    """Read a file by its suffix. Options that are None are worked out from the contents.
+
+    ``na`` lists the words for a missing value. Among numbers, the usual ones count as well.
+    """
     path = Path(path)
     suffix = path.suffix.lower()
     separator = "\t" if separator in ("tab", r"\t") else separator
@@ -212,10 +244,11 @@ def read_table(
     if suffix in (".parquet", ".pq"):
         columns = _from_parquet(path)
         _refuse_totals([column for column in columns if column.dtype == grids.TEXT])
-        return Table(columns, decimal)
+        literal = {column.name: column.index for column in columns}
+        return Table(columns, decimal, literal=literal, na=na)
     grids.require_size("bytes", path.stat().st_size, grids.MAX_BYTES)
     if suffix in (".xlsx", ".xlsm"):
-        grid = grids.from_workbook(path, sheet, decimal or ".")
+        grid = workbooks.from_workbook(path, sheet, decimal or ".")
     else:
         grid = grids.from_text(path, encoding, separator)
     if grid.cells.empty:
@@ -232,7 +265,12 @@ def read_table(
         notes.append(f"Took the column names from row {header_row}, and skipped the rows above.")
     columns = _name_columns(header, body, grid.separator, notes)
     _refuse_totals(columns)
-    return Table(columns, decimal, grid.separator, notes)
+    quoted = grid.quoted[grid.quoted.index > header_row]
+    if len(columns) == 1:  # A row of it that lacks a value is blank, or just "".
+        rows = range(body.index[0], body.index[-1] + 1)
+        columns = [columns[0].reindex(quoted.index.union(list(rows)), fill_value="")]
+    literal = {_name(header.fillna("")[j]): quoted.index[flags] for j, flags in quoted.items()}
+    return Table(columns, decimal, grid.separator, notes, literal, na)
 
 
 def _from_parquet(path: Path) -> list[Column]:
@@ -253,7 +291,7 @@ def _from_parquet(path: Path) -> list[Column]:
     for name, column in frame.items():
         if pandas.api.types.infer_dtype(column) == "decimal":
             column = column.astype(np.float64)
-        if column.dtype == object:  # Dates, lists or bytes.
+        if column.dtype == object or column.dtype.kind == "m":  # Dates, durations, lists, bytes.
             column = column.map(str, na_action="ignore")
         if column.dtype.kind not in "iuf":
             column = grids.tidy(column.astype(grids.TEXT).fillna(""))

@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 
 import jaxrobust
 import oracle
-from jaxrobust.cli import app, running
+from jaxrobust.cli import app, regression, running
+from jaxrobust.io.tables import read_table
 
 IRIS, SCHOOL = (resources.files(jaxrobust.datasets) / f"{name}.csv" for name in ("iris", "school"))
 FORMULA = "expenditure ~ income"
@@ -97,6 +98,23 @@ def test_codes_become_categories_only_on_request():
     pd.DataFrame({"y": np.sin(np.arange(50)), "dose": ["none", "5"] * 25}).to_csv("dose.csv")
     assert "write C(dose)" in run("regress", "dose.csv", "y ~ dose", code=1).stderr
     assert "coef[C(dose)[T.none]]" in run("regress", "dose.csv", "y ~ C(dose)").stdout
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "csv"])
+def test_dates_become_categories_only_on_request(suffix):
+    days = pd.to_datetime(["2024-01-01", "2024-01-02", "2024-03-01"] * 10)
+    frame = pd.DataFrame({"y": np.sin(np.arange(30)), "day": days})
+    getattr(frame, f"to_{suffix.replace('xlsx', 'excel')}")(name := f"days.{suffix}")
+    assert "holds dates" in run("regress", name, "y ~ day", code=1).stderr
+    assert regression._data(read_table(name), "y ~ C(day)", None).day.nunique() == 3
+
+
+def test_the_words_for_a_missing_value_can_be_given(tmp_path):
+    (tmp_path / "codes.csv").write_text("g,x\nEU,1\nNA,2\nAS,-9\n")
+    arguments = "median", "codes.csv", "--by", "g", "--p", 0  # Stops once the file is read.
+    assert "ambiguous" in run(*arguments, code=1).stderr
+    assert "NA (1)" in run(*arguments, "--na", "", code=1).stderr
+    assert "Left out 2 of 3" in run(*arguments, "--na", "NA,-9", code=1).stderr
 
 
 def test_quantiles_of_one_column_by_group():

@@ -3,6 +3,7 @@
 import csv
 import decimal
 import io
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -194,3 +195,80 @@ def test_random_tables_keep_every_digit(table, seed):
     frame = table(text.getvalue()).select(dict.fromkeys(["x, cm", "y; s", "w"], "either")).frame
     np.testing.assert_array_equal(frame.iloc[:, :2], values)
     assert list(frame.w) == list(words)
+
+
+REGIONS = pd.DataFrame({"region": ["EU", "NA", "AS", "NA"], "x": [1.0, 2, 3, 4]})
+BY_REGION = {"region": "labels", "x": "numbers"}
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (REGIONS.to_parquet(), "data.parquet"),
+        (REGIONS.to_csv(quoting=csv.QUOTE_NONNUMERIC), "data.csv"),
+        (REGIONS.assign(note='a;"b"\nc').iloc[:, ::-1].to_csv(sep=";", quoting=1), "data.csv"),
+    ],
+    ids=["parquet", "quoted text", "all quoted"],
+)
+def test_na_that_is_stored_as_text_is_a_label(table, content, name):
+    assert table(content, name).select(BY_REGION).frame.to_dict("list") == REGIONS.to_dict("list")
+    assert list(table(content, name, na=["NA"]).select(BY_REGION).frame.x) == [1, 3]
+
+
+def test_bare_na_among_labels_is_ambiguous(table):
+    text = REGIONS.to_csv(index=False)
+    with pytest.raises(ValueError, match=r"'NA' in row 3 .* ambiguous.* --na"):
+        table(text).select(BY_REGION)
+    for na, kept in ([], [1, 2, 3, 4]), (["NaN"], [1, 2, 3, 4]), (["NA"], [1, 3]):
+        assert list(table(text, na=na).select(BY_REGION).frame.x) == kept
+    frame, notes = table("region,x\nEurope,1\nNA,2\nAsia,3\n").select(BY_REGION)
+    assert list(frame.x) == [1, 3]
+    assert "--na" in notes[0]
+    frame, notes = table('"region","x"\n"EU",1\nNA,2\n"NA",3\n').select(BY_REGION)  # As R writes.
+    assert frame.to_dict("list") == {"region": ["EU", "NA"], "x": [1, 3]}
+
+
+def test_codes_for_missing_numbers(table):
+    text = "a;b\n1,5;1\n-999,0;2\n?;3\nNA;4\n5;5\n"
+    stored = pd.DataFrame({"a": [1.5, -999, 5]}).to_parquet()
+    for content, name in (text, "data.csv"), (stored, "data.parquet"):
+        found = table(content, name, na=["-999", "?"]).select({"a": "either"})
+        assert list(found.frame.a) == [1.5, 5]
+
+
+@pytest.mark.parametrize("gap", ['""', ""])
+def test_gaps_in_a_lone_column_are_named(table, gap):
+    frame, notes = table(f'a\n1\n{gap}\n3\n""\n\n').select({"a": "numbers"})
+    assert list(frame.a) == [1, 3]
+    assert notes == ["Left out 2 of 4 rows for missing values in 'a': row 3, row 5."]
+
+
+def test_merged_cells_give_each_row_its_group(table):
+    index = pd.MultiIndex.from_product([["east", "west"], ["oak", "ash"], range(6)], names=[*"abc"])
+    frame, file = pd.DataFrame({"x": np.arange(24.0) ** 2}, index), io.BytesIO()
+    frame.to_excel(file, engine="openpyxl")
+    found = table(file.getvalue(), "data.xlsx").select(dict.fromkeys("abcx", "either"))
+    assert found.frame.to_dict("list") == frame.reset_index().to_dict("list")
+
+
+def with_results(content, *results):
+    """The workbook, with a stored result for each of its formulas."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(file, "w") as copy:
+        for name in source.namelist():
+            part = source.read(name).replace(b"<v></v>", b"<v />").replace(b"<v/>", b"<v />")
+            for result in results:
+                part = part.replace(b"<v />", b"<v>%d</v>" % result, 1)
+            copy.writestr(name, part)
+    return file.getvalue()
+
+
+def test_formulas_need_a_stored_value(table):
+    content = workbook(s=[["a", "b"], [0, "=2*A2"], [1, "=2*A3"], [2, 4]])
+    for uncomputed in content, with_results(content, 0, 0):  # XlsxWriter stores zeros.
+        found = table(uncomputed, "data.xlsx")
+        assert list(found.select({"a": "numbers"}).frame.a) == [0, 1, 2]
+        with pytest.raises(ValueError, match="Row 2 of column 'b' holds a formula"):
+            found.select({"b": "either"})
+    computed = table(with_results(content, 0, 2), "data.xlsx")
+    assert list(computed.select({"b": "numbers"}).frame.b) == [0, 2, 4]
