@@ -20,6 +20,8 @@ def draw(posterior: Posterior, data: tuple[Any, ...], level: float) -> Any:
         return plots.marginals(posterior, level=level)
     if posterior.formula is None:
         return plots.regions(posterior, *data, level=level)
+    if posterior.formula.predictors.empty_cells or posterior.formula.scale.empty_cells:
+        return plots.marginals(posterior, level=level)  # A curve could pass through such a cell.
     if posterior.markov:
         return _regression(posterior, data[0], level)
     return plots.fit(posterior, *data, level=level)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Table
 from jaxrobust.formulas.expressions import Evaluator, State
 from jaxrobust.results import Array
+
+Product = tuple[tuple[int, bool], ...]
+"""The number of each factor in a block of columns, and whether it leaves out its baseline."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,51 +80,66 @@ class Predictors:
     """The right side of a formula, without its intercept.
 
     Attributes:
-        products: For each block of columns, the number of each factor in it and whether that
-            leaves out its baseline.
+        products: One for each block of columns.
+        empty_cells: For each interaction with combinations of categories that no fitted row had:
+            the numbers of its categorical factors, and those combinations, by level number.
+        left_out: The columns that cannot be estimated without such rows.
     """
 
     factors: tuple[Factor, ...]
-    products: tuple[tuple[tuple[int, bool], ...], ...]
-
-    @classmethod
-    def learn(cls, terms: syntax.Terms, table: Table) -> "Predictors":
-        """The encoding of ``terms`` that the fitted rows define."""
-        checks.require_size("The number of terms", len(terms), MAX_COEFFICIENTS)
-        places = {source: i for i, source in enumerate(dict.fromkeys(itertools.chain(*terms)))}
-        factors = tuple(Factor.learn(source, table) for source in places)
-        for factor in factors:
-            if factor.levels and len(factor.levels) in (1, len(table)):
-                fault = "one category" if len(factor.levels) == 1 else "a category for every row"
-                raise ValueError(f"{factor.name} has {fault}; leave it out of the formula.")
-        numbered = [tuple(places[source] for source in term) for term in terms]
-        categorical = [factor.levels is not None for factor in factors]
-        return cls(factors, syntax.full_rank(numbered, categorical) if factors else ())
+    products: tuple[Product, ...]
+    empty_cells: tuple[tuple[tuple[int, ...], tuple[tuple[int, ...], ...]], ...] = ()
+    left_out: tuple[str, ...] = ()
 
     @property
     def variables(self) -> tuple[str, ...]:
         """The columns of a frame that these are made from."""
         return syntax.columns_of(self.factors)
 
+    def labels(self, num_rows: int) -> list[list[str]]:
+        """The names of each block's columns. Raises if so many rows would be too large."""
+        parts = [[self.factors[i].labels(drop) for i, drop in each] for each in self.products]
+        width = sum(math.prod(map(len, each)) for each in parts)
+        checks.require_size("The number of columns of the formula", width, MAX_COEFFICIENTS)
+        checks.require_size("The number of rows times columns of the formula", width * num_rows)
+        return [[":".join(at[::-1]) for at in itertools.product(*each[::-1])] for each in parts]
+
+    def describe(self, crossed: Iterable[int], cell: Iterable[int]) -> str:
+        """A combination of categories, in words."""
+        pairs = zip((self.factors[i] for i in crossed), cell, strict=True)
+        return " and ".join(f"{a.name} is {(a.levels or ())[level]!r}" for a, level in pairs)
+
     def frame(self, table: Table) -> Any:
         """The columns as a pandas frame, or None if there are none."""
         import pandas
 
-        labels = [[self.factors[i].labels(drop) for i, drop in each] for each in self.products]
-        if not (width := sum(math.prod(map(len, each)) for each in labels)):
+        if not (names := list(itertools.chain(*self.labels(len(table))))):
             return None
-        checks.require_size("The number of columns of the formula", width, MAX_COEFFICIENTS)
-        checks.require_size("The number of rows times columns of the formula", width * len(table))
-        values = [factor.columns(table) for factor in self.factors]
-        blocks = []
-        for product in self.products:
-            with np.errstate(all="ignore"):
-                block = functools.reduce(_cross, (values[i][:, int(a) :] for i, a in product))
+        values = {i: factor.columns(table) for i, factor in enumerate(self.factors)}
+        self._refuse_empty_cells(values, table)
+        blocks = [block(product, values) for product in self.products]
+        for product, columns in zip(self.products, blocks, strict=True):
             name = ":".join(self.factors[i].name for i, _ in product)
-            expressions.require_finite(name, block, table)
-            blocks.append(block)
-        names = [":".join(at[::-1]) for each in labels for at in itertools.product(*each[::-1])]
-        return pandas.DataFrame(np.hstack(blocks, dtype=np.float64), columns=names, copy=False)
+            expressions.require_finite(name, columns, table)
+        frame = pandas.DataFrame(np.hstack(blocks, dtype=np.float64), columns=names, copy=False)
+        return frame.drop(columns=list(self.left_out))
+
+    def _refuse_empty_cells(self, values: Mapping[int, Array], table: Table) -> None:
+        for crossed, empty in self.empty_cells:
+            codes = np.column_stack([values[i].argmax(axis=1) for i in crossed])
+            for cell, row in zip(*np.unique(codes, axis=0, return_index=True), strict=True):
+                if tuple(cell) in empty:
+                    raise ValueError(
+                        f"In {table.row(row)}, {self.describe(crossed, cell)}. The fit saw no such "
+                        "row, so it cannot predict one; drop the row, or fit without that "
+                        "interaction."
+                    )
+
+
+def block(product: Product, values: Mapping[int, Array]) -> Array:
+    """The columns of a product, from those of each factor."""
+    with np.errstate(all="ignore"):
+        return functools.reduce(_cross, (values[i][:, int(drop) :] for i, drop in product))
 
 
 def _cross(first: Array, second: Array) -> Array:

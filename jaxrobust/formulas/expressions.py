@@ -84,6 +84,20 @@ def category_column(code: str) -> str | None:
     )
 
 
+def as_condition(code: str, table: Table) -> str | None:
+    """An expression without its ``I()``, if it is a comparison or a column of booleans."""
+    import pandas
+
+    node = parse(code)
+    if isinstance(node, ast.Call) and _called(node) == "I" and node.args:
+        node = node.args[0]
+    if (name := column_name(node)) is not None:
+        holds = pandas.api.types.infer_dtype(table.series(name)) == "boolean"
+    else:
+        holds = isinstance(node, ast.Compare)
+    return ast.unparse(node) if holds else None
+
+
 def columns_in(node: ast.AST) -> Iterator[str]:
     """The columns that an expression reads."""
     if (name := column_name(node)) is not None:

@@ -1,6 +1,7 @@
 """The samplers of regressions, called with a formula."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,10 +10,12 @@ from jaxrobust import checks
 from jaxrobust.formulas import syntax
 from jaxrobust.formulas.columns import Table
 from jaxrobust.formulas.encoding import Factor, Formula, Predictors
+from jaxrobust.formulas.estimable import learn_predictors
 from jaxrobust.quantile_regression import sample_quantile_regression
 from jaxrobust.regression.posterior import sample_regression
-from jaxrobust.results import Posterior
+from jaxrobust.results import Posterior, warn
 
+_LISTED = 5
 _REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
 
 
@@ -84,5 +87,28 @@ def learn(text: str, scale: str | None, data: Any) -> tuple[Formula, bool]:
             raise ValueError(
                 f'scale must have an intercept and no response, as "~ x" has, not {scale!r}.'
             )
-    predictors = (Predictors.learn(each, table) for each in (terms, scale_terms))
+    predictors = [learn_predictors(each, table) for each in (terms, scale_terms)]
+    for each in predictors:
+        _warn_of_empty_cells(each)
     return Formula(text, scale, response, *predictors), () in terms
+
+
+def _warn_of_empty_cells(predictors: Predictors) -> None:
+    def some(items: Sequence[str], separator: str) -> str:
+        more = f" ({len(items)} in all)" if len(items) > _LISTED else ""
+        return separator.join(items[:_LISTED]) + more
+
+    cells = [(crossed, cell) for crossed, empty in predictors.empty_cells for cell in empty]
+    if not cells:
+        return
+    message = (
+        f"There is no row where {some([predictors.describe(*a) for a in cells], ', or where ')}. "
+        f"The fit cannot predict there, and leaves out {some(predictors.left_out, ', ')}."
+    )
+    if any(0 in cell for _, cell in cells):
+        message += (
+            " A baseline is among those categories, so coefficients that compare with the empty "
+            "cell hold only if what was left out is 0; compare predictions, or choose another "
+            "baseline."
+        )
+    warn(message)

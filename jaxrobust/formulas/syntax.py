@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxrobust.formulas import expressions
+from jaxrobust.formulas.names import StandIns
 
 MAX_ORDER = 4
-_QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]*)`""")
 
 
 class Source(NamedTuple):
@@ -40,18 +40,19 @@ def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | 
             if columns and name not in columns:
                 raise ValueError(f"There is no column {name!r} to leave out; check its spelling.")
         _refuse_idle_removals(formula)
-        parsed: Any = formulaic.Formula(formula, _context=context)
+        names = StandIns(formula)
+        parsed: Any = formulaic.Formula(names.formula, _context=context)
     except (FormulaicError, SyntaxError, RecursionError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"The formula {formula!r} cannot be read: {reason}") from None
     left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", parsed)
     if not all(isinstance(side, formulaic.SimpleFormula | None) for side in (left, right)):
         raise ValueError(f"The formula {formula!r} has several parts; | is not supported.")
+    terms = [_factors(term, names) for term in right]
     if left is None:
-        return None, list(map(_factors, right))
-    if len(left) != 1 or len(response := _factors(left[0])) != 1:
+        return None, terms
+    if len(left) != 1 or len(response := _factors(left[0], names)) != 1:
         raise ValueError(f"The formula {formula!r} needs one response; write a sum as I(a + b).")
-    terms = list(map(_factors, right))
     if any(response[0] in term for term in terms):
         raise ValueError(f"{response[0].name} is the response; remove it from the right side.")
     return response[0], terms
@@ -79,7 +80,7 @@ def _refuse_idle_removals(formula: str) -> None:
     """A minus sign removes only a term of the same spelling, and otherwise does nothing."""
     added: set[str] = set()
     for token, minus in _signed(formula):
-        spelling, kind = re.sub(r"""[\s`'"]""", "", token.token), token.kind.value
+        spelling, kind = re.sub(r"""[\s'"]""", "", token.token), token.kind.value
         if kind == "operator" and "~" in spelling:
             added.clear()
         if not minus:
@@ -97,7 +98,7 @@ def _refuse_traps(formula: str) -> None:
     """Refuse what formulaic would silently read as something else."""
     from formulaic.parser.algos import tokenize
 
-    if "`1`" in formula:
+    if any(token.token == "1" and token.kind.value == "name" for token in tokenize(formula)):
         raise ValueError("`1` would be read as the intercept; write that column as Q('1').")
     tokens = [token.token for token in tokenize(formula)]
     if "~" in tokens and sum(t not in ("(", ")") for t in tokens[: tokens.index("~")]) > 1:
@@ -123,16 +124,14 @@ def _refuse_traps(formula: str) -> None:
             raise ValueError(f"{token}{after} is above the limit of {token}{MAX_ORDER}.")
 
 
-def _factors(term: Any) -> tuple[Source, ...]:
-    def quote(found: re.Match[str]) -> str:
-        return found[0] if found[1] is None else f"Q({found[1]!r})"
-
+def _factors(term: Any, names: StandIns) -> tuple[Source, ...]:
     sources = []
     for factor in term.factors:
         kind, text = factor.eval_method.value, factor.expr
-        if kind != "literal":
-            code = f"Q({text!r})" if kind == "lookup" and not _is_name(text) else None
-            sources.append(Source(text, code or _QUOTED.sub(quote, text)))
+        if kind == "lookup":
+            sources.append(Source(text, text if _is_name(text) else f"Q({text!r})"))
+        elif kind == "python":
+            sources.append(Source(names.as_typed(text), names.as_code(text)))
         elif text != "1":
             raise ValueError(f"{text} is not a term; put arithmetic in I(), as in I({text} * x).")
     return tuple(sources)

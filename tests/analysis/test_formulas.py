@@ -81,12 +81,102 @@ def test_categories_keep_a_declared_order_and_lose_unused_levels():
     assert found.columns[1] == "C(x > 3)[T.True]"
 
 
-@pytest.mark.parametrize("name", ["a.b", "x/y", "class", "log", "2019", "it's", "$ (µg)", "a~b"])
+ODD_NAMES = "a.b,x/y,class,yield,log,2019,o,it's,$ (µg),a~b,area (m²),dose (µg),µg,np.pi"
+
+
+@pytest.mark.parametrize("name", ODD_NAMES.split(","))
 def test_any_column_name_can_be_quoted(name):
     data = frame().rename(columns={"x": name})
-    formula = f"y ~ `{name}` + I(Q({name!r}) ** 2)"
+    formula, x = f"y ~ `{name}` + I(Q({name!r}) ** 2) + log(`{name}`)", data[name]
     assert variables(formula) == ("y", name)
-    assert_allclose(columns(formula, data), np.c_[data[name], data[name] ** 2])
+    assert_allclose(columns(formula, data), np.c_[x, x**2, np.log(x)])
+    assert name not in columns(f"y ~ . - `{name}` + log(`{name}`)", data)
+
+
+def test_names_from_r_and_keywords_need_no_quotes():
+    names = {"y": "yield", "x": "Sepal.Length", "k": "class", "a b": "X.1"}
+    data = frame()
+    found = columns(
+        "exp(yield) ~ log(Sepal.Length) + C(`class`) + I(X.1 * 1.e1 * (g == 'east'))",
+        data.rename(columns=names),
+    )
+    assert list(found)[:3] == ["log(Sepal.Length)", "C(`class`)[T.10]", "C(`class`)[T.11]"]
+    product = 10 * data["a b"] * (data.g == "east")
+    assert_allclose(found, np.c_[np.log(data.x), data.k == 10, data.k == 11, product])
+
+
+def with_booleans():
+    data = frame()
+    return data.assign(f=data.h == "on", e=data.k > 9).join(pd.get_dummies(data.g))
+
+
+def design(formula, data, new=None):
+    fitted, intercept = learn(formula, None, data)
+    x = fitted.arguments(data if new is None else new, False)[0]
+    return np.c_[np.ones((len(x), int(intercept))), x]
+
+
+def projection(matrix):
+    return matrix @ np.linalg.pinv(matrix)
+
+
+@pytest.mark.parametrize(
+    "terms", ["f:x", "0 + f", "f:e", "f:g", "f / x", "f * x", "I(center(x) > 0):k", "e + f:e:x"]
+)
+def test_booleans_span_what_they_do_in_patsy(terms):
+    data = with_booleans()
+    expected = np.asarray(pytest.importorskip("patsy").dmatrix(terms, data))
+    for table in data, pl.from_pandas(data), data.astype({"f": "boolean", "e": object}):
+        found = design(f"y ~ {terms}", table)
+        assert found.shape == expected.shape
+        assert_allclose(projection(found), projection(expected), atol=1e-10)
+    assert_allclose(design(f"y ~ {terms}", data, data[3:4]), found[3:4])
+
+
+def test_a_boolean_stays_one_column_where_a_second_adds_nothing():
+    data = with_booleans()
+    found = columns("y ~ f:x", data)
+    assert list(found) == ["f[False]:x", "f[True]:x"]
+    assert_array_equal(found, np.c_[~data.f * data.x, data.f * data.x])
+    for terms in "f + x + f:x", "east + north + west", "east:x + north:x + west:x":
+        assert list(columns(f"y ~ {'0 + ' * ('east' in terms)}{terms}", data)) == terms.split(" + ")
+    hinge = columns("y ~ x + I(x > 3):I(x - 3)", data)
+    assert_allclose(hinge, np.c_[data.x, np.maximum(data.x - 3, 0)])
+
+
+@pytest.mark.parametrize("cell", [("west", "on"), ("east", "on"), ("east", "off")])
+@pytest.mark.parametrize(
+    "terms", ["g * h", "0 + g:h", "g / h + x", "g * f", "g * h * bs(x, df=2, degree=1)", "g*h*e"]
+)
+def test_an_empty_cell_is_named_and_the_rest_is_fitted(terms, cell):
+    whole = with_booleans()
+    inside = (whole.g == cell[0]) & (whole.h == cell[1])
+    data, formula = whole[~inside], f"y ~ {terms}"
+    with pytest.warns(jaxrobust.ReliabilityWarning, match=f"no row where g is '{cell[0]}' and"):
+        fitted, intercept = learn(formula, None, data)
+    found = np.c_[np.ones((len(data), int(intercept))), fitted.arguments(data)[0]]
+    expected = formulaic.model_matrix(terms, data).to_numpy(float)
+    assert found.shape[1] == np.linalg.matrix_rank(expected)
+    assert_allclose(projection(found), projection(expected), atol=1e-9)
+    with pytest.raises(ValueError, match=f"g is '{cell[0]}' and .* cannot predict"):
+        fitted.arguments(whole[inside].assign(x=3))
+
+
+def test_a_saved_fit_with_an_empty_cell_predicts_the_other_cells_means(tmp_path):
+    data = with_booleans().query("not (f and e)")
+    with pytest.warns(jaxrobust.ReliabilityWarning, match=r"leaves out f\[T.True\]:e\[T.True\]"):
+        jaxrobust.save(made_up("y ~ f * e", data), tmp_path / "fit.nc")
+    posterior, means = jaxrobust.load(tmp_path / "fit.nc"), data.groupby(["f", "e"]).y.mean()
+    found = jaxrobust.predict(KEY, posterior, means.reset_index(), noise=False)
+    assert_allclose(found.mean(axis=0), means, atol=0.03)
+    with pytest.raises(ValueError, match="f is 'True' and e is 'True'"):
+        jaxrobust.predict(KEY, posterior, {"f": [True], "e": [True]})
+
+
+def test_an_empty_cell_excuses_no_other_collinearity():
+    data = frame().query("not (g == 'west' and h == 'on')")
+    with pytest.warns(jaxrobust.ReliabilityWarning), pytest.raises(ValueError, match="collinear"):
+        jaxrobust.sample_formula(KEY, "y ~ g * h + I(h == 'on')", data)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +203,7 @@ def test_any_column_name_can_be_quoted(name):
         ("y ~ C(g, contr.sum)", "not allowed"),
         ("y ~ . - C(g)", "removes nothing"),
         ("y ~ C(g) + x - g", "removes nothing"),
+        ("y ~ log(`x`) - log(x)", "removes nothing"),
         ("y ~ x - k", "removes nothing"),
         ("y ~ x + -k", "removes nothing"),
         ("y ~ -k + x", "removes nothing"),
