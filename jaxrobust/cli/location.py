@@ -1,8 +1,6 @@
 """``jaxrobust median`` and ``jaxrobust quantile``."""
 
-import csv
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -14,8 +12,8 @@ from jaxrobust.cli import inputs
 from jaxrobust.cli.output import Fit
 from jaxrobust.cli.running import note, working
 from jaxrobust.comparisons.contrasts import worst
-from jaxrobust.comparisons.groups import sample_group_medians
-from jaxrobust.io.cells import Column
+from jaxrobust.comparisons.groups import combined_labels, sample_group_medians, suggest_affine
+from jaxrobust.io.cells import Column, fold
 from jaxrobust.io.tables import Kind, Table, listing
 from jaxrobust.location.posteriors import sample_median, sample_quantile
 from jaxrobust.results import Axis, Posterior
@@ -30,12 +28,12 @@ def median(
     """The posterior of the median, or of each group's."""
     x, groups = _data(table, columns, by)
     key = jax.random.key(seed)
-    sample = functools.partial(sample_median, p=p, affine=affine, num_draws=draws)
     with working(f"Drawing {draws} medians of {len(x)} rows"):
-        if groups is None or affine:
-            posterior = _by_group(sample, key, x, groups)
+        if groups is None:
+            _suggest_affine(x, groups, p, affine)
+            posterior = sample_median(key, x, p=p, affine=affine, num_draws=draws)
         else:
-            posterior = sample_group_medians(key, x, groups, p=p, num_draws=draws)
+            posterior = sample_group_medians(key, x, groups, p=p, affine=affine, num_draws=draws)
     return Fit(posterior, (x, groups))
 
 
@@ -54,6 +52,7 @@ def quantile(
     x, groups = _data(table, columns, by)
     u, labels = _directions(vectors, levels, list(x.columns))
     checks.directions(u, x.shape[1], checks.norm_order(p))
+    _suggest_affine(x, groups, p, affine)
 
     def sample(key: jax.Array, x: pandas.DataFrame) -> Posterior:
         posterior = sample_quantile(key, x, u, p=p, affine=affine, num_draws=draws)
@@ -65,10 +64,21 @@ def quantile(
     return Fit(posterior, (x,) if x.shape[1] > 1 and groups is None else ())
 
 
+def _suggest_affine(x: pandas.DataFrame, groups: "Column | None", p: float, affine: bool) -> None:
+    if not affine:
+        codes = np.zeros(len(x), int) if groups is None else groups.cat.codes.to_numpy()
+        suggest_affine(x.to_numpy(), tuple(x.columns), codes, p)
+
+
+def _names(table: Table, text: str) -> list[str]:
+    """The columns that an option lists. One name may hold commas of its own."""
+    return [text] if fold(text) in map(fold, table.names()) else inputs.words(text)
+
+
 def _data(
     table: Table, columns: str | None, by: str | None
 ) -> tuple[pandas.DataFrame, "Column | None"]:
-    aside = [] if by is None else [by]
+    aside = [] if by is None else _names(table, by)
     if columns is None:
         numeric = {name: table.holds_numbers(name) for name in table.names(aside)}
         names = [name for name in numeric if numeric[name]]
@@ -80,16 +90,15 @@ def _data(
             )
         if others:
             note(f"Not used, for want of numbers: {others}.")
-    elif columns in table.names():
-        names = [columns]
     else:
-        fields = csv.reader([" ".join(columns.split())], skipinitialspace=True)
-        names = [name.strip() for name in next(fields)]
-    if not names or len({*names, *aside}) < len(names + aside):
+        names = _names(table, columns)
+    if not names or (by is not None and not aside) or len({*names, *aside}) < len(names + aside):
         raise ValueError("--columns and --by must name different columns, each of them once.")
-    kinds: dict[str, Kind] = {name: "labels" if name == by else "numbers" for name in names + aside}
+    kinds: dict[str, Kind] = {
+        name: "labels" if name in aside else "numbers" for name in names + aside
+    }
     frame = inputs.select(table, kinds)
-    groups = None if by is None else frame[by]
+    groups = None if by is None else pandas.Series(combined_labels(frame[aside]), frame.index)
     sizes = {"the table": len(frame)} if groups is None else groups.value_counts(sort=False)
     if few := [f"{name} ({size})" for name, size in sizes.items() if size < _FEW]:
         note(f"Warning: Intervals are too narrow with so few rows: {listing(few)}.")

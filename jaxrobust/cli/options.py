@@ -16,7 +16,7 @@ Formula = Annotated[str, typer.Argument(help='Such as "y ~ x + I(x**2) + group".
 Columns = Annotated[
     str | None, typer.Option(help="Names, as in a,b. The default is every column of numbers.")
 ]
-By = Annotated[str | None, typer.Option(help="A column of groups to fit one by one.")]
+By = Annotated[str | None, typer.Option(help="Columns of groups to fit one by one, as in a,b.")]
 Order = Annotated[float, typer.Option("--p", help="Order of the norm, from 1 to inf.")]
 Affine = Annotated[
     bool, typer.Option("--affine", help="Make the answer independent of the columns' units.")

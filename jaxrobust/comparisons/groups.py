@@ -1,5 +1,6 @@
 """Medians by group, and the posterior of a difference."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,9 +18,10 @@ from jaxrobust.comparisons import contrasts
 from jaxrobust.location.posteriors import sample_median
 from jaxrobust.precision import too_coarse
 from jaxrobust.regions.cloud import namespace
-from jaxrobust.results import Array, Axis, Posterior
+from jaxrobust.results import Array, Axis, Posterior, warn
 
 MAX_GROUPS = 100_000
+_SPREAD_RATIO = 100  # Columns this far apart in spread are likely to be in different units.
 _COMPILE_COST = 2**28  # Rows times draws that take about as long as one compilation.
 
 
@@ -30,6 +32,7 @@ def sample_group_medians(
     *,
     p: float = 2.0,
     prior: DirichletProcess | None = None,
+    affine: bool = False,
     num_draws: int = 4000,
     counts: Any = None,
     num_groups: int | None = None,
@@ -45,7 +48,10 @@ def sample_group_medians(
     Args:
         key: A JAX PRNG key.
         x: ``(n, k)`` data.
-        groups: ``(n,)`` labels, or the name of the column of ``x`` that holds them.
+        groups: ``(n,)`` labels, or the name of the column of ``x`` that holds them. A list of
+            names, or a frame of labels, gives a group for each combination, such as "Adelie, male".
+        affine: Whether each group's median follows affine maps of the rows. Each group chooses its
+            own subset, which ``model.subset`` gives as rows of ``x``.
         num_groups: Needed only for traced labels, which must be 0 to ``num_groups - 1``. Each
             group then costs as much as all the rows.
 
@@ -59,19 +65,26 @@ def sample_group_medians(
         >>> jaxrobust.sample_group_medians(jax.random.key(0), iris, "species")
         Posterior(draws={'median': (4000, 3, 2)}, num_chains=1, num_rows=150)
     """
-    if isinstance(groups, str):
-        if groups not in getattr(x, "columns", ()):
-            raise ValueError(f"x has no column {groups!r}; give one label for each row as groups.")
-        x, groups = x.drop(columns=groups), x[groups]
+    if not isinstance(affine, bool | np.bool_):
+        raise TypeError("affine must be True or False, as each group chooses its own rows.")
+    x, groups = _take_groups(x, groups)
     checks.require_aligned(x, groups=groups, counts=counts)
     key, (x, names) = checks.key(key), checks.data(x)
     (n, k), num_draws = x.shape, checks.positive_integer("num_draws", num_draws)
+    if hasattr(groups, "columns"):
+        groups = combined_labels(groups)
     codes, labels = _encode(groups, n, num_groups)
     counts = checks.counts(counts, n)
     checks.require_size("The number of groups", len(labels), MAX_GROUPS)
     checks.require_size("num_draws times the size of one draw", num_draws * len(labels) * k)
     sample = functools.partial(
-        sample_median, p=p, prior=prior, num_draws=num_draws, batch_size=batch_size, mesh=mesh
+        sample_median,
+        p=p,
+        prior=prior,
+        affine=affine,
+        num_draws=num_draws,
+        batch_size=batch_size,
+        mesh=mesh,
     )
     if checks.is_traced(codes):
         stacked = _sample_masked(sample, key, x, codes, counts, len(labels))
@@ -82,11 +95,85 @@ def sample_group_medians(
                 raise ValueError(
                     f"counts is all zero in group {labels[totals.argmin()]!r}; drop its rows."
                 )
+        if affine:
+            _require_rows_for_affine(codes, counts, labels, k)
+        elif not checks.is_traced(x, counts):
+            kept = slice(None) if counts is None else counts > 0
+            suggest_affine(np.asarray(x, float)[kept], names, codes[kept], checks.norm_order(p))
         traced = checks.is_traced(jax.random.fold_in(key, 0), x, counts, prior)
-        stacked = _sample_padded(sample, key, x, codes, counts, num_draws, traced)
+        stacked = _sample_padded(sample, key, x, codes, labels, counts, num_draws, traced)
     draws = {"median": stacked.draws["median"].swapaxes(0, 1)}
     axes = (("median", (Axis("group", labels), Axis("column", names))),)
     return Posterior(draws, contrasts.worst(stacked.status, 0), stacked.model, 1, n, names, axes)
+
+
+def _take_groups(x: Any, groups: Any) -> tuple[Any, Any]:
+    """``x`` without the columns that ``groups`` names, and those. Labels pass through."""
+    columns = list(getattr(x, "columns", ()))
+    if isinstance(groups, str):
+        names = [groups]
+    elif (
+        isinstance(groups, list | tuple)
+        and any(isinstance(name, str) and name in columns for name in groups)
+        and len(groups) != len(x)
+    ):
+        names = list(dict.fromkeys(groups))
+    else:
+        return x, groups
+    for name in names:
+        if name not in columns:
+            raise ValueError(f"x has no column {name!r}; give one label for each row as groups.")
+    return x[[name for name in columns if name not in names]], x[names]
+
+
+def combined_labels(frame: Any) -> Any:
+    """A pandas ``Categorical`` of each row's labels, joined, and ordered column by column."""
+    import pandas
+
+    columns = [_encode(frame[name], len(frame), None) for name in frame.columns]
+    codes = firsts = np.zeros(len(frame), int)
+    for own, labels in columns:
+        _, firsts, codes = np.unique(
+            codes * len(labels) + own, return_index=True, return_inverse=True
+        )
+    joined = [_label([labels[own[row]] for own, labels in columns]) for row in firsts]
+    if len(set(joined)) < len(joined):
+        raise ValueError("Different combinations of labels print alike; remove their commas.")
+    return pandas.Categorical.from_codes(codes, pandas.Index(joined))
+
+
+def _label(group: Any) -> str:
+    return ", ".join(map(str, group)) if isinstance(group, tuple | list) else str(group)
+
+
+def suggest_affine(
+    x: NDArray[Any], names: tuple[str, ...] | None, codes: NDArray[Any], p: float
+) -> None:
+    """Warn if the columns' spreads within groups are so unlike that the widest decides alone."""
+    import pandas
+
+    if p == 1 or not 1 < x.shape[1] <= checks.MAX_LINKED_COLUMNS:  # At p = 1, units do not matter.
+        return
+    frame = pandas.DataFrame(x, columns=names)
+    deviations = (frame - frame.groupby(codes).transform("median")).abs()
+    spreads = deviations.where(deviations > 0).median()  # Ties must not make a spread zero.
+    if spreads.max() / _SPREAD_RATIO >= spreads.min():
+        warn(
+            f"The spread of column {spreads.idxmax()!r} is {spreads.max():.3g}, and that of column "
+            f"{spreads.idxmin()!r} only {spreads.min():.3g}, so the first dominates the fit and "
+            "can hide a difference in the second. If their units differ, pass affine=True."
+        )
+
+
+def _require_rows_for_affine(
+    codes: NDArray[Any], counts: Array | None, labels: tuple[str, ...], k: int
+) -> None:
+    sizes = np.bincount(codes, None if checks.is_traced(counts) else counts)
+    if sizes.min() < k + 2:
+        raise ValueError(
+            f"affine needs at least {k + 2} rows in each group for {k} columns, but group "
+            f"{labels[sizes.argmin()]!r} has {sizes.min():g}."
+        )
 
 
 def _encode(groups: Any, n: int, num_groups: int | None) -> tuple[Array, tuple[str, ...]]:
@@ -132,6 +219,7 @@ def _sample_padded(
     key: Array,
     x: Array,
     codes: NDArray[Any],
+    labels: tuple[str, ...],
     counts: Array | None,
     num_draws: int,
     traced: bool,
@@ -140,9 +228,17 @@ def _sample_padded(
     sizes, order = np.bincount(codes), np.argsort(codes, kind="stable")
     starts = np.cumsum(sizes) - sizes
 
-    def one(job: tuple[Array, Array, Array | None]) -> Posterior:
-        posterior = sample(jax.random.fold_in(key, job[0]), job[1], counts=job[2])
-        return Posterior(posterior.draws, posterior.status, posterior.model, 1, 0, None)
+    def one(job: tuple[Array, Array, Array, Array | None]) -> Posterior:
+        number, rows, own, frequencies = job
+        try:
+            posterior = sample(jax.random.fold_in(key, number), own, counts=frequencies)
+        except ValueError as error:
+            if checks.is_traced(number):
+                raise
+            raise ValueError(f"In group {labels[number]!r}: {error}") from error
+        if (subset := (model := posterior.model).subset) is not None:
+            model = dataclasses.replace(model, subset=namespace(subset).take(rows, subset))
+        return Posterior(posterior.draws, posterior.status, model, 1, 0, None)
 
     parts, numbers = [], []
     for members in _buckets(sizes, num_draws):
@@ -152,9 +248,9 @@ def _sample_padded(
         frequencies = (
             counts[rows] * real if counts is not None else None if real.all() else 1 * real
         )
-        jobs = members, x[rows], frequencies
+        jobs = members, rows, x[rows], frequencies
         # A loop in Python keeps the digits of host data, but a trace would unroll it.
-        if traced and (isinstance(x, jax.Array) or _fits_device(jobs[1])):
+        if traced and (isinstance(x, jax.Array) or _fits_device(jobs[2])):
             parts.append(lax.map(one, jobs))
         else:
             each = [one(jax.tree.map(lambda a, i=i: a[i], jobs)) for i in range(len(members))]
@@ -199,7 +295,7 @@ def difference(
         other: A posterior to subtract, of the same kind and from other rows. Its draws are
             paired with different draw numbers, so the two may have been given the same key.
         between: The labels ``(a, b)`` of two groups, for a minus b. Two groups need none, and
-            give the first minus the second.
+            give the first minus the second. A group of several columns may be given as a tuple.
         var: Which variable, if there are several.
 
     Returns:
@@ -222,7 +318,7 @@ def difference(
         if len(labels) != 2:
             raise ValueError(f"between must name two of the groups {list(labels)}.")
         return contrasts.against_last(samples)
-    pair = [] if isinstance(between, str) or np.ndim(between) != 1 else list(map(str, between))
+    pair = list(map(_label, between)) if np.asarray(between, object).ndim else []
     if len(pair) != 2 or len(set(pair) & set(labels)) != 2:
         raise ValueError(f"between must name two of the groups {list(labels)}, not {between!r}.")
     return contrasts.against_last(samples, [labels.index(label) for label in pair])

@@ -118,7 +118,7 @@ def _independent(columns: Array) -> Array:
     """Whether each column lies outside the span of those before it, by Gram-Schmidt."""
     largest = np.abs(columns).max(axis=0)
     # The triangular factor has the columns' inner products, in fewer rows.
-    triangle = np.linalg.qr(columns / np.where(largest, largest, 1), mode="r")
+    triangle: Array = np.linalg.qr(columns / np.where(largest, largest, 1), mode="r")
     basis = np.zeros(triangle.T.shape)  # A row for each column; zero for a redundant one.
     for j, column in enumerate(triangle.T):
         rest = column

@@ -18,7 +18,7 @@ def among_labels(column: Column, literal: Column, notes: list[str]) -> Column:
         return missing
 
     def case(chosen: Column) -> str:
-        row = chosen.idxmax()
+        row = int(chosen.index[chosen][0])
         return f"{column[row]!r} in row {row} of column {column.name!r}"
 
     if (kept := words & literal).any():

@@ -269,7 +269,9 @@ def read_table(
     if len(columns) == 1:  # A row of it that lacks a value is blank, or just "".
         rows = range(body.index[0], body.index[-1] + 1)
         columns = [columns[0].reindex(quoted.index.union(list(rows)), fill_value="")]
-    literal = {_name(header.fillna("")[j]): quoted.index[flags] for j, flags in quoted.items()}
+    literal = {
+        _name(text): quoted.index[quoted[j]] for j, text in header.dropna().items() if j in quoted
+    }
     return Table(columns, decimal, grid.separator, notes, literal, na)
 
 

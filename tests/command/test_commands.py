@@ -53,6 +53,18 @@ def test_medians_by_group_are_near_the_samples():
         assert (abs(own["median"] - expected) < own.sd / 2).all()
 
 
+def test_groups_from_two_columns_and_a_hint_of_units():
+    iris = jaxrobust.datasets.iris()
+    frame = iris.assign(petal_width=1e3 * iris.petal_width)
+    frame = frame.assign(species=["a"] * 100 + ["b"] * 50, bed=np.repeat([10, 9, 9], 50))
+    frame.to_csv("beds.csv")
+    result = run("median", "beds.csv", "--by", "Species, bed", "--json")
+    assert "give --affine" in result.stderr
+    for (species, bed), rows in frame.groupby(["species", "bed"]):
+        own = table(result).loc[f"median[{species}, {bed}, sepal_length]"]
+        assert abs(own["median"] - oracle.solve(rows.iloc[:, :4], np.ones((1, 50)))[0, 0]) < own.sd
+
+
 def test_the_seed_alone_decides_the_output():
     first, again, other = (run("median", "setosa.csv", "--json", "--seed", s) for s in (1, 1, 2))
     assert first.stdout == again.stdout != other.stdout
@@ -268,6 +280,8 @@ def test_chains_that_are_too_short_fail():
         ["median", IRIS, "--by", "species", "--affine", *SEPALS],
         ["median", IRIS, "--by", "species", "--columns", "sepal_width", "--x64"],
         ["quantile", "setosa.csv", *SEPALS],
+        ["regress", IRIS, "sepal_length ~ I(sepal_width > 3):petal_length", "--family", "normal"],
+        ["quantreg", IRIS, "sepal_length ~ I(petal_length > 4.5) * species"],
         ["quantile", IRIS, *SEPALS, "--by", "species"],
         ["regress", IRIS, "sepal_length ~ petal_length + species", "--family", "normal"],
         ["regress", SCHOOL, FORMULA, "--scale", "~ income", "--family", "ep"],
