@@ -22,5 +22,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         if final.exists():
             shutil.copymode(final, partial)
         partial.replace(final)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = os.fspath(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)

@@ -1,8 +1,10 @@
 """What surrounds every command: the compilation cache, notes, progress and errors."""
 
 import contextlib
+import glob
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -18,9 +20,11 @@ BAD_INPUT, FAILED_FIT = 1, 3  # Typer ends with 2 for a wrong option.
 MAX_CACHE_BYTES = 2**29
 
 _SECONDS_BETWEEN_LINES = 20
+_CACHE_FAULT = r"Error (?:reading|writing) persistent compilation cache entry for '(.+?)'"
 # The library's advice, in the command's words.
 _OPTIONS = {
     "enable jax_enable_x64": "give --x64",
+    "pass affine=True": "give --affine",
     "num_warmup": "--warmup",
     "num_draws": "--draws",
 }
@@ -55,7 +59,9 @@ def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
     say = reworded if reword else str
 
     def show(message: Any, *_: Any, **__: Any) -> None:
-        note(f"Warning: {say(str(message))}")
+        fault = re.match(_CACHE_FAULT, str(message))
+        if not (fault and _forget(fault[1])):
+            note(f"Warning: {say(str(message))}")
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -65,6 +71,7 @@ def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
 
         warnings.showwarning = show
         warnings.simplefilter("default", ReliabilityWarning)
+        warnings.filterwarnings("always", _CACHE_FAULT)
         # Failed draws are reported once, as the error that ends the command.
         warnings.filterwarnings("ignore", r"\d+ of \d+ draws are ", ReliabilityWarning)
         try:
@@ -92,6 +99,22 @@ def _keep_compilations() -> None:
             jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
         except (OSError, RuntimeError) as error:
             note(f"Compiled programs will not be kept: {_describe(error)}")
+
+
+def _forget(program: str) -> bool:
+    """Delete a program's cache entries, since one is damaged, and say whether there were any.
+
+    JAX writes an entry in place, and never over another. It warns of a bad one before it compiles,
+    so the same run stores a whole one.
+    """
+    import jax
+
+    folder, removed = Path(jax.config.values["jax_compilation_cache_dir"]), False
+    for path in folder.glob(f"{glob.escape(program)}-*-cache"):
+        with contextlib.suppress(OSError):
+            path.unlink()
+            removed = True
+    return removed
 
 
 def cache_folder() -> Path:

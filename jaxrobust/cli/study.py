@@ -16,6 +16,8 @@ _SECONDS_BETWEEN_LINES = 20
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Join the other processes: at the given address, or as the scheduler's environment says."""
+    # That service would catch SIGTERM, and wait for the program to ask whether one came.
+    jax.config.update("jax_enable_preemption_service", False)
     if coordinator is None and num_processes is None and process_id is None:
         return jax.distributed.initialize()
     if coordinator is None or num_processes is None or process_id is None:

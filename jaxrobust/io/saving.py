@@ -1,5 +1,6 @@
 """Save a posterior as netCDF in ArviZ's layout, and load it again."""
 
+import io
 import json
 import math
 import os
@@ -58,18 +59,22 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
         for group, data in groups.items()
     }
     tree = xarray.DataTree.from_dict({"/": xarray.Dataset(attrs={_VERSION: FORMAT}), **groups})
+    # HDF5 crashes the process when one of its own writes fails, so it only writes to memory.
+    content = io.BytesIO()
+    tree.to_netcdf(content, engine="h5netcdf", encoding=checksums)
     with files.replacing(path) as partial:
-        tree.to_netcdf(partial, engine="h5netcdf", encoding=checksums)
+        partial.write_bytes(content.getbuffer())
 
 
 def load(path: str | os.PathLike[str]) -> Posterior:
     """Read what ``save`` wrote, in this release or an earlier one. No code in the file is run."""
-    import h5netcdf
+    # A file that h5netcdf has half opened prints a traceback when it is collected.
+    import h5py  # type: ignore[import-untyped]
 
     name = repr(os.fspath(path))
     with Path(path).open("rb") as handle:
         try:
-            with h5netcdf.File(handle, "r") as file:
+            with h5py.File(handle, "r") as file:
                 version = file.attrs.get(_VERSION)
                 if version is not None and version <= FORMAT:
                     return _read(file)
