@@ -16,7 +16,7 @@ Formula = Annotated[str, typer.Argument(help='Such as "y ~ x + I(x**2) + group".
 Columns = Annotated[
     str | None, typer.Option(help="Names, as in a,b. The default is every column of numbers.")
 ]
-By = Annotated[str | None, typer.Option(help="A column of groups to fit one by one.")]
+By = Annotated[str | None, typer.Option(help="Columns of groups to fit one by one, as in a,b.")]
 Order = Annotated[float, typer.Option("--p", help="Order of the norm, from 1 to inf.")]
 Affine = Annotated[
     bool, typer.Option("--affine", help="Make the answer independent of the columns' units.")
@@ -41,3 +41,7 @@ Decimal = Annotated[str | None, _in("Reading", "The decimal mark. The other may 
 Encoding = Annotated[str, _in("Reading", "That of a text file, such as cp1252.")]
 Sheet = Annotated[str | None, _in("Reading", "The name of a workbook's sheet.")]
 HeaderRow = Annotated[int | None, _in("Reading", "Number of the row of column names.", min=1)]
+Na = Annotated[
+    list[str] | None,
+    _in("Reading", "Words for a missing value, as in NA,-999. Give '' to keep NA as a label."),
+]

@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 
 import jaxrobust
 import oracle
-from jaxrobust.cli import app, running
+from jaxrobust.cli import app, regression, running
+from jaxrobust.io.tables import read_table
 
 IRIS, SCHOOL = (resources.files(jaxrobust.datasets) / f"{name}.csv" for name in ("iris", "school"))
 FORMULA = "expenditure ~ income"
@@ -50,6 +51,18 @@ def test_medians_by_group_are_near_the_samples():
         own = found.loc[[f"median[{species}, {name}]" for name in rows.columns[:4]]]
         expected = oracle.solve(rows.iloc[:, :4], np.ones((1, 50)))[0]
         assert (abs(own["median"] - expected) < own.sd / 2).all()
+
+
+def test_groups_from_two_columns_and_a_hint_of_units():
+    iris = jaxrobust.datasets.iris()
+    frame = iris.assign(petal_width=1e3 * iris.petal_width)
+    frame = frame.assign(species=["a"] * 100 + ["b"] * 50, bed=np.repeat([10, 9, 9], 50))
+    frame.to_csv("beds.csv")
+    result = run("median", "beds.csv", "--by", "Species, bed", "--json")
+    assert "give --affine" in result.stderr
+    for (species, bed), rows in frame.groupby(["species", "bed"]):
+        own = table(result).loc[f"median[{species}, {bed}, sepal_length]"]
+        assert abs(own["median"] - oracle.solve(rows.iloc[:, :4], np.ones((1, 50)))[0, 0]) < own.sd
 
 
 def test_the_seed_alone_decides_the_output():
@@ -97,6 +110,23 @@ def test_codes_become_categories_only_on_request():
     pd.DataFrame({"y": np.sin(np.arange(50)), "dose": ["none", "5"] * 25}).to_csv("dose.csv")
     assert "write C(dose)" in run("regress", "dose.csv", "y ~ dose", code=1).stderr
     assert "coef[C(dose)[T.none]]" in run("regress", "dose.csv", "y ~ C(dose)").stdout
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "csv"])
+def test_dates_become_categories_only_on_request(suffix):
+    days = pd.to_datetime(["2024-01-01", "2024-01-02", "2024-03-01"] * 10)
+    frame = pd.DataFrame({"y": np.sin(np.arange(30)), "day": days})
+    getattr(frame, f"to_{suffix.replace('xlsx', 'excel')}")(name := f"days.{suffix}")
+    assert "holds dates" in run("regress", name, "y ~ day", code=1).stderr
+    assert regression._data(read_table(name), "y ~ C(day)", None).day.nunique() == 3
+
+
+def test_the_words_for_a_missing_value_can_be_given(tmp_path):
+    (tmp_path / "codes.csv").write_text("g,x\nEU,1\nNA,2\nAS,-9\n")
+    arguments = "median", "codes.csv", "--by", "g", "--p", 0  # Stops once the file is read.
+    assert "ambiguous" in run(*arguments, code=1).stderr
+    assert "NA (1)" in run(*arguments, "--na", "", code=1).stderr
+    assert "Left out 2 of 3" in run(*arguments, "--na", "NA,-9", code=1).stderr
 
 
 def test_quantiles_of_one_column_by_group():
@@ -250,6 +280,8 @@ def test_chains_that_are_too_short_fail():
         ["median", IRIS, "--by", "species", "--affine", *SEPALS],
         ["median", IRIS, "--by", "species", "--columns", "sepal_width", "--x64"],
         ["quantile", "setosa.csv", *SEPALS],
+        ["regress", IRIS, "sepal_length ~ I(sepal_width > 3):petal_length", "--family", "normal"],
+        ["quantreg", IRIS, "sepal_length ~ I(petal_length > 4.5) * species"],
         ["quantile", IRIS, *SEPALS, "--by", "species"],
         ["regress", IRIS, "sepal_length ~ petal_length + species", "--family", "normal"],
         ["regress", SCHOOL, FORMULA, "--scale", "~ income", "--family", "ep"],
