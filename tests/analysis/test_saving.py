@@ -206,7 +206,7 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
         jaxrobust.save(dataclasses.replace(posterior, model=print), path)
 
     def fill_the_disk(self, partial, **options):
-        partial.write_bytes(b"half")
+        partial.write(b"half")
         raise OSError("No space left on device")
 
     monkeypatch.setattr(xarray.DataTree, "to_netcdf", fill_the_disk)
