@@ -14,10 +14,10 @@ import jaxrobust
 import peers
 from measure import SHAPES, announce, data, in_fresh_process, peak_gigabytes, seconds, verdict
 
-# For each of SHAPES: the draws to time, the target over the peer, and the aim beyond it.
-# On two cores the peer is geomad. On a GPU it is the plain vmap, and the aim is for a fused kernel.
-ON_CPU = (4000, 6, 30), (4000, 12, 30), (2000, 12, 30)
-ON_GPU = (400_000, 3, 15), (100_000, 1.5, 6), (20_000, 1.5, 2.5)
+# For each of SHAPES: the draws to time, and the target over the peer.
+# On two cores the peer is geomad, and on a GPU the plain vmap.
+ON_CPU = (4000, 6), (4000, 12), (2000, 12)
+ON_GPU = (400_000, 10), (100_000, 5), (20_000, 2)
 ORDERS = (1.5, 3.0)
 MAX_ERROR, MAX_ORDER_COST, MAX_COMPILE_SECONDS, MAX_GIGABYTES, MAX_GROWTH = 1e-4, 6, 5, 2, 13
 NUM_CHECKED = 4000
@@ -44,7 +44,7 @@ def worst_error(x, weights, draws, p):
 def compare(n, k, repeats):
     on_cpu = jax.default_backend() == "cpu"
     place, x = SHAPES.index((n, k)), data(n, k)
-    cpu_draws, (size, target, aim) = ON_CPU[place][0], (ON_CPU if on_cpu else ON_GPU)[place]
+    cpu_draws, (size, target) = ON_CPU[place][0], (ON_CPU if on_cpu else ON_GPU)[place]
     on_device = jnp.asarray(x)
     given = x if on_cpu else on_device  # So that no method is timed on transfers from a GPU.
 
@@ -89,7 +89,6 @@ def compare(n, k, repeats):
     peer = "geomad" if on_cpu else "plain vmap"
     if peer in rates:
         met.append(verdict(f"speed over {peer}", rate / rates[peer], target, at_least=True))
-        print(f"  that is {rate / rates[peer] / aim:.0%} of the aim, {aim:g}")
     else:
         print('  geomad is not installed; it comes with pip install ".[bench]"')
     return all(met)

@@ -16,7 +16,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = f"-m pytest -q -n {min(os.cpu_count(), 8)} --tb=short --continue-on-collection-errors"
+ANSWERS = (
+    "tests/test_plans.py tests/test_reference.py::test_float32 "
+    "tests/regression/test_exactness.py::test_reference_posteriors "
+    "-k 'not reference_posteriors or school_linear'"
+)
 _COMMANDS = {
+    "answers": f"{PYTEST} -m '' {ANSWERS}",
+    "headlines": "bench/headlines.py",
     "ceilings": "bench/ceilings.py",
     "medians": "bench/medians.py --part speed",
     "medians-cold": "bench/medians.py --part cold",
@@ -26,7 +33,9 @@ _COMMANDS = {
     "regression": "bench/regression.py",
     "slow-tests": f"{PYTEST} -m slow",
 }
-STEPS = {name: command.split() for name, command in _COMMANDS.items()}
+STEPS = {name: shlex.split(command) for name, command in _COMMANDS.items()}
+QUICK = {"answers": 0.5, "headlines": 1}  # The share of the time by which each must have ended.
+QUICK_MINUTES, STEP_MINUTES = 9.5, 90
 PACKAGES = "jax jaxlib numpyro numpy optax h5netcdf openpyxl arviz arviz-stats polars geomad"
 DEVICES = """import jax
 print("device", jax.default_backend(), jax.device_count(), jax.devices()[0].device_kind)"""
@@ -53,7 +62,7 @@ def run(arguments, minutes):
             code = child.wait(60 * minutes)
             outcome = f"FAILED with status {code}" if code else "passed"
         except subprocess.TimeoutExpired:
-            outcome = f"STOPPED at the limit of {minutes:g} minutes"
+            outcome = f"STOPPED at the limit of {minutes:.3g} minutes"
         except KeyboardInterrupt:
             outcome = "INTERRUPTED"
         with contextlib.suppress(ProcessLookupError):
@@ -80,11 +89,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"from {', '.join(STEPS)}; by default all")
     parser.add_argument("--out", type=Path, default="report.md", help="the report is appended here")
-    parser.add_argument("--minutes", type=float, default=90, help="the limit for each step")
+    parser.add_argument("--quick", action="store_true", help=f"only {' and '.join(QUICK)}")
+    parser.add_argument(
+        "--minutes", type=float, help="the limit for each step, or for all if quick"
+    )
     parser.add_argument("--platform", default="gpu", help="that JAX must choose: gpu, tpu or cpu")
     options = parser.parse_args()
     if unknown := [name for name in options.steps if name not in STEPS]:
         parser.error(f"there is no step {unknown[0]!r}; choose from {', '.join(STEPS)}")
+    if options.quick and options.steps:
+        parser.error("--quick chooses its own steps")
+    began, minutes = (
+        time.monotonic(),
+        options.minutes or (QUICK_MINUTES if options.quick else STEP_MINUTES),
+    )
 
     # JAX falls back to the CPU by itself, and those figures must not pass for a GPU's.
     outcome, output = run(["-c", DEVICES], 5)
@@ -102,13 +120,15 @@ def main():
         report.write(
             f"\n# {count} x {kind}, {os.cpu_count()} cores, {datetime.date.today()}\n\n"
             f"Python {sys.version.split()[0]}, {', '.join(map(version, PACKAGES.split()))}.\n"
+            f"JAXROBUST_PLAN is {os.environ.get('JAXROBUST_PLAN') or 'unset'}.\n"
         )
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # As it is under nohup.
                 signal.signal(number, signal.default_int_handler)
-        for name in options.steps or STEPS:
+        for name in QUICK if options.quick else options.steps or STEPS:
             arguments, start = STEPS[name], time.monotonic()
-            outcome, output = run(arguments, options.minutes)
+            limit = QUICK[name] * minutes - (start - began) / 60 if options.quick else minutes
+            outcome, output = run(arguments, limit)
             timed = f"{outcome} ({time.monotonic() - start:.0f} s)"
             report.write(section(name, arguments, timed, output))
             print(f"{name}: {timed}", flush=True)

@@ -1,5 +1,6 @@
 """Time a coverage study beside the engine that it drives: python bench/studies.py"""
 
+import functools
 import sys
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import jaxrobust
 from measure import announce, seconds, verdict
 
-NUM_DRAWS, LEAST_SHARE, MAX_CPU_SECONDS, MAX_GPU_SECONDS = 1000, 0.7, 20, 1
+NUM_DRAWS, LEAST_SHARE, MAX_CPU_SECONDS, MAX_GPU_SECONDS = 1000, 0.7, 20, 0.5
 # (n, k): replicates
 SIZES = {(100, 2): 2000, (1000, 3): 500}
 
@@ -18,23 +19,27 @@ def fit(key, x):
     return jaxrobust.sample_median(key, x, num_draws=NUM_DRAWS)
 
 
+def simulate(key, n, k):
+    return jax.random.t(key, 3, (n, k)), jnp.zeros(k)
+
+
+def study_of(n, k):
+    arguments = jax.random.key(0), functools.partial(simulate, n=n, k=k), fit
+    return lambda: jaxrobust.coverage_study(*arguments, num_replicates=SIZES[n, k])
+
+
 def compare(n, k):
     on_cpu, count, key = jax.default_backend() == "cpu", SIZES[n, k], jax.random.key(0)
-
-    def simulate(key):
-        return jax.random.t(key, 3, (n, k)), jnp.zeros(k)
 
     # The engine alone, at its default size on a CPU, on data sets that are ready.
     num_draws = 4000 if on_cpu else 100_000
     convert = np.asarray if on_cpu else jnp.asarray
-    data = [convert(simulate(key)[0]) for key in jax.random.split(key, 100 if on_cpu else 10)]
+    data = [convert(simulate(key, n, k)[0]) for key in jax.random.split(key, 100 if on_cpu else 10)]
 
     def engine():
         return [jaxrobust.sample_median(key, x, num_draws=num_draws) for x in data]
 
-    def study():
-        return jaxrobust.coverage_study(key, simulate, fit, num_replicates=count)
-
+    study = study_of(n, k)
     first, *times = [(seconds(engine), seconds(study)) for _ in range(4)]
     alone, taken = np.median(times, axis=0)
     rates = len(data) * num_draws / alone, count * NUM_DRAWS / taken

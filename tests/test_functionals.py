@@ -215,7 +215,9 @@ def test_the_bootstrap_under_vmap_and_grad_and_on_a_mesh(weights):
     assert_allclose(gradient, weights[3], rtol=1e-5)
     closed = jax.vmap(lambda a: bootstrap(lambda y, w: a * (w @ y), Y).draws)(jnp.arange(2.0))
     assert_allclose(closed[1], weights @ Y, atol=1e-5)
-    shared = bootstrap(mean, Y + 1e9, batch_size=7, mesh=jax.make_mesh((3,), ("draws",)))
+    shared = bootstrap(
+        mean, Y + 1e9, batch_size=7, mesh=jax.make_mesh((jax.device_count(),), ("draws",))
+    )
     assert_allclose(shared.draws - 1e9, weights @ Y, atol=1e-5)
 
 
@@ -267,5 +269,5 @@ def test_the_minimizer_sees_the_bootstraps_measures():
     options = {"prior": prior, "counts": np.arange(N) % 3}
     (xs, ys), weights = bootstrap(measure, (X, Y), **options).draws
     exact = np.concatenate([least_squares(*a) for a in zip(xs, ys, weights[:, None], strict=True)])
-    mesh = jax.make_mesh((3,), ("draws",))
+    mesh = jax.make_mesh((jax.device_count(),), ("draws",))
     assert_near(stacked(minimize(squared, X, Y, batch_size=7, mesh=mesh, **options)), exact)

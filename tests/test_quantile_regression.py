@@ -174,7 +174,7 @@ def test_host_predictors_keep_their_digits_beside_a_traced_key_and_response():
 def test_counts_batches_devices_and_float64(x64):
     counts = np.random.default_rng(4).choice([0, 1, 2, 500], N)
     x, y = np.where(counts[:, None] > 0, X.round(), 1e30), Y.round(1)
-    mesh = jax.make_mesh((3,), ("draws",))
+    mesh = jax.make_mesh((jax.device_count(),), ("draws",))
     draws = coef(x, y, counts=counts, batch_size=7, mesh=mesh)
     weights = np.asarray(jaxrobust.draw_weights(KEY, N, range(0, NUM_DRAWS, 9), counts=counts))
     kept = counts > 0

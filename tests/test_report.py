@@ -31,6 +31,7 @@ def report(monkeypatch, tmp_path):
         monkeypatch.setattr(sys, "argv", ["report.py", *arguments])
         return module.main()
 
+    run.module = module
     return run
 
 
@@ -48,3 +49,18 @@ def test_failures_and_hangs_are_reported_and_later_steps_still_run(report):
         assert part in text
     assert "works: passed" in text
     assert "\njaxrobust\n" in text
+
+
+def test_a_quick_report_shares_one_limit_among_its_steps(report, monkeypatch):
+    module = report.module
+    monkeypatch.setattr(module, "QUICK", {"hangs": 0.5, "works": 1})
+    limits = []
+
+    def run(arguments, minutes):
+        limits.append(minutes)
+        return "passed", "device cpu 1 mock"
+
+    monkeypatch.setattr(module, "run", run)
+    assert report("--platform", "cpu", "--quick") == 0
+    assert limits[1:] == pytest.approx([4.75, 9.5], abs=0.1)
+    assert "fails" not in Path("report.md").read_text()

@@ -45,6 +45,7 @@ class Kernel(Cost, enum.Enum):
 
     SECANT = 2**19, 2**11, 4
     NEWTON = 2**13, 2**6, 32
+    NEWTON_FOR_ALL = 2**16, 2**8, 32  # Where no fast path has gone before.
     TYLER = 2**15, 2**8, 12
     BISECTION = 2**17, 2**10, 8
     SIMPLEX = 2**15, 2**7, 16

@@ -67,13 +67,13 @@ def finish(
     sparse: bool = False,
 ) -> newton.Packed:
     """Run the safeguarded solver on every problem whose state is not ``done``."""
-    size = entries(source)
+    size, kernel = entries(source), Kernel.NEWTON if sparse else Kernel.NEWTON_FOR_ALL
     return drain_pooled(
         lambda inputs, index: (inputs[0].problem(index), inputs[1]),
         lambda state, job: _step(state, *job, p),
         (source, lengths),
         states,
-        lambda total: plan.widths(Kernel.NEWTON, size, total, batch_size, sparse),
+        lambda total: plan.widths(kernel, size, total, batch_size, sparse),
     )
 
 
