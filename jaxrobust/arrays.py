@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_batches
 from jaxrobust_kernels.linalg import matmul, serial
 
@@ -31,7 +32,7 @@ def anywhere(
     """
 
     def decorate(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
-        compiled = jax.jit(function, static_argnames=static)
+        compiled = programs.jit(*static)(function)
 
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrobust import checks
 from jaxrobust.results import STATIC
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.location.measures import num_atoms
 from jaxrobust_kernels.philox import seed_from
 from jaxrobust_kernels.plan import Plan, choose
@@ -177,7 +178,7 @@ def _is_draw_number(a: checks.Values) -> checks.Values:
     return (a >= 0) & (a < checks.MAX_ENTRIES) & (a.round() == a)
 
 
-@functools.partial(jax.jit, static_argnames="n")
+@programs.jit("n")
 def _weights(key: jax.Array, n: int, draws: jax.Array, counts: jax.Array | None) -> jax.Array:
     seed, dtype = seed_from(key), jnp.result_type(float)
     counts = None if counts is None else counts.astype(dtype)

@@ -160,6 +160,32 @@ def counts(value: Any, n: int) -> Values | None:
     return host
 
 
+def without_padding(rows: Values, weights: Values | None) -> Values:
+    """Traced ``rows``, with the heaviest in place of each that has no weight and is not finite."""
+    if weights is None or not is_traced(rows):
+        return rows
+    rows = jnp.asarray(rows)
+    padding = (weights == 0) & ~jnp.isfinite(rows).reshape(len(rows), -1).all(axis=1)
+    return jnp.where(
+        jnp.expand_dims(padding, range(1, rows.ndim)), rows[weights.argmax()][None], rows
+    )
+
+
+def constant_if_bad(x: Values, weights: Values | None, inputs: Any) -> Any:
+    """``inputs``, which get a gradient of zero, and not NaN, if traced data are bad.
+
+    One bad data set in a ``vmap`` then leaves the gradient of what they all share finite.
+    """
+    if not is_traced(x, weights):
+        return inputs
+    good = jnp.isfinite(x).all() if is_traced(x) else True
+    if weights is not None and is_traced(weights):
+        good &= jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
+    return jax.tree.map(
+        lambda a: jnp.where(good, a, jax.lax.stop_gradient(a)) if is_traced(a) else a, inputs
+    )
+
+
 def directions(value: Any, k: int, p: float) -> Values:
     """Directions of shape ``(k,)`` or ``(m, k)``, inside the unit ball of the dual norm."""
     u = numbers("u", value)

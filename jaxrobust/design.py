@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust import checks
 from jaxrobust.arrays import linalg, namespace
 from jaxrobust.results import Array
+from jaxrobust_kernels import programs
 
 MAX_COEFFICIENTS = 2000
 INTERCEPT = "intercept"
@@ -140,9 +140,8 @@ def _orthogonalise(xp: Any, x: Array, intercept: bool, eps: Array) -> tuple[Desi
     return design, independent[int(intercept) :]
 
 
-_whiten_on_device = jax.jit(
-    lambda x, intercept: _orthogonalise(jnp, x, intercept, float(jnp.finfo(x.dtype).eps))[0],
-    static_argnums=1,
+_whiten_on_device = programs.jit("intercept")(
+    lambda x, intercept: _orthogonalise(jnp, x, intercept, float(jnp.finfo(x.dtype).eps))[0]
 )
 
 

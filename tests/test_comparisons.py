@@ -14,6 +14,7 @@ import jaxrobust
 import oracle
 from jaxrobust import ReliabilityWarning, Status, difference, location_test, sample_group_medians
 from jaxrobust.comparisons import groups as grouping
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.location.posterior import sample
 from posteriors import bootstrap_means, posterior_of, spatial_medians
 from samples import student
@@ -32,9 +33,10 @@ def table():
 
 @pytest.fixture(scope="module")
 def grouped(table):
-    before = sample._cache_size()
+    before = set(programs._kept)
     posterior = sample_group_medians(KEY, table, "site", num_draws=200)
-    assert sample._cache_size() - before <= 1, "the groups must share one program"
+    made = [signature for signature in set(programs._kept) - before if signature[0] is sample]
+    assert len(made) <= 1, "the groups must share one program"
     return posterior
 
 

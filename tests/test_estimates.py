@@ -186,3 +186,14 @@ def test_repeated_rows_do_not_let_outliers_set_the_scale(convert, distance):
     expected = oracle.solve(x, np.ones((1, 20)), u)[0]
     x[12:] = distance * rays
     assert_allclose(jaxrobust.quantile(convert(x), u).value, expected, atol=1e-4)
+
+
+def test_a_nearly_constant_column_is_flagged_only_if_its_rounding_matters_to_the_answer():
+    x = np.array(X, np.float32)
+    x[:, 0] = 1 + np.arange(len(x)) % 3 * 2.0**-23
+    solution = jaxrobust.median(jnp.asarray(x))
+    assert solution.ok
+    assert_allclose(solution.value, oracle.solve(x, np.ones((1, len(x))))[0], atol=1e-5)
+    x[:, 0] *= 2**20
+    with pytest.warns(ReliabilityWarning, match="LOW_PRECISION"):
+        jaxrobust.median(jnp.asarray(x))

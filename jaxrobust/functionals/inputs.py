@@ -117,6 +117,7 @@ def prepare(key: Any, data: Any, counts: Any, clusters: Any, prior: Any, *others
                 "entry for each row, and close over anything else."
             )
     counts = checks.counts(counts, n)
+    leaves = [checks.without_padding(leaf, counts) for leaf in leaves]
     clusters = None if clusters is None else _cluster_numbers(clusters, n)
     width = sum(math.prod(leaf.shape[1:]) for leaf in leaves)
     fewest = n if counts is None and clusters is None else 1

@@ -1,6 +1,5 @@
 """The posterior of the minimiser of any loss."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,7 @@ from jaxrobust.bootstrap import (
 )
 from jaxrobust.functionals.inputs import function, prepare
 from jaxrobust.results import Posterior, Status
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import share_out
 from jaxrobust_kernels.functionals.measure import Source
 from jaxrobust_kernels.functionals.minimize import Solver, pilot, solve
@@ -119,7 +119,7 @@ def _parameter(path: Any, value: Any) -> checks.Values:
     return array
 
 
-@functools.partial(jax.jit, static_argnames=("optimizer", "tolerance", "max_steps", "schedule"))
+@programs.jit("optimizer", "tolerance", "max_steps", "schedule")
 def _sample(
     loss: Callable[[Any, Any], jax.Array],
     params: Any,

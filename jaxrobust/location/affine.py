@@ -13,6 +13,7 @@ from jaxrobust.checks import Values, is_traced
 from jaxrobust.location.frame import Frame, condition, rescale
 from jaxrobust.precision import host_float64
 from jaxrobust.results import Array
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.location import affine as kernels
 from jaxrobust_kernels.location.chart import Chart
 from jaxrobust_kernels.location.measures import Directions
@@ -98,7 +99,7 @@ def problems(frame: Frame, u: Values, p: float) -> Directions:
         return frame.directions(_run(_turn, precise, chart, u.reshape(-1, u.shape[-1]), p))
 
 
-_turn = jax.jit(Chart.directions, static_argnums=2)
+_turn = programs.jit("p")(Chart.directions)
 
 
 @contextlib.contextmanager

@@ -156,6 +156,8 @@ def _place(x: Any, points: Any, p: float, weights: Any, role: str) -> _Placed:
         weights = (
             checks.counts(weights, n) if role == "counts" else checks.weights(role, weights, n)
         )
+    x = checks.without_padding(x, weights)
+    x, weights, points = checks.constant_if_bad(x, weights, (x, weights, points))
     on_host = isinstance(x, np.ndarray) and isinstance(points, np.ndarray)
     floats = [
         a.dtype for a in (x, points) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"

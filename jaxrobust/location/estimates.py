@@ -64,6 +64,8 @@ def quantile(
 
 def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float, affine: Any) -> Solution:
     weights = None if weights is None else checks.weights("weights", weights, len(x))
+    x = checks.without_padding(x, weights)
+    x, weights, u = checks.constant_if_bad(x, weights, (x, weights, u))
     frame, _ = frame_for(x, weights, p, affine)
     result, spreads = estimate(problems(frame, u, p), frame.resolution, p, choose(x, u, weights))
     return report(frame, result, spreads, u)

@@ -4,7 +4,6 @@ One robust centre and one scale serve all columns, because the norm ties their u
 At p = 1 it does not, and each column can have its own scale.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from jaxrobust.arrays import power_of_two
 from jaxrobust.checks import Values, is_traced
 from jaxrobust.results import Array
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.location.chart import Chart
 from jaxrobust_kernels.location.measures import Directions
 from jaxrobust_kernels.location.problem import reach, shorten
@@ -131,7 +131,7 @@ def rescale(xp: Any, weights: Array) -> Array:
     )
 
 
-@functools.partial(jax.jit, static_argnames="by_column")
+@programs.jit("by_column")
 def _condition_on_device(
     x: jax.Array, low: jax.Array | None, weights: jax.Array | None, by_column: bool
 ) -> Frame:

@@ -78,6 +78,8 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
     checks.require_size("The side of the covariance matrix", u.size, MAX_SIZE)
     checks.require_size("The number of rows times the size of u", n * u.size)
     counts = checks.counts(counts, n)
+    x = checks.without_padding(x, counts)
+    x, u = checks.constant_if_bad(x, counts, (x, u))
     frame = condition(x, counts)
     data = frame.directions(u)
     result, spreads = estimate(data, frame.resolution, p, choose(x, u, counts))

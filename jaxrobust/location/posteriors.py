@@ -143,6 +143,8 @@ def sample_location(
     num_draws = schedule.num_draws
     checks.require_size("num_draws times the size of one draw", num_draws * u.size * k**own_shape)
 
+    x = checks.without_padding(x, counts)
+    x, u, prior = checks.constant_if_bad(x, counts, (x, u, prior))
     key, x, u, prior, affine = on_mesh(mesh, (key, x, u, prior, affine))
     kernel: Callable[..., tuple[Result, Estimate]]
     if own_shape and k > 1:

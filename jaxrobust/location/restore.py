@@ -12,6 +12,7 @@ from jaxrobust import arrays
 from jaxrobust.checks import is_traced
 from jaxrobust.location.frame import Frame
 from jaxrobust.results import Array, Status
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.chart import Chart
 from jaxrobust_kernels.location.newton import NO_ROW
@@ -19,6 +20,8 @@ from jaxrobust_kernels.location.problem import reach
 from jaxrobust_kernels.location.solve import Result
 
 _SPACINGS = 100  # A spread must span this many steps of the dtype.
+_NOISE_SPACINGS = 4
+_ACCURACY = 1e-5  # Of a usual solve, over the widest spread.
 _MIN_DRAWS = 10  # Fewer do not show a posterior's spread.
 
 
@@ -94,6 +97,8 @@ def _restore(
             place = (fixed[:1] + middle)[0]
             coarse |= _collapsed(xp, frame, place, drawn[0], window, vertices)[None]
     coarse |= varies & ~(_SPACINGS * spacing < spread)
+    if frame.chart is None and xp.ndim(frame.scale) == 0:
+        coarse &= ~(xp.isfinite(fixed) & _immaterial(xp, frame.scale * spreads, spacing, size))
     if frame.chart is not None:
         # Correlated columns have a thin direction, which no one column's spread shows.
         rounding = (spacing / scale) / xp.broadcast_to(spreads, t.shape) + xp.finfo(t.dtype).eps / 2
@@ -101,6 +106,17 @@ def _restore(
         coarse |= ~(_SPACINGS * blur < extent / (1 if size is None else xp.sqrt(size)))
     coarse = coarse.any(axis=-1) & (result.status == Status.OK)
     return value, xp.where(coarse, np.int32(Status.LOW_PRECISION), result.status)
+
+
+def _immaterial(xp: Any, spreads: Array, spacing: Array, size: Array | None) -> Array:
+    """Where a column's rounding is far below the accuracy of an answer, which all columns share.
+
+    Draws give each column an interval too, so it must also be constant but for that rounding.
+    """
+    small = spacing < _ACCURACY * spreads.max()
+    if size is None:
+        return small
+    return small & (xp.broadcast_to(spreads, spacing.shape) <= _NOISE_SPACINGS * spacing)
 
 
 def _pick(xp: Any, rows: Array, indices: Array) -> Array:
@@ -145,4 +161,4 @@ def _collapsed(
     return narrow
 
 
-_restore_on_device = jax.jit(functools.partial(_restore, jnp))
+_restore_on_device = programs.jit()(functools.partial(_restore, jnp))

@@ -14,6 +14,7 @@ from jaxrobust.location.affine import whitened_frame
 from jaxrobust.location.estimates import median, report
 from jaxrobust.location.posteriors import sample_location
 from jaxrobust.results import Array, Posterior, Solution
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location import tyler
 from jaxrobust_kernels.location.chart import Chart
@@ -50,6 +51,8 @@ def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
         solution = median(x, weights=weights)
         return ShapeSolution(**vars(solution), shape=0 * solution.value[None] + 1)
     weights = None if weights is None else checks.weights("weights", weights, len(x))
+    x = checks.without_padding(x, weights)
+    x, weights = checks.constant_if_bad(x, weights, (x, weights))
     frame, u = whitened_frame(x, weights), np.zeros(x.shape[1])
     result, root = tyler.estimate(frame.directions(u), frame.resolution, choose(x, weights))
     solution = report(frame, result, None, u)
@@ -75,7 +78,7 @@ def _shape(xp: Any, dot: Any, chart: Chart, root: Array) -> Array:
     return dot(factor, factor.T)
 
 
-_shape_on_device = jax.jit(lambda chart, root: _shape(jnp, matmul, chart, root))
+_shape_on_device = programs.jit()(lambda chart, root: _shape(jnp, matmul, chart, root))
 
 
 def sample_hr_median(

@@ -25,6 +25,7 @@ from jaxrobust.bootstrap import on_mesh
 from jaxrobust.results import Posterior, warn
 from jaxrobust.study.scoring import Inference, Scores, infer, score
 from jaxrobust.study.totals import Study, total
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_side_by_side, share_out
 from jaxrobust_kernels.linalg import BATCHES_CAN_DEADLOCK
 from jaxrobust_kernels.philox import key_from, seed_from
@@ -66,7 +67,7 @@ def default_batch_size(plan: Plan, data_size: int, markov: bool) -> int | None:
     return plan.batch_size(Kernel.REPLICATES, data_size) if markov else 1
 
 
-@functools.partial(jax.jit, static_argnames="layout")
+@programs.jit("layout")
 def _block(seed: jax.Array, first: jax.Array, experiment: Experiment, layout: Layout) -> Scores:
     def run(inputs: tuple[Any, ...], offset: jax.Array, count: int) -> tuple[Scores, None]:
         seed, first, (simulate, fit) = inputs

@@ -1,10 +1,14 @@
-"""How much memory a traced function needs, in array entries, judged before it is compiled."""
+"""How much memory a traced function needs, judged before it is compiled."""
 
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 from jax.extend.core import Var
+
+
+def equations(program: Any) -> int:
+    """How many operations a jaxpr holds."""
+    return sum(1 + sum(map(equations, _inner(equation))) for equation in _open(program).eqns)
 
 
 def largest(program: Any) -> int:
@@ -40,7 +44,8 @@ def _open(program: Any) -> Any:
 
 def _inner(equation: Any) -> list[Any]:
     """The bodies of a call, a loop or a branch."""
-    return [part for part in jax.tree.leaves(equation.params) if hasattr(_open(part), "eqns")]
+    parts = (*equation.params.values(), *equation.params.get("branches", ()))
+    return [part for part in parts if hasattr(_open(part), "eqns")]
 
 
 def _size(variables: Iterable[Any]) -> int:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location import subset, tyler
 from jaxrobust_kernels.location.chart import Chart, in_units
@@ -96,7 +97,7 @@ def _standardise(x: Array, weights: Array, resolution: Array) -> Charted:
     return Charted(chart, z / size, matmul(jnp.abs(inverse), rounding), blur <= _MAX_BLUR)
 
 
-@jax.jit
+@programs.jit()
 def whiten(x: Array, weights: Array, resolution: Array, limit: float) -> Charted:
     """The chart for the Hettmansperger-Randles median. Derivatives need not see it move."""
     charted = _standardise(*lax.stop_gradient((x, weights, resolution)))
@@ -104,7 +105,7 @@ def whiten(x: Array, weights: Array, resolution: Array, limit: float) -> Charted
     return charted._replace(z=jnp.where(charted.regular, z, jnp.nan))
 
 
-@jax.jit
+@programs.jit()
 def choose(x: Array, weights: Array, resolution: Array, counted: Array) -> tuple[Array, Array]:
     """A good subset among the rows with weight, and whether those rows have full rank.
 
@@ -118,7 +119,7 @@ def choose(x: Array, weights: Array, resolution: Array, counted: Array) -> tuple
     return subset.choose(x if len(x) == 1 else charted.z, candidates), charted.regular
 
 
-@jax.jit
+@programs.jit()
 def transform(x: Array, weights: Array, resolution: Array, rows: Array, limit: float) -> Charted:
     """The chart whose axes are the edges from ``rows[0]`` to the other ``rows``.
 

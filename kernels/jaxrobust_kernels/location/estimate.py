@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import for_each, map_batches, select
 from jaxrobust_kernels.location import interior
 from jaxrobust_kernels.location.derivative import attach
@@ -38,7 +39,7 @@ class Estimate(NamedTuple):
     spreads: Array
 
 
-@functools.partial(jax.jit, static_argnames=("p", "plan"))
+@programs.jit("p", "plan")
 def estimate(source: Directions, resolution: Array, p: float, plan: Plan) -> Estimate:
     """Quantiles of conditioned data. ``resolution`` is as for ``line.solve``."""
     fixed = lax.stop_gradient(source)

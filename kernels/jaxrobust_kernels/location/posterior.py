@@ -1,6 +1,5 @@
 """Posterior draws of quantiles: the fast path where it applies, then the safeguarded solver."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side, share_out
 from jaxrobust_kernels.location import gradient, secant
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
@@ -35,7 +35,7 @@ from jaxrobust_kernels.philox import seed_from
 from jaxrobust_kernels.plan import Kernel, Plan
 
 
-@functools.partial(jax.jit, static_argnames=("p", "num_draws", "plan", "batch_size", "mesh"))
+@programs.jit("p", "num_draws", "plan", "batch_size", "mesh")
 def sample(
     key: Array,
     data: Directions,

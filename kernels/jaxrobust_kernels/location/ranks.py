@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side, share_out
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, column_sum
@@ -132,7 +133,7 @@ def _finish(ranks: Array, valid: Array, p: float, depth: bool) -> Array:
     return depth_of(ranks, p) if depth else ranks
 
 
-@functools.partial(jax.jit, static_argnames=("p", "depth", "plan"))
+@programs.jit("p", "depth", "plan")
 def estimate(
     points: Points, rows: Points, weights: Array, *, p: float, depth: bool, plan: Plan
 ) -> Array:
@@ -148,9 +149,7 @@ def estimate(
     return _over_points(tile, points, sizes.points)[0]
 
 
-@functools.partial(
-    jax.jit, static_argnames=("p", "depth", "num_draws", "plan", "batch_size", "mesh")
-)
+@programs.jit("p", "depth", "num_draws", "plan", "batch_size", "mesh")
 def sample(
     key: Array,
     points: Points,

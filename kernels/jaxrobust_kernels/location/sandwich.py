@@ -1,11 +1,9 @@
 """The sandwich covariance of sample quantiles."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, hessian, row_terms
 from jaxrobust_kernels.location.newton import tolerance
@@ -13,7 +11,7 @@ from jaxrobust_kernels.location.problem import lengths
 from jaxrobust_kernels.order import lower_quantile
 
 
-@functools.partial(jax.jit, static_argnames="p")
+@programs.jit("p")
 def sandwich(
     x: Array, counts: Array, u: Array, values: Array, spreads: Array, p: float
 ) -> tuple[Array, Array, Array]:

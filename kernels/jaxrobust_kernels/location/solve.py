@@ -1,12 +1,12 @@
 """Certified solutions of many problems, by the safeguarded solver."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain_pooled
 from jaxrobust_kernels.location import line, newton
 from jaxrobust_kernels.location.problem import Problem, Source, dual_norm, is_valid, reach
@@ -77,7 +77,7 @@ def finish(
     )
 
 
-@functools.partial(jax.jit, static_argnames="p")  # So that it is traced once for all widths.
+@programs.jit("p")  # So that it is traced once for all widths.
 def _step(state: newton.Packed, problem: Problem, lengths: Array, p: float) -> newton.Packed:
     return newton.step(state.unpack(), problem, lengths, p).pack()
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain_pooled
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location.curvature import column_max, column_sum
@@ -165,14 +166,14 @@ def _solve(
     return result._replace(value=joined[:, :k]), joined[:, k:].reshape(total, k, k)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@programs.jit("plan")
 def estimate(data: Directions, resolution: Array, plan: Plan) -> tuple[Result, Array]:
     """The median of whitened data as a stack of one, and the matrix that whitens them fully."""
     result, roots = _solve(data, 1, jnp.max(resolution), plan, None)
     return result, roots[0]
 
 
-@functools.partial(jax.jit, static_argnames=("num_draws", "plan", "batch_size", "mesh"))
+@programs.jit("num_draws", "plan", "batch_size", "mesh")
 def sample(
     key: Array,
     data: Directions,

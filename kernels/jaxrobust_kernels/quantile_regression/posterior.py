@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain, even_size, map_side_by_side, share_out
 from jaxrobust_kernels.location.problem import reach
 from jaxrobust_kernels.pairs import Pair, two_sum
@@ -60,7 +61,7 @@ def _with_atoms(rows: Rows, data: Data, atoms: Array) -> Rows:
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=-1), rows, extra)
 
 
-@functools.partial(jax.jit, static_argnames=("num_draws", "plan", "batch_size", "mesh"))
+@programs.jit("num_draws", "plan", "batch_size", "mesh")
 def sample(
     key: Array,
     data: Data,
