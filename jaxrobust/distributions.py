@@ -29,7 +29,6 @@ class _ErrorLaw(Distribution):  # type: ignore[misc]
     """A symmetric law with a shape, a location and a scale."""
 
     support = constraints.real
-    reparametrized_params: ClassVar[list[str]] = ["loc", "scale"]
     _law: ClassVar[str]
     _shape_name: ClassVar[str]
 
@@ -41,7 +40,7 @@ class _ErrorLaw(Distribution):  # type: ignore[misc]
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         noise = Noise(seed_from(checks.key(key)), self.loc.dtype)
-        shape = lax.stop_gradient(getattr(self, self._shape_name))
+        shape = getattr(self, self._shape_name)
         errors = noise.errors(self._law, shape, *self.shape(sample_shape))
         errors, loc, scale = _floats(errors, self.loc, self.scale)
         return loc + scale * errors
@@ -72,6 +71,7 @@ class SafeStudentT(_ErrorLaw):
         "loc": constraints.real,
         "scale": constraints.positive,
     }
+    reparametrized_params: ClassVar[list[str]] = ["df", "loc", "scale"]
     _law, _shape_name = "t", "df"
 
     def __init__(
@@ -102,6 +102,7 @@ class SafeExponentialPower(_ErrorLaw):
         "loc": constraints.real,
         "scale": constraints.positive,
     }
+    reparametrized_params: ClassVar[list[str]] = ["power", "loc", "scale"]
     _law, _shape_name = "ep", "power"
 
     def __init__(

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.checks import is_traced
 from jaxrobust.regions.cloud import namespace
 from jaxrobust.regions.evidence import Evidence, evidence_of
 from jaxrobust.regions.region import variable_name
@@ -71,19 +73,10 @@ def gather(posteriors: Sequence[Posterior], var: str | None) -> Samples:
         )
     if any(grouped) or any(isinstance(each.model, DifferenceModel) for each in posteriors):
         raise ValueError("Each posterior must be of one sample, not of groups or of a difference.")
-    for each, variable in zip(posteriors[1:], variables[1:], strict=True):
-        for what, ours, theirs in (
-            ("shape of draws", draws.shape, variable.draws.shape),
-            ("batch and number of draws", first.status.shape, each.status.shape),
-            ("kind of model", type(first.model).__name__, type(each.model).__name__),
-            ("p", getattr(first.model, "p", None), getattr(each.model, "p", None)),
-            *(
-                (f"{a.name} labels", a.labels or b.labels, b.labels or a.labels)
-                for a, b in zip(axes, variable.axes, strict=False)
-            ),
-        ):
-            if ours != theirs:
-                raise ValueError(f"The posteriors differ in their {what}: {ours} and {theirs}.")
+    for each in posteriors[1:]:
+        _require_alike(first, each, var)
+    posteriors = [first, *(_at_same_targets(first, each) for each in posteriors[1:])]
+    variables = [each.variables()[variable_name(each, var)] for each in posteriors]
 
     axis, xp = first.status.ndim - 1, namespace(*(variable.draws for variable in variables))
     # Draws of one number and one key share their weights, which would correlate the samples.
@@ -100,6 +93,61 @@ def gather(posteriors: Sequence[Posterior], var: str | None) -> Samples:
     meanless = any(variable_name(each, var) in each.without_mean for each in posteriors)
     labels = tuple(map(str, range(len(rolled))))
     return Samples(rolled, labels, axes, draws, estimate, sizes, meanless)
+
+
+def _meaning(posterior: Posterior, var: str | None) -> dict[str, Any]:
+    """What must agree between posteriors of one quantity. None agrees with anything."""
+    model, name = posterior.model, variable_name(posterior, var)
+    draws, axes = posterior.variables()[name]
+    facts = {
+        "shape of draws": draws.shape,
+        "batch and number of draws": posterior.status.shape,
+        "kind of model": type(model).__name__,
+        "p": getattr(model, "p", getattr(model, "order", None)),
+        "affine equivariance": getattr(model, "equivariant", None),
+    }
+    facts |= {f"{axis.name} labels": axis.labels for axis in axes}
+    if hasattr(model, "order"):  # Depths and ranks share a model, and depths have no column axis.
+        facts |= {"variable": name, "columns": posterior.names}
+    if name == "scale" and hasattr(model, "family"):
+        facts["family, which defines the scale"] = model.family.law
+    if (formula := posterior.formula) and name in ("coef", "scale_slope"):
+        for factor in (formula.predictors if name == "coef" else formula.scale).factors:
+            facts[f"categories of {factor.name}"] = factor.levels
+            facts[f"constants that {factor.name} took from the rows"] = factor.state
+    return facts
+
+
+def _require_alike(first: Posterior, other: Posterior, var: str | None) -> None:
+    others = _meaning(other, var)
+    for what, ours in _meaning(first, var).items():
+        if None not in (ours, theirs := others.get(what)) and ours != theirs:
+            raise ValueError(f"The posteriors differ in their {what}: {ours} and {theirs}.")
+
+
+def _at_same_targets(first: Posterior, other: Posterior) -> Posterior:
+    """``other``, if it has the directions or levels of ``first``. Traced ones may void it."""
+    for part in "u", "levels":
+        ours, theirs = (getattr(each.model, part, None) for each in (first, other))
+        if ours is None or theirs is None:
+            continue
+        gaps = abs(ours - theirs).reshape(*other.status.shape[:-1], -1)
+        apart = gaps.max(axis=-1, keepdims=True) > 1e-6
+        if is_traced(apart):
+            other = _voided(other, apart)
+        elif apart.any():
+            raise ValueError(f"The posteriors differ in their {part}: {ours} and {theirs}.")
+    return other
+
+
+def _voided(posterior: Posterior, where: Array) -> Posterior:
+    """NaN and ``INVALID_INPUT`` at the draws ``where``, which broadcasts to ``status``."""
+
+    def void(a: Array) -> Array:
+        return jnp.where(where.reshape(where.shape + (1,) * (a.ndim - where.ndim)), jnp.nan, a)
+
+    status = jnp.where(where, np.int32(Status.INVALID_INPUT), posterior.status)
+    return dataclasses.replace(posterior, draws=jax.tree.map(void, posterior.draws), status=status)
 
 
 def _stack(posteriors: Sequence[Posterior], part: str, axis: int) -> Array | None:

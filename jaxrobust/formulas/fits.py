@@ -1,6 +1,7 @@
 """The samplers of regressions, called with a formula."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,13 @@ def sample_formula(
     _refuse_replaced(options)
     fitted, intercept = learn(formula, scale, data)
     x, y, z = fitted.arguments(data)
-    posterior = sample_regression(key, x, y, intercept=intercept, scale_x=z, **options)
+    try:
+        posterior = sample_regression(key, x, y, intercept=intercept, scale_x=z, **options)
+    except ValueError as error:
+        # The sampler knows the rows off an exact fit only by position.
+        row = Table(data).row
+        error.args = (re.sub(r"row (\d+)(?= has y)", lambda m: row(int(m[1])), str(error)),)
+        raise
     return dataclasses.replace(posterior, formula=fitted)
 
 

@@ -24,6 +24,7 @@ CLASSES = {
     "functional": "functionals.inputs.FunctionalModel",
     "quantile regression": "quantile_regression.posteriors.QuantileRegressionModel",
     "regression": "regression.problem.RegressionModel",
+    "fingerprint": "regression.fingerprint.Fingerprint",
     "student t": "regression.families.StudentT",
     "exponential power": "regression.families.ExponentialPower",
     "normal": "regression.families.Normal",

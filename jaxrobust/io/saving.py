@@ -1,5 +1,6 @@
 """Save a posterior as netCDF in ArviZ's layout, and load it again."""
 
+import dataclasses
 import io
 import json
 import math
@@ -14,9 +15,10 @@ import numpy as np
 import jaxrobust
 from jaxrobust import checks, files
 from jaxrobust.io import codec
+from jaxrobust.regression.problem import RegressionModel
 from jaxrobust.results import Array, Posterior
 
-FORMAT = 1
+FORMAT = 2
 _VERSION, _GROUP = "jaxrobust_format", "jaxrobust"
 _WIDER = {"bool": "int8", "float16": "float32", "bfloat16": "float32"}  # netCDF lacks these.
 _DTYPES = {"float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
@@ -77,7 +79,7 @@ def load(path: str | os.PathLike[str]) -> Posterior:
             with h5py.File(handle, "r") as file:
                 version = file.attrs.get(_VERSION)
                 if version is not None and version <= FORMAT:
-                    return _read(file)
+                    return _from_format_1(_read(file)) if version == 1 else _read(file)
         except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ValueError(
                 f"{name} is damaged, or is not a saved posterior ({error})."
@@ -104,3 +106,16 @@ def _read(file: Any) -> Posterior:
     if not isinstance(posterior, Posterior):
         raise ValueError("it holds something else")
     return posterior
+
+
+def _from_format_1(posterior: Posterior) -> Posterior:
+    """Format 1 has "scale_coef", for each standard deviation, where 2 has "scale_slope".
+
+    The fields that format 2 added have defaults.
+    """
+    if not isinstance(posterior.model, RegressionModel) or "scale_coef" not in posterior.draws:
+        return posterior
+    draws = dict(posterior.draws)
+    draws["scale_slope"] = draws.pop("scale_coef") / posterior.model.scale_sd[None]
+    axes = tuple(("scale_slope" if a == "scale_coef" else a, own) for a, own in posterior.axes)
+    return dataclasses.replace(posterior, draws=draws, axes=axes)

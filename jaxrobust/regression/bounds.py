@@ -15,11 +15,15 @@ from jaxrobust.regression.families import (
     is_free,
     is_jeffreys_rule,
 )
+from jaxrobust.regression.ties import Ties
 from jaxrobust.results import Array, warn
 
 # The samplers' coordinates need finite ends. The posterior mass beyond these is negligible.
 LEAST_DF = 1e-3
 MOST_SHAPE = 1e12
+
+MOST_DF_MIN = 4
+"""How far ties may raise df_min. A t law sets aside at most one row in df + 1."""
 
 
 class Bounds(NamedTuple):
@@ -46,10 +50,13 @@ def _require(condition: Array, message: Any) -> Array:
     return condition
 
 
-def shape_bounds(family: Family, n: int, k: int, ties: Array) -> Bounds:
-    """Bounds for ``n`` rows and ``k`` coefficients, when one fit passes through ``ties`` rows."""
+def shape_bounds(family: Family, n: int, k: int, ties: Array, found: Ties | None) -> Bounds:
+    """Bounds for ``n`` rows and ``k`` coefficients, when one fit passes through ``ties`` rows.
+
+    Messages describe that fit, which is ``found`` if the data are concrete.
+    """
     if isinstance(family, StudentT):
-        return _df_bounds(family, n, k, ties)
+        return _df_bounds(family, n, k, ties, found)
     if isinstance(family, ExponentialPower):
         return _power_bounds(family)
     return Bounds(math.inf, math.inf, np.True_)
@@ -102,25 +109,42 @@ def _has_range(name: str, prior: Any, least: Array, most: Array) -> Array:
     )
 
 
-def _df_bounds(family: StudentT, n: int, k: int, ties: Array) -> Bounds:
+def _critical_df(family: StudentT, n: int, k: int, ties: Array) -> Array:
+    """The df at and below which the posterior does not exist, unless this is zero."""
+    return (ties - k * (not is_jeffreys_rule(family))) / namespace(ties)[0].maximum(n - ties, 1)
+
+
+def ties_raise_df_min(family: StudentT, n: int, k: int, ties: Array) -> Array:
+    """Whether df_min is ours to choose, and ties would put it above its usual place."""
+    if family.df is not None or family.df_min is not None:
+        return np.False_
+    safe = 2 * _critical_df(family, n, k, ties)
+    return (ties > k) & (safe > 1) & (safe > _support(family.prior)[0])
+
+
+def _df_bounds(family: StudentT, n: int, k: int, ties: Array, found: Ties | None) -> Bounds:
     low, most = _support(family.prior)
     xp = namespace(ties, family.df, family.df_min, low, most)[0]
-    critical = (ties - k * (not is_jeffreys_rule(family))) / xp.maximum(n - ties, 1)
+    critical = _critical_df(family, n, k, ties)
+    # No bound that keeps the posterior proper lets the fit set aside all the rows off the ties.
+    resistant = (ties == k) | ((2 * critical <= MOST_DF_MIN) & (n - ties > 1))
 
     def cause() -> str:
         if ties > k:
             return f"{ties} of the {n} rows can be fitted exactly"
         return f"the Jeffreys-rule prior, with {k} coefficients and {n} rows, favours small scales"
 
-    def hint() -> str:
-        return " If y is rounded, pass its step as StudentT(rounding=...)." * bool(ties > k)
+    def details() -> str:
+        return f" {found.describe()}" if found and ties > k else ""
 
     def exists(name: str, value: Array) -> Array:
         return _require(
             (value > critical) | (critical == 0),
             lambda: (
                 f"The posterior does not exist at {name} = {value:g}, because {cause()}; "
-                f"{name} must be above {critical:.4g}, and {2 * critical:.4g} is safe.{hint()}"
+                f"{name} must be above {critical:.4g}"
+                + (f", and {2 * critical:.4g} is safe." if resistant else ".")
+                + details()
             ),
         )
 
@@ -130,13 +154,17 @@ def _df_bounds(family: StudentT, n: int, k: int, ties: Array) -> Bounds:
             lambda: f"df is fixed at {family.df:g}, below df_min; drop df_min.",
         )
         return Bounds(family.df, family.df, exists("df", family.df) & allowed)
+    valid = _require(
+        resistant | ~ties_raise_df_min(family, n, k, ties),
+        lambda: f"No Student-t fit resists outliers here, because {cause()}.{details()}",
+    )
     wanted = xp.maximum(1, 2 * critical) if family.df_min is None else family.df_min
     least = xp.maximum(wanted, low)
     if family.df_min is None and not is_traced(least) and least > max(1, low):
-        warn(f"df_min was raised to {least:.4g} to keep the posterior proper: {cause()}.{hint()}")
-    return Bounds(
-        least, most, exists("df_min", least) & _has_range("df", family.prior, least, most)
-    )
+        reason = f"{cause()}.{details()}"
+        warn(f"df_min was raised to {least:.4g} to keep the posterior proper: {reason}")
+    valid &= exists("df_min", least) & _has_range("df", family.prior, least, most)
+    return Bounds(least, most, valid)
 
 
 def _power_bounds(family: ExponentialPower) -> Bounds:

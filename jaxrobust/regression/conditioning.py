@@ -76,7 +76,7 @@ def frame(
     return Frame(rows, columns._replace(basis=None), centre, size, rotation, mean, sd, num_equal)
 
 
-def _standardise(a: Array, centred: bool) -> tuple[Array, Array, Array]:
+def standardise(a: Array, centred: bool) -> tuple[Array, Array, Array]:
     """``a`` less its median if ``centred``, over its typical size; with that centre and size."""
     xp = namespace(a)[0]
     centre = xp.sort(a, axis=0)[(len(a) - 1) // 2] * centred
@@ -91,7 +91,7 @@ def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[De
     A rotation protects nearly collinear columns that are about to be rounded to JAX's dtype.
     """
     xp, dot = namespace(x)
-    columns, centre, size = _standardise(x, intercept)
+    columns, centre, size = standardise(x, intercept)
     ones = xp.ones((len(x), int(intercept)), x.dtype)
     columns = xp.concatenate([ones, columns], axis=1)
     error = xp.concatenate([ones * xp.finfo(x.dtype).eps, abs(x) * (eps / size)[None]], axis=1)
@@ -111,7 +111,7 @@ def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[De
 def _responses(y: Array, eps: Array, intercept: bool, robust: bool) -> tuple[Array, ...]:
     """Standardised responses, their centre, size and rounding, and how many of them are equal."""
     xp = namespace(y)[0]
-    standard, centre, size = _standardise(y, intercept)
+    standard, centre, size = standardise(y, intercept)
     if robust:  # The dtype's largest number is a common stand-in for a missing value.
         limit = xp.finfo(y.dtype).max / 1e8
         standard = xp.where(xp.isfinite(y), xp.clip(standard, -limit, limit), xp.nan)
@@ -125,7 +125,7 @@ def _responses(y: Array, eps: Array, intercept: bool, robust: bool) -> tuple[Arr
 def _scale_predictors(z: Array) -> tuple[Array, Array, Array, Array]:
     """The principal components of the standardised columns, their axes, the means and the sds."""
     xp, dot = namespace(z)
-    rough, centre, size = _standardise(z, True)
+    rough, centre, size = standardise(z, True)
     mean, largest = rough.mean(axis=0), xp.abs(rough).max(axis=0)
     sd = largest * (rough / largest[None]).std(axis=0)
     standard = (rough - mean[None]) / sd[None]

@@ -37,8 +37,9 @@ class StudentT:
         df: The degrees of freedom, or None to estimate them.
         prior: "independence" or "jeffreys-rule" (Fonseca, Ferreira and Migon, 2008), or a NumPyro
             distribution of df.
-        df_min: Where the prior is cut off. The default is 1, or more if ties call for it.
-        rounding: The step to which the responses were rounded, if they were.
+        df_min: Where the prior is cut off. The default is 1, and ties may raise it to 4.
+        rounding: The step to which the responses were rounded. By default it is inferred where
+            ties on a grid would otherwise raise ``df_min``.
     """
 
     df: Any = None

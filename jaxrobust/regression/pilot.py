@@ -88,15 +88,16 @@ def least_squares(rows: Rows) -> tuple[Array, Array]:
 
 
 @anywhere()
-def robust_starts(rows: Rows) -> tuple[list[Array], Array]:
-    """Fits that resist outliers, and the most rows found to lie exactly on one fit."""
+def robust_starts(rows: Rows) -> tuple[list[Array], Array, Array]:
+    """Fits that resist outliers; the fit found to meet the most rows exactly; and those rows."""
     xp = namespace(rows)[0]
     least = _reweigh(rows, xp.zeros_like(rows.x[0]), 0.5, 1e-3)
     snapped = _reweigh(rows, least, 1.0, 0.0)
     tolerance = rows.tolerance(snapped) + 1e-9 * rows.typical(snapped)
     closest, other, tied = _subset_fits(rows, tolerance, rows.sizes(least))
-    counts = [(rows.sizes(coef) <= tolerance).sum() for coef in (snapped, tied)]
-    return [least, other, closest], xp.maximum(xp.maximum(*counts), rows.x.shape[1])
+    first, second = ((rows.sizes(coef) <= tolerance).sum() for coef in (snapped, tied))
+    exact = xp.where(first >= second, snapped, tied)
+    return [least, other, closest], exact, rows.sizes(exact) <= tolerance
 
 
 def _reweigh(rows: Rows, coef: Array, order: float, smoothing: float) -> Array:

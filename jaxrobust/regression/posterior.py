@@ -55,7 +55,7 @@ def sample_regression(
 
     Returns:
         A ``Posterior`` whose ``draws`` are "coef", "scale", "df" or "power" unless that is fixed,
-        and "scale_coef" if there is a ``scale_x``.
+        and "scale_slope", the change in log scale for a unit of each column, given a ``scale_x``.
 
     Example:
         >>> import jax, jaxrobust
@@ -69,7 +69,9 @@ def sample_regression(
     num_draws = checks.positive_integer("num_draws", num_draws)
     num_warmup = checks.positive_integer("num_warmup", num_warmup, 0)
     checks.require_size("num_warmup", num_warmup, 10**9)
-    problem = prepare_regression(x, y, family=family, intercept=intercept, scale_x=scale_x)
+    problem = prepare_regression(
+        x, y, family=family, intercept=intercept, scale_x=scale_x, sampler=sampler
+    )
     target, model = problem.target, problem.model
     size = len(target.w) + len(target.z) + 2
     checks.require_size("The number of entries of all draws", num_chains * num_draws * size)
@@ -97,7 +99,7 @@ def sample_regression(
         "coef": (Axis("coefficient", model.coef_names),),
         "scale": (),
         family.shape_name: (),
-        "scale_coef": (Axis("scale_column", model.scale_names),),
+        "scale_slope": (Axis("scale_column", model.scale_names),),
     }
     return Posterior(
         draws,

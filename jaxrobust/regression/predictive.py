@@ -12,10 +12,11 @@ import numpy as np
 from jaxrobust import checks, design
 from jaxrobust.arrays import Tree, in_batches, namespace
 from jaxrobust.regression.families import fixed_shape
+from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust.results import Array, Posterior, warn
 from jaxrobust_kernels.philox import seed_from
-from jaxrobust_kernels.regression import densities
+from jaxrobust_kernels.regression import cells, densities
 from jaxrobust_kernels.regression.noise import Noise
 
 _BATCH_ENTRIES = 2**21
@@ -26,7 +27,7 @@ class Rows(NamedTuple):
 
     Attributes:
         x: With the intercept's ones.
-        z: Standardised as in the fit.
+        z: Less the fitted rows' means.
         shape: df or power, for each draw.
     """
 
@@ -51,7 +52,7 @@ class Rows(NamedTuple):
         residuals = self.y[index, None] - dot(self.x[index], coef.T)
         scales = xp.broadcast_to(self.draws["scale"], residuals.shape)
         if self.z.size:
-            scales = scales * xp.exp(dot(self.z[index], self.draws["scale_coef"].T))
+            scales = scales * xp.exp(dot(self.z[index], self.draws["scale_slope"].T))
         blur = xp.finfo(coef.dtype).eps * dot(abs(self.x[index]), abs(coef[0]))
         spoilt = blur > 0.05 * (scales + observed * abs(residuals)).mean(axis=1)
         return xp.where(spoilt[:, None], xp.nan, residuals), scales
@@ -129,9 +130,18 @@ def _response(y: Any, *predictors: Any) -> Array:
 
 
 def checked_rows(
-    posterior: Posterior, x: Any, y: Any, scale_x: Any, *, responses: bool = True
+    posterior: Posterior,
+    x: Any,
+    y: Any,
+    scale_x: Any,
+    *,
+    responses: bool = True,
+    fitted: bool = False,
 ) -> Rows:
-    """Rows that suit ``posterior``. Without ``responses``, ``y`` is None and becomes zero."""
+    """Rows that suit ``posterior``. Without ``responses``, ``y`` is None and becomes zero.
+
+    If they must be the ``fitted`` ones, and traced ones are not, ``y`` becomes NaN.
+    """
     if not isinstance(model := getattr(posterior, "model", None), RegressionModel):
         raise TypeError("posterior must come from sample_regression or sample_formula.")
     x, y, scale_x = from_frame(posterior, x, y, scale_x, responses)
@@ -142,14 +152,34 @@ def checked_rows(
         raise ValueError(f"x has {len(x)} rows but scale_x has {len(z)}; they must match.")
     y = _response(y, x, z)
     x, (z, _) = _with_intercept(x, y, model.intercept), design.predictors("scale_x", z, len(y))
+    if fitted:
+        y = _fitted_responses(posterior, x[:, model.intercept :], y, z)
     family, draws = model.family, posterior.draws
     shape = draws.get(family.shape_name, fixed_shape(family))
     xp = namespace(x, y, z, draws, family if checks.is_traced(shape) else None)[0]
-    z = (z - model.scale_centre[None]) / model.scale_sd[None]
+    z = z - model.scale_centre[None]
     shape = xp.broadcast_to(math.inf if shape is None else shape, draws["scale"].shape)
     rows = Rows(x, y, z, draws, shape, getattr(family, "rounding", None))
     dtype = np.float64 if xp is np else jnp.result_type(draws["scale"])
     return jax.tree.map(lambda a: xp.asarray(a, dtype), rows)
+
+
+def _fitted_responses(posterior: Posterior, x: Array, y: Array, z: Array) -> Array:
+    if len(y) != posterior.num_rows:
+        raise ValueError(
+            f"loo needs the {posterior.num_rows} rows that were fitted, not {len(y)}; "
+            "log_likelihood scores new ones."
+        )
+    if (known := posterior.model.fingerprint) is None:
+        return y
+    if checks.is_traced(same := matches(known, x, y, z)):
+        return jnp.where(same, y, jnp.nan)
+    if not same:
+        raise ValueError(
+            "These are not the data that were fitted, which loo needs; log_likelihood scores "
+            "new ones."
+        )
+    return y
 
 
 def predict(
@@ -214,7 +244,8 @@ def pointwise(rows: Rows, law: str, index: Array) -> Array:
     z = residuals / scales
     log_z = xp.log(xp.maximum(abs(z), xp.finfo(z.dtype).tiny ** 0.9))
     if rows.rounding is not None:
-        return _log_mass(xp.clip(z, -1e30, 1e30), log_z, rows.rounding / 2 / scales, rows.shape)
+        half = rows.rounding / 2 / scales
+        return _log_mass(xp.clip(z, -1e30, 1e30), log_z, half, rows.shape, law)
     density = _log_density(log_z, rows.shape, law)
     return (density if checks.is_traced(density) else np.asarray(density)) - xp.log(scales)
 
@@ -226,9 +257,13 @@ def _log_density(log_z: jax.Array, shape: jax.Array, law: str) -> jax.Array:
     return densities.ep_log_density(log_z, shape[None] if law == "ep" else jnp.full_like(log_z, 2))
 
 
-@jax.jit
-def _log_mass(z: jax.Array, log_z: jax.Array, half: jax.Array, df: jax.Array) -> jax.Array:
-    return densities.t_log_mass(z, log_z, half, 1 / df[None])
+@functools.partial(jax.jit, static_argnames="law")
+def _log_mass(
+    z: jax.Array, log_z: jax.Array, half: jax.Array, shape: jax.Array, law: str
+) -> jax.Array:
+    if law == "t":
+        return densities.t_log_mass(z, log_z, half, 1 / shape[None])
+    return densities.ep_log_mass(z, half, shape[None] if law == "ep" else jnp.full_like(z, 2))
 
 
 def log_likelihood(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
@@ -245,8 +280,9 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
     """A weight for each row, which is small for an outlier.
 
     Under Student-t it is the posterior mean of the row's latent precision,
-    ``(df + 1) / (df + z ** 2)``. Under EP it is one over that of its latent width,
-    ``1 + |z| ** power / power``. Under normal errors it is one.
+    ``(df + 1) / (df + z ** 2)``, where a rounded response may lie anywhere in its cell. Under EP
+    it is one over that of its latent width, ``1 + |z| ** power / power``. Under normal errors it
+    is one.
     """
     rows = checked_rows(posterior, x, y, scale_x)
     law, shape = posterior.model.family.law, rows.shape[None]
@@ -254,6 +290,9 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
     def some(index: Array) -> Array:
         residuals, scales = rows.errors(index)
         z = abs(residuals / scales)
+        if rows.rounding is not None:
+            half = rows.rounding / 2 / scales
+            return cells.mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape).mean(axis=1)
         if law == "ep":
             return 1 / (1 + z**shape / shape).mean(axis=1)
         return ((1 + 1 / shape) / (1 + z / shape * z)).mean(axis=1)

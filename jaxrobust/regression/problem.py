@@ -11,11 +11,14 @@ from jaxrobust import checks, design
 from jaxrobust.arrays import namespace
 from jaxrobust.bootstrap import refuse_derivatives
 from jaxrobust.regression import conditioning, families, pilot
-from jaxrobust.regression.bounds import Bounds, shape_bounds
+from jaxrobust.regression.bounds import Bounds, shape_bounds, ties_raise_df_min
 from jaxrobust.regression.conditioning import Frame, Units
 from jaxrobust.regression.families import Family, StudentT
+from jaxrobust.regression.fingerprint import Fingerprint, fingerprint
 from jaxrobust.regression.modes import Modes, search
-from jaxrobust.results import STATIC, Array, Status
+from jaxrobust.regression.ties import Ties, fits_all_cells
+from jaxrobust.results import STATIC, Array, Status, warn
+from jaxrobust_kernels.regression.chains import SAMPLERS
 from jaxrobust_kernels.regression.target import Parameters, Target
 
 MAX_SCALE_COLUMNS = 200
@@ -27,14 +30,16 @@ class RegressionModel:
     """What a regression was fitted with.
 
     Attributes:
+        family: As given, or with the ``rounding`` that explains the ties.
         shape_min: The least df or power that the prior allowed.
         shape_max: The greatest.
         num_ties: The most rows found to lie exactly on one fit; sought for Student-t only.
-        scale_centre: The means of the columns of ``scale_x``.
-        scale_sd: Their standard deviations. ``scale_coef`` multiplies the standardised columns.
+        scale_centre: The means of the columns of ``scale_x``, at which ``scale`` holds.
+        scale_sd: Their standard deviations. ``scale_slope * scale_sd`` has a standard normal prior.
         coef_names: A label for each coefficient.
         names: The column names of ``x``, or None.
         scale_names: Those of ``scale_x``.
+        fingerprint: Of the data; None in a posterior from a file of format 1.
     """
 
     family: Family
@@ -47,6 +52,7 @@ class RegressionModel:
     coef_names: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
     scale_names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
+    fingerprint: Fingerprint | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -83,15 +89,26 @@ class RegressionProblem:
             draws[family.shape_name] = xp.clip(shape, self.model.shape_min, self.model.shape_max)
         if tilt.shape[-1]:
             tilt = xp.broadcast_to(units.tilt, tilt.shape) + tilt
-            draws["scale_coef"] = dot(tilt, units.rotation.T)
+            draws["scale_slope"] = dot(tilt, units.rotation.T / self.model.scale_sd[None])
         invalid = self.status == Status.INVALID_INPUT
         return {name: xp.where(invalid, xp.nan, a) for name, a in draws.items()}
 
 
 def prepare_regression(
-    x: Any, y: Any, *, family: Family = StudentT(), intercept: bool = True, scale_x: Any = None
+    x: Any,
+    y: Any,
+    *,
+    family: Family = StudentT(),
+    intercept: bool = True,
+    scale_x: Any = None,
+    sampler: str | None = None,
 ) -> RegressionProblem:
-    """Check and condition the arguments of ``sample_regression``, for the samplers' own use."""
+    """Check and condition the arguments of ``sample_regression``, for the samplers' own use.
+
+    Without a ``sampler`` the problem suits all three, so no rounding is inferred from ties.
+    """
+    if sampler is not None:
+        checks.require_choice("sampler", sampler, tuple(SAMPLERS))
     family, valid = families.checked(family)
     checks.require_choice("intercept", intercept, (True, False))
     intercept = bool(intercept)
@@ -101,8 +118,7 @@ def prepare_regression(
     x, names = design.predictors("x", x, len(y))
     z, scale_names = design.predictors("scale_x", scale_x, len(y))
     checks.require_size("The number of columns of scale_x", z.shape[1], MAX_SCALE_COLUMNS)
-    rounding = getattr(family, "rounding", None)
-    if families.is_jeffreys_rule(family) and (z.size or rounding is not None):
+    if families.is_jeffreys_rule(family) and (z.size or _rounding(family) is not None):
         raise ValueError(
             'prior="jeffreys-rule" is derived for one scale and exact responses; with scale_x or '
             "rounding, use the default prior."
@@ -116,7 +132,18 @@ def prepare_regression(
         design.whiten("scale_x", z, scale_names, True, z_eps).valid if z.size else True
     )
     frame = conditioning.frame((x, y, z), (x_eps, y_eps), family, intercept, dtype)
-    bounds, ties, modes = _survey(frame, family)
+    labels, k = design.labels(names, x.shape[1], intercept), x.shape[1] + intercept
+    fit, exact = _least_squares(frame.rows, family)
+    starts, ties, found = [fit], np.int64(k), None
+    if isinstance(family, StudentT):
+        robust, *tied = pilot.robust_starts(frame.rows)
+        starts += robust
+        if family.rounding is None:
+            ties, found = _count_ties(frame, y, y_eps, labels, *tied)
+        if found and sampler not in (None, "nuts"):
+            family, frame = _with_rounding(family, frame, ties, found)
+    rounding = _rounding(family)
+    bounds, modes = _survey(frame, family, starts, ties if rounding is None else np.int64(k), found)
     data, units, collapsed = conditioning.around(frame, modes)
     if not checks.is_traced(collapsed):
         _require_resolved(data, collapsed, bool(z.size))
@@ -135,47 +162,82 @@ def prepare_regression(
         free=families.is_free(family),
     )
     facts = bounds.least, bounds.most, frame.scale_centre, frame.scale_sd
+    known = fingerprint(x, y, z)
     if any(isinstance(a, jax.Array) for a in (x, y, z)):
-        units, facts = jax.tree.map(lambda a: jnp.asarray(a, dtype), (units, facts))
-    labels = design.labels(names, x.shape[1], intercept)
-    model = RegressionModel(family, *facts, ties, intercept, labels, names, scale_names)
-    valid &= bounds.valid
+        units, facts, known = jax.tree.map(lambda a: jnp.asarray(a, dtype), (units, facts, known))
+    model = RegressionModel(family, *facts, ties, intercept, labels, names, scale_names, known)
+    valid &= bounds.valid & ~exact
     xp = namespace(valid, collapsed)[0]
     valid &= xp.isfinite(data["y"]).all() & xp.isfinite(data["w"]).all()
     status = xp.where(valid, xp.where(collapsed, Status.COLLAPSED, Status.OK), Status.INVALID_INPUT)
     return RegressionProblem(target, units, model, status.astype("int32"))
 
 
-def _survey(frame: Frame, family: Family) -> tuple[Bounds, Array, Modes]:
-    """The shapes at which the posterior exists, the number of ties, and its modes."""
-    rows, (n, k) = frame.rows, frame.rows.x.shape
-    xp, rounded = namespace(rows)[0], getattr(family, "rounding", None) is not None
+def _rounding(family: Family) -> Array | None:
+    return getattr(family, "rounding", None)
+
+
+def _least_squares(rows: pilot.Rows, family: Family) -> tuple[Array, Array]:
+    """The least-squares fit, and whether traced data leave the errors no scale."""
     fit, exact = pilot.least_squares(rows)
-    if xp is np and exact:
+    on_host = namespace(rows)[0] is np
+    if on_host and exact:
         raise ValueError(
             "The fit is exact: y is constant or a linear function of x, to within rounding, so "
             "the errors have no scale to estimate. Check that x does not hold y."
         )
-    if rounded and xp is np and _fits_all_cells(rows, fit):
+    if on_host and _rounding(family) is not None and fits_all_cells(rows):
         raise ValueError(
             "The posterior does not exist: one fit passes within half of the rounding step of "
             "every response, so the scale may be zero. Check the step."
         )
-    exact |= rows.sizes(fit).max() < rows.half
-    starts, ties, shapes = [fit], np.int64(k), [0.0]
-    if family.law == "t":
-        robust, found = pilot.robust_starts(rows)
-        starts += robust
-        ties = ties if rounded else xp.maximum(found, frame.num_equal)
-    bounds = shape_bounds(family, n, k, ties)
+    return fit, exact | (rows.sizes(fit).max() < rows.half)
+
+
+def _count_ties(
+    frame: Frame, y: Array, eps: Array, labels: tuple[str, ...], coef: Array, on_fit: Array
+) -> tuple[Array, Ties | None]:
+    """The most rows on one fit, and that fit if they are concrete and more than any fit meets."""
+    xp = namespace(on_fit)[0]
+    ties = xp.maximum(xp.maximum(on_fit.sum(), frame.num_equal), len(coef))
+    if xp is not np or ties == len(coef):
+        return ties, None
+    with np.errstate(all="ignore"):
+        return ties, Ties.of(y, eps.item(), frame, coef, on_fit, labels)
+
+
+def _with_rounding(
+    family: StudentT, frame: Frame, ties: Array, found: Ties
+) -> tuple[StudentT, Frame]:
+    """Take the responses as rounded, if that explains ties which would otherwise raise df_min."""
+    n, k = frame.rows.x.shape
+    raised = ties_raise_df_min(family, n, k, ties)
+    if checks.is_traced(raised) or families.is_jeffreys_rule(family):
+        return family, frame
+    if not raised or found.step is None:
+        return family, frame
+    warn(
+        f"y is fitted as rounded to a step of {found.step:.10g}: it lies on that grid, and {ties} "
+        f"of the {n} rows are tied. StudentT(rounding=...) sets the step."
+    )
+    rows = frame.rows._replace(half=found.step / 2 / frame.size)
+    return dataclasses.replace(family, rounding=found.step), frame._replace(rows=rows)
+
+
+def _survey(
+    frame: Frame, family: Family, starts: list[Array], ties: Array, found: Ties | None
+) -> tuple[Bounds, Modes]:
+    """The shapes at which the posterior exists, and its modes."""
+    rows, (n, k) = frame.rows, frame.rows.x.shape
+    xp, shapes = namespace(rows)[0], [0.0]
+    bounds = shape_bounds(family, n, k, ties, found)
     if family.law == "t":
         lower, upper = bounds.coordinates("t")
         if xp is np and checks.is_traced(bounds):  # The data stay on the host all the same.
             lower, upper = 0.0, (n - ties) / (2 * ties)
         shapes = [xp.clip(x, lower, upper) for x in (1.0, 0.1)[: 1 + families.is_free(family)]]
     df = n - k * (not families.is_jeffreys_rule(family))
-    modes = search(rows, starts, shapes, frame.rotation, df, family.law == "t")
-    return bounds._replace(valid=bounds.valid & ~exact), ties, modes
+    return bounds, search(rows, starts, shapes, frame.rotation, df, family.law == "t")
 
 
 def _require_resolved(data: dict[str, Any], collapsed: Array, heteroscedastic: bool) -> None:
@@ -199,17 +261,3 @@ def _start_shapes(starts: Parameters, lower: Array, upper: Array, law: str) -> P
     margin = 0.2 * xp.minimum(upper - lower, 1)
     shape = starts.shape + 0.7 * (law == "ep")
     return starts._replace(shape=xp.clip(shape, lower + margin, upper - margin))
-
-
-def _fits_all_cells(rows: pilot.Rows, coef: Array) -> bool:
-    """Whether some fit passes strictly inside the cell of every rounded response."""
-    r = (rows.y - rows.x @ coef) / rows.half
-    if not np.mean(r**2) < 1:
-        return False
-    from scipy.optimize import linprog
-
-    # The dual of the least largest residual, which has only k + 1 constraints.
-    basis = np.linalg.qr(rows.x)[0].T * len(r) ** 0.5
-    equalities = np.vstack([np.hstack([basis, -basis]), np.ones(2 * len(r))])
-    result = linprog(np.r_[-r, r], A_eq=equalities, b_eq=np.eye(len(equalities))[-1])
-    return bool(-result.fun < 1 - 1e-6)

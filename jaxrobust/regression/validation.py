@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrobust import checks
 from jaxrobust.arrays import namespace
-from jaxrobust.regression.predictive import checked_rows, pointwise
+from jaxrobust.regression.predictive import Rows, checked_rows, pointwise
 from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.regression.smoothing import leave_out
 
@@ -26,20 +26,21 @@ class Loo:
     """How well a fit predicts rows that it has not seen.
 
     Attributes:
-        pointwise: The log predictive density of each row, given the others.
+        pointwise: The log predictive density of each row, given the others; for a rounded fit,
+            the log probability of its cell.
         p_loo: The effective number of parameters.
         pareto_k: The tail index of each row's importance weights.
         status: For each row: ``INFLUENTIAL`` if that index is too high, or the draws' worst status.
-        y: The responses, so that only fits of the same ones are compared.
-        rounded: Whether ``pointwise`` holds probabilities of cells, not densities.
+        rows: The data and the draws, from which ``compare`` can score cells in place of points.
+        law: That of the errors.
     """
 
     pointwise: Array
     p_loo: Array
     pareto_k: Array
     status: Array
-    y: Array
-    rounded: bool = dataclasses.field(metadata=STATIC)
+    rows: Rows
+    law: str = dataclasses.field(metadata=STATIC)
 
     @property
     def elpd(self) -> Array:
@@ -71,30 +72,50 @@ def _error_of_sum(terms: Array) -> Array:
 
 def loo(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Loo:
     """Leave each row of the fitted data out in turn, by Pareto-smoothed importance sampling."""
-    rows = checked_rows(posterior, x, y, scale_x)
-    if len(rows.y) != posterior.num_rows:
-        raise ValueError(
-            f"loo needs the {posterior.num_rows} rows that were fitted, not {len(rows.y)}; "
-            "log_likelihood scores new ones."
-        )
+    rows = checked_rows(posterior, x, y, scale_x, fitted=True)
     if (num_draws := len(rows.shape)) < MIN_DRAWS:
         raise ValueError(f"loo needs at least {MIN_DRAWS} draws, not {num_draws}.")
     law = posterior.model.family.law
-    without, within, k = rows.map(lambda index: leave_out(pointwise(rows, law, index)))
-    without = rows.settle(without)
+    without, p_loo, k = _scores(rows, law)
     xp = namespace(without)[0]
     status = xp.where(k <= min(0.7, 1 - 1 / math.log10(num_draws)), Status.OK, Status.INFLUENTIAL)
-    status = xp.where(posterior.ok.all(), status, posterior.status.max()).astype("int32")
+    status = xp.where(posterior.ok.all(), status, posterior.status.max())
+    status = xp.where(xp.isnan(rows.y), Status.INVALID_INPUT, status).astype("int32")
     warn_of_failures(status, "rows")
-    k = xp.asarray(k, without.dtype)
-    return Loo(without, (within - without).sum(), k, status, rows.y, rows.rounding is not None)
+    return Loo(without, p_loo, xp.asarray(k, without.dtype), status, rows, law)
+
+
+def _scores(rows: Rows, law: str, step: float | None = None) -> tuple[Array, Array, Array]:
+    """``pointwise``, ``p_loo`` and ``pareto_k``; with a ``step``, for cells of that width."""
+
+    def some(index: Array) -> tuple[Array, Array, Array]:
+        own = pointwise(rows, law, index)
+        # The weights undo the likelihood that was fitted, whatever is scored.
+        score = own if step is None else pointwise(rows._replace(rounding=step), law, index)
+        return leave_out(own, score)
+
+    without, within, k = rows.map(some)
+    without = rows.settle(without)
+    return without, (within - without).sum(), k
+
+
+def _on_same_cells(fits: dict[str, Loo]) -> dict[str, Loo]:
+    """If any fit is rounded, all of them scored on the cells of the coarsest."""
+    steps = {name: float(fit.rows.rounding or 0) for name, fit in fits.items()}
+    widest, scored = max(steps.values()), dict(fits)
+    for name, fit in fits.items():
+        if not math.isclose(steps[name], widest, rel_tol=1e-6):
+            without, p_loo, _ = _scores(fit.rows, fit.law, widest)
+            scored[name] = dataclasses.replace(fit, pointwise=without, p_loo=p_loo)
+    return scored
 
 
 def compare(fits: Mapping[str, Loo]) -> "pandas.DataFrame":
     """Rank fits of the same responses by ``loo``, best first.
 
     ``elpd_diff`` is each fit's shortfall from the best, and ``se_diff`` its standard error. A
-    shortfall under about two of those is no evidence.
+    shortfall under about two of those is no evidence. If any fit is rounded, every fit is scored
+    by the probability that it gives to each response's cell, at the widest step.
     """
     import pandas
 
@@ -104,18 +125,18 @@ def compare(fits: Mapping[str, Loo]) -> "pandas.DataFrame":
         raise ValueError(
             "compare makes a table of single, untraced fits; subtract their pointwise."
         )
-    ranked = sorted(
-        jax.device_get(list(fits.items())),
-        key=lambda item: -np.nan_to_num(item[1].elpd, nan=-np.inf),
-    )
-    first, best = ranked[0]
-    for name, fit in ranked:
-        same = fit.y.shape == best.y.shape and np.allclose(fit.y, best.y, rtol=2e-7, atol=0)
-        if not same or fit.rounded != best.rounded:
+    fits = {name: jax.device_get(fit) for name, fit in fits.items()}
+    first, y = next((name, fit.rows.y) for name, fit in fits.items())
+    for name, fit in fits.items():
+        if fit.rows.y.shape != y.shape or not np.allclose(fit.rows.y, y, rtol=2e-7, atol=0):
             raise ValueError(
-                f"{name!r} and {first!r} differ in their responses, or only one has rounding, so "
-                "their likelihoods are not comparable."
+                f"{name!r} and {first!r} differ in their responses, so their likelihoods are not "
+                "comparable."
             )
+    ranked = sorted(
+        _on_same_cells(fits).items(), key=lambda item: -np.nan_to_num(item[1].elpd, nan=-np.inf)
+    )
+    best = ranked[0][1]
     table = [
         (
             a.elpd,

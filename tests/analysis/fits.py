@@ -38,7 +38,7 @@ def made_up(formula, data, scale=None, family=None):
     if family.shape_name:
         draws[family.shape_name] = 1 + rng.lognormal(1, 0.3, 4000)
     if z.size:
-        draws["scale_coef"] = rng.normal(0.3, 0.05, (4000, z.shape[1]))
+        draws["scale_slope"] = rng.normal(0.3, 0.05, (4000, z.shape[1])) / z.std().to_numpy()
     facts = np.float64(1), np.float64(np.inf), *(a.to_numpy(float) for a in (z.mean(), z.std()))
     names = [tuple(a.columns) or None for a in (x, z)]
     model = RegressionModel(family, *facts, np.int64(0), intercept, labels, *names)

@@ -56,9 +56,7 @@ def test_bands_hold_their_share_of_the_predictions(family):
     at, draws = data.x.max(), posterior.draws
     fitted = draws["coef"] @ [1, at, at**2]
     assert_allclose(ends(credible, at), np.quantile(fitted, [0.05, 0.95]))
-    scales = draws["scale"] * np.exp(
-        draws["scale_coef"][:, 0] * (at - data.x.mean()) / data.x.std()
-    )
+    scales = draws["scale"] * np.exp(draws["scale_slope"][:, 0] * (at - data.x.mean()))
     z, power = (ends(new, at)[:, None] - fitted) / scales, draws.get("power", 2)
     below = (
         stats.t.cdf(z, draws["df"])

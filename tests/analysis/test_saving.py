@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import importlib
+import json
 import pkgutil
 import shutil
 from pathlib import Path
@@ -21,6 +22,7 @@ from fits import frame, made_up
 from jaxrobust import ExponentialPower, Normal, Posterior, ReliabilityWarning, StudentT
 from jaxrobust.distributions import JeffreysDf, JeffreysPower
 from jaxrobust.io import codec
+from jaxrobust.regression.predictive import checked_rows
 
 KEY = jax.random.key(0)
 STORED = Path(__file__).parents[1] / "reference" / "saved-format-1"
@@ -158,9 +160,36 @@ def test_files_of_format_1_still_open():
     fitted = jaxrobust.predict(KEY, posterior, new, noise=False)
     assert_allclose(fitted[:, 0], coef @ [1, 5 - 3.758, 0, 1])
     assert posterior.model.family.prior.rate == pytest.approx(0.1)
-    assert jaxrobust.summary(posterior).labels[-1] == "scale_coef[log(sepal_width)]"
+    assert jaxrobust.summary(posterior).labels[-1] == "scale_slope[log(sepal_width)]"
     region = jaxrobust.confidence_region(jaxrobust.load(STORED / "median.nc"))
     assert list(region.contains([[5.0, 3.4], [5.0, 3.0]])) == [True, False]
+
+
+@pytest.mark.parametrize("folder", ["saved-format-1", "saved-format-2"])
+def test_files_with_scale_predictors_answer_as_when_they_were_saved(folder, path):
+    folder, iris = STORED.with_name(folder), jaxrobust.datasets.iris()[::50]
+    posterior = jaxrobust.load(folder / "scales.nc")
+    then = json.loads((folder / "scales.json").read_text())
+    x, z = iris[["petal_length"]], iris[["sepal_width", "petal_width"]] * [10, 0.1]
+    # The errors and densities are float32, whose last digits vary with the machine.
+    assert_allclose(jaxrobust.predict(KEY, posterior, x, scale_x=z)[:5], then["predict"], 1e-5)
+    logs = jaxrobust.log_likelihood(posterior, x, iris.sepal_length, scale_x=z)
+    assert_allclose(logs[:5], then["log_likelihood"], atol=1e-5)
+    assert list(posterior.variables()) == ["coef", "scale", "df", "scale_slope"]
+    assert posterior.variables()["scale_slope"].axes[0].labels == tuple(z)
+    assert_same(reloaded(posterior, path), posterior)
+
+
+def test_a_file_of_format_2_knows_its_data_and_its_empty_cells():
+    iris = jaxrobust.datasets.iris()
+    posterior = jaxrobust.load(STORED.with_name("saved-format-2") / "scales.nc")
+    x, z = iris[["petal_length"]], iris[["sepal_width", "petal_width"]] * [10, 0.1]
+    checked_rows(posterior, x, iris.sepal_length, z, fitted=True)
+    with pytest.raises(ValueError, match="not the data that were fitted"):
+        jaxrobust.loo(posterior, x, 0.8 * iris.sepal_length, scale_x=z)
+    posterior = jaxrobust.load(STORED.with_name("saved-format-2") / "empty-cell.nc")
+    with pytest.raises(ValueError, match="saw no such row"):
+        jaxrobust.predict(KEY, posterior, {"species": ["virginica"], "width": ["wide"]})
 
 
 def edited(path, old, new):
@@ -191,7 +220,7 @@ def test_other_files_are_refused_by_cause(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="damaged, or is not a saved posterior"):
             jaxrobust.load(path)
-    for attrs, message in ({}, "did not write it"), ({"jaxrobust_format": 2}, "upgrade"):
+    for attrs, message in ({}, "did not write it"), ({"jaxrobust_format": 3}, "upgrade"):
         xarray.Dataset(attrs=attrs).to_netcdf(path, engine="h5netcdf")
         with pytest.raises(ValueError, match=message):
             jaxrobust.load(path)

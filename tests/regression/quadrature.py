@@ -35,9 +35,9 @@ def log_likelihood(family, r, scale, shape):
 
 
 def table(posterior):
-    """The draws as ``(chain, draw, quantity)``: coef, scale_coef, scale, then df or power."""
+    """The draws as ``(chain, draw, quantity)``: coef, scale_slope, scale, then df or power."""
     chains = posterior.by_chain()
-    names = [name for name in ("coef", "scale_coef", "scale", "df", "power") if name in chains]
+    names = [name for name in ("coef", "scale_slope", "scale", "df", "power") if name in chains]
     return np.concatenate([np.atleast_3d(chains[name]) for name in names], axis=2).astype(float)
 
 
@@ -51,19 +51,20 @@ def assert_quantiles(chains, quantiles, slack=0.002):
     )
 
 
-def assert_right(posterior, family, x, y, z=None, bounds=(1, np.inf), log_prior=None):
-    """Compare with quadrature. The draws only say where to put the nodes."""
+def assert_right(posterior, family, x, y, z=None, bounds=(1, np.inf), log_prior=None, size=17):
+    """Compare with quadrature. The draws only say where to put the ``2 ** size`` nodes."""
     chains, (least, most) = table(posterior), bounds
     x = np.ones((len(y), 1)) if x is None else np.c_[np.ones(len(y)), x]
-    z = np.zeros((len(y), 0)) if z is None else (z - z.mean(axis=0)) / z.std(axis=0)
+    z = np.zeros((len(y), 0)) if z is None else z - z.mean(axis=0)
     k, q, draws = x.shape[1], z.shape[1], chains.reshape(-1, chains.shape[2]).copy()
     free = draws.shape[1] > k + q + 1
     draws[:, k + q :] = np.log(np.maximum(draws[:, k + q :] - [0, least][: 1 + free], 1e-9))
-    cube = stats.qmc.Sobol(draws.shape[1], seed=0).random_base2(17)
+    cube = stats.qmc.Sobol(draws.shape[1], seed=0).random_base2(size)
     spread = np.linalg.cholesky(np.corrcoef(draws.T)) * draws.std(axis=0)[:, None]
     standard = stats.t.ppf(cube, 3)
     nodes = draws.mean(axis=0) + standard @ spread.T
-    logs = -stats.t.logpdf(standard, 3).sum(axis=1) - (nodes[:, k : k + q] ** 2).sum(axis=1) / 2
+    logs = -stats.t.logpdf(standard, 3).sum(axis=1)
+    logs -= ((nodes[:, k : k + q] * z.std(axis=0)[None]) ** 2).sum(axis=1) / 2
     with np.errstate(all="ignore"):
         nodes[:, k + q :] = np.exp(nodes[:, k + q :]) + [0, least][: 1 + free]
         scale = nodes[:, k + q]

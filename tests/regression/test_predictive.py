@@ -1,6 +1,7 @@
 """Predictions, likelihoods and cross-validation, from made-up posteriors and real ones."""
 
 import dataclasses
+import warnings
 
 import jax
 import numpy as np
@@ -29,14 +30,14 @@ def made_up(family):
     draws = {
         "coef": np.c_[-1.7e9 * slopes[:, 0], slopes],
         "scale": rng.lognormal(0, 0.1, 4000),
-        "scale_coef": rng.normal(0, 0.1, (4000, 1)),
+        "scale_slope": rng.normal(0, 0.1, (4000, 1)),
     }
-    shape = np.full(4000, getattr(family, "df", 0) or 0.0)
+    shape = np.full(4000, getattr(family, family.shape_name, 0) or 0.0)
     if family.shape_name and not shape[0]:
         shape = draws[family.shape_name] = 1 + rng.lognormal(
             0, 0.5 if family.law == "ep" else 4, 4000
         )
-    scales = draws["scale"][:, None] * np.exp(draws["scale_coef"] @ stats.zscore(Z).T)
+    scales = draws["scale"][:, None] * np.exp(draws["scale_slope"] @ (Z - Z.mean()).T)
     posterior = jaxrobust.Posterior(draws, np.zeros(4000, np.int32), model, 4, 50, model.names)
     return posterior, slopes @ (X - [1.7e9, 0]).to_numpy().T, scales, shape[:, None]
 
@@ -136,3 +137,76 @@ def test_loo_matches_the_exact_normal_answer_and_prefers_t_given_outliers():
     assert table.elpd_diff.normal == fits["normal"].elpd - fits["t"].elpd
     with pytest.raises(ValueError, match="differ in their responses"):
         jaxrobust.compare({**fits, "other": found})
+
+
+def loo_of(posterior, x=X, y=Y, z=Z):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*INFLUENTIAL")
+        return jaxrobust.loo(posterior, x, y, scale_x=z)
+
+
+def test_loo_knows_the_fitted_data_in_any_order_and_refuses_others():
+    posterior, order = made_up(StudentT())[0], np.random.default_rng(3).permutation(50)
+    shuffled = X.iloc[order], Y.iloc[order].astype("float32"), Z[order]
+    assert_allclose(loo_of(posterior, *shuffled).elpd, loo_of(posterior).elpd, rtol=1e-5)
+    for other in [
+        {"y": 0.8 * Y},
+        {"y": Y + 0.01},
+        {"y": Y.to_numpy()[order]},
+        {"y": Y + 0.1 * (np.arange(50) == 7)},
+        {"x": X + np.array([1, 0])},
+        {"x": X * [1, -1]},
+        {"z": 2 * Z},
+    ]:
+        with pytest.raises(ValueError, match="not the data that were fitted"):
+            loo_of(posterior, **other)
+
+
+@pytest.mark.slow
+def test_loo_flags_traced_data_that_were_not_fitted():
+    x, y = X.dose.to_numpy(), 100 + Y.to_numpy()
+
+    def fit(key):
+        return jaxrobust.sample_regression(key, x, y, family=Normal())
+
+    host, device = fit(KEY), jax.jit(fit)(KEY)
+    for posterior in host, device:
+        batch = jax.jit(jax.vmap(jaxrobust.loo, (None, None, 0)))(
+            posterior, x, np.stack([y, y + 0.1])
+        )
+        assert (np.array([[Status.OK, Status.INVALID_INPUT]]) == batch.status.T).all()
+        assert_allclose(batch.elpd, [jaxrobust.loo(host, x, y).elpd, np.nan], rtol=1e-4)
+    assert jaxrobust.loo(jax.device_get(device), x, y).ok.all()
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        Normal(),
+        *(
+            pytest.param(family, marks=pytest.mark.slow)
+            for family in (StudentT(), ExponentialPower(1.3), StudentT(rounding=0.1))
+        ),
+    ],
+    ids=repr,
+)
+def test_compare_scores_every_fit_on_the_cells_of_the_rounded_one(family):
+    array_stats = pytest.importorskip("arviz_stats.base").array_stats
+    posterior, fitted, scales, shape = made_up(family)
+    fits = {"rounded": loo_of(made_up(StudentT(rounding=0.5))[0]), "other": loo_of(posterior)}
+    r, power = Y.to_numpy() - fitted, shape if family.law == "ep" else 2
+    law = stats.t(shape) if family.law == "t" else stats.gennorm(power, 0, power ** (1 / power))
+    masses = law.sf((abs(r) - 0.25) / scales) - law.sf((abs(r) + 0.25) / scales)
+    weights, _ = array_stats.psislw(quadrature.log_likelihood(family, r, scales, shape).T, axis=-1)
+    table = jaxrobust.compare(fits)
+    assert_allclose(table.elpd.other, special.logsumexp(weights, 1, masses.T).sum(), atol=0.01)
+    assert table.elpd.rounded == fits["rounded"].elpd
+
+
+def test_a_rounded_rows_weight_is_its_mean_precision_over_its_cell():
+    posterior, fitted, scales, df = made_up(StudentT(rounding=3))
+    family, r = posterior.model.family, Y.to_numpy() - fitted
+    # Weighting the mixture by the precision gives a t law with two more degrees of freedom.
+    weighted = quadrature.log_likelihood(family, r, scales * (df / (df + 2)) ** 0.5, df + 2)
+    expected = np.exp(weighted - quadrature.log_likelihood(family, r, scales, df)).mean(axis=0)
+    assert_allclose(jaxrobust.outlier_weights(posterior, X, Y, scale_x=Z), expected, rtol=2e-3)

@@ -133,8 +133,8 @@ def test_float32_columns_are_judged_by_their_own_rounding():
         prepare_regression(x, 2.1 * x + 1)
     with pytest.raises(ValueError, match="'c' of x is collinear"):
         prepare_regression(pd.DataFrame({"a": X, "b": other, "c": x + other}), Y)
-    with pytest.warns(ReliabilityWarning, match="35 of the 50 rows"):
-        prepare_regression(x, 2.1 * x + 1.3 + other * (np.arange(50) < 15))
+    with pytest.warns(ReliabilityWarning, match="34 of the 50 rows"):
+        prepare_regression(x, 2.1 * x + 1.3 + other * (np.arange(50) < 16))
 
 
 def test_a_shifted_prior_keeps_its_support():
@@ -194,7 +194,7 @@ def tied_cases():
 
 @pytest.mark.parametrize(("x", "y", "ties"), list(tied_cases()))
 def test_rows_on_one_plane_are_counted(x, y, ties):
-    with pytest.warns(ReliabilityWarning, match=f"{ties} of the {len(y)} rows .*rounding"):
+    with pytest.warns(ReliabilityWarning, match=f"{ties} of the {len(y)} rows can be fitted"):
         model = prepare_regression(x, y).model
     critical = (ties - len(model.coef_names)) / (len(y) - ties)
     assert_allclose(model.shape_min, 2 * critical)

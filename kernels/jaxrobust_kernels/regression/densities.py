@@ -1,6 +1,7 @@
 """Densities and objective priors, in forms that neither cancel nor overflow in float32."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -82,19 +83,42 @@ def t_log_mass(z: Array, log_z: Array, half: Array, x: Array) -> Array:
     z = jnp.where(narrow, 0, z)
     low, high = jnp.arcsinh(z - half), jnp.arcsinh(z + half)
 
-    def add(total: Array, rule: Array) -> tuple[Array, None]:
-        u = low + (high - low) * (1 + rule[0]) / 2
-        term = t_log_density(log_size(jnp.sinh(u)), x) + jnp.logaddexp(u, -u)
-        return jnp.logaddexp(total, term + jnp.log(rule[1] / 4)), None
+    def integrand(u: Array) -> Array:
+        return t_log_density(log_size(jnp.sinh(u)), x) + jnp.logaddexp(u, -u) - math.log(2)
 
-    rules = jnp.asarray(np.transpose(np.polynomial.legendre.leggauss(96)), z.dtype)
-    total = lax.scan(add, jnp.full_like(low, -jnp.inf), rules)[0] + jnp.log(high - low)
+    total = _log_integral(integrand, low, high - low)
     return jnp.where(narrow, t_log_density(log_z, x) + jnp.log(2 * half), total)
+
+
+def _log_integral(log_integrand: Callable[[Array], Array], low: Array, width: Array) -> Array:
+    """The log of the integral from ``low`` to ``low + width``, by Gauss-Legendre quadrature."""
+
+    def add(total: Array, rule: Array) -> tuple[Array, None]:
+        term = log_integrand(low + width * (1 + rule[0]) / 2)
+        return jnp.logaddexp(total, term + jnp.log(rule[1] / 2)), None
+
+    rules = jnp.asarray(np.transpose(np.polynomial.legendre.leggauss(96)), low.dtype)
+    return lax.scan(add, jnp.full_like(low, -jnp.inf), rules)[0] + jnp.log(width)
 
 
 def ep_log_density(log_z: Array, p: Array) -> Array:
     """The EP log density at ``exp(log_z)``, on the scale where the p-th absolute moment is one."""
     return -jnp.exp(p * log_z - jnp.log(p)) - jnp.log(p) / p - lax.lgamma(1 + 1 / p) - math.log(2)
+
+
+def ep_log_mass(z: Array, half: Array, p: Array) -> Array:
+    """The log probability of that law within ``half`` of ``z``.
+
+    Each side of zero is integrated apart, and only until the density has fallen by ``exp(-30)``,
+    so that neither the peak at ``p = 1`` nor the edge at a large ``p`` falls between two nodes.
+    """
+    low, across = jnp.maximum(jnp.abs(z) - half, 0), jnp.maximum(half - jnp.abs(z), 0)
+    lows, widths = jnp.stack([low, 0 * low]), jnp.stack([2 * half - across, across])
+    end = jnp.exp(jnp.logaddexp(p[None] * log_size(lows), jnp.log(30 * p[None])) / p[None])
+    widths = jnp.minimum(widths, jnp.maximum(end - lows, jnp.finfo(z.dtype).eps * lows))
+    peak = ep_log_density(jnp.array(-jnp.inf, z.dtype), p)
+    sides = _log_integral(lambda t: -jnp.exp(p[None] * log_size(t)) / p[None], lows, widths)
+    return peak + jnp.logaddexp(*sides)
 
 
 def ep_information(p: Array) -> Array:

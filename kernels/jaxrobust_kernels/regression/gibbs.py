@@ -1,9 +1,11 @@
 """The collapsed Gibbs sampler: the shape moves with the latent variables integrated out."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.regression import conditionals, metropolis
+from jaxrobust_kernels.regression import conditionals, metropolis, ridges
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise
 from jaxrobust_kernels.regression.state import Info, State, init, noise_from, unround
@@ -13,6 +15,7 @@ __all__ = ["init", "step"]
 
 _GOOD_RATE = 0.4
 _PERIOD = 8
+_NUM_ROUNDED_SWEEPS = 4
 
 
 def sweep(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Tuning]:
@@ -34,14 +37,14 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     jumps are mostly accepted, as they are with many rows, only every eighth step has a sweep.
     """
     noise = noise_from(key, target)
-    state, target = unround(noise, state, target)
+    if state.offsets is not None:
+        return _rounded_step(noise, state, target)
     point, tuning = state.point, state.tuning
     if target.law == "normal" and not len(target.z):  # The sweep is then an exact draw.
         point, tuning = sweep(noise, point, target, tuning)
         rate = jnp.zeros_like(tuning.jump_rate)
     else:
         due = (tuning.jump_rate < _GOOD_RATE) | (tuning.age % _PERIOD == 0)
-        due |= state.offsets is not None
         # Unlike a cond, a loop is still skipped under vmap when no chain needs it.
         # Its seed changes, or XLA would hoist the random variables out and always make them.
         _, _, point, tuning = lax.while_loop(
@@ -54,5 +57,41 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
         parameters = conditionals.ep_scale(noise, target, point)
     else:
         parameters = target.split(point.position)
-    state = State(parameters, point, tuning.observe(point.position, rate), state.offsets)
+    state = State(parameters, point, tuning.observe(point.position, rate), None, None)
     return state, Info(rate, jnp.array(False))
+
+
+def _rounded_step(noise: Noise, state: State, target: Target) -> tuple[State, Info]:
+    """A sweep; or several, where poor jumps show that the posterior is far from normal."""
+
+    def again(number: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        # Both words change, because the seeds of successive steps differ in the second alone.
+        return _rounded_sweep(noise._replace(seed=noise.seed + number), carry[0], target)
+
+    count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, _NUM_ROUNDED_SWEEPS, 1)
+    first = state, state.tuning.jump_rate
+    state, rate = lax.fori_loop(jnp.uint32(0), count.astype(jnp.uint32), again, first)
+    assert state.ridges is not None
+    position, tuning = state.point.position, state.tuning
+    learnt = state.ridges.observe(position, target, tuning.weight)
+    state = state._replace(tuning=tuning.observe(position, rate), ridges=learnt)
+    return state, Info(rate, jnp.array(False))
+
+
+def _rounded_sweep(noise: Noise, state: State, target: Target) -> tuple[State, Array]:
+    """Gibbs draws given the unrounded responses, and then Metropolis moves given their places."""
+    state, exact = unround(noise, state, target)
+    assert state.offsets is not None
+    assert state.ridges is not None
+    logs = conditionals.log_precisions(noise, exact, state.parameters)
+    at = conditionals.normal_regression(noise, exact, state.parameters, logs)
+    cells, factors = target.cells(at)
+    places = cells.places(state.offsets * factors)
+    held = dataclasses.replace(target, places=places)
+    point = held.evaluate(held.join(at))
+    point, tuning = metropolis.walk(noise, point, held, state.tuning, coef=False, shape=False)
+    point, tuning = ridges.walk(noise, point, held, tuning, state.ridges)
+    point, rate = metropolis.jump(noise, point, held, tuning)
+    at = target.split(point.position)
+    cells, factors = target.cells(at)
+    return State(at, point, tuning, cells.offsets(places)[0] / factors, state.ridges), rate

@@ -11,7 +11,7 @@ from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 from jaxrobust_kernels.regression.target import Point, Target, log_slope, logit
 
 NUM_MOVES = 3
-_BEST_RATE = 0.44  # Of a random walk in one dimension.
+BEST_RATE = 0.44  # Of a random walk in one dimension.
 
 
 class Tuning(NamedTuple):
@@ -48,14 +48,18 @@ class Tuning(NamedTuple):
     def rescale(self, rates: Array) -> "Tuning":
         """Adjust the steps to their acceptance ``rates``."""
         gain = jnp.where(self.age < self.limit, 2 * (self.age + 1.0) ** -0.6, 0)
-        change = gain.astype(rates.dtype) * (rates - _BEST_RATE)
+        change = gain.astype(rates.dtype) * (rates - BEST_RATE)
         steps = self.steps * jnp.exp(change)
         return self._replace(steps=jnp.minimum(steps, 1e3))
 
+    @property
+    def weight(self) -> Array:
+        """This step's share in running means. Later steps count more, so the start is forgotten."""
+        return jnp.where(self.age < self.limit, 3 / (self.age + 12), 0).astype(self.mean.dtype)
+
     def observe(self, position: Array, jump_rate: Array) -> "Tuning":
-        """Count a step. The weights grow as the square of the age, so the start is forgotten."""
-        weight = jnp.where(self.age < self.limit, 3 / (self.age + 12), 0).astype(position.dtype)
-        deviation = position - self.mean
+        """Count a step."""
+        weight, deviation = self.weight, position - self.mean
         return self._replace(
             age=self.age + 1,
             mean=self.mean + weight * deviation,
@@ -64,8 +68,15 @@ class Tuning(NamedTuple):
         )
 
 
-def _accepts(u: Array, point: Point, proposal: Point, correction: Array | float = 0.0) -> Array:
+def accepts(u: Array, point: Point, proposal: Point, correction: Array | float = 0.0) -> Array:
+    """The Metropolis-Hastings test, for a uniform ``u``."""
     return jnp.log(u) < proposal.log_density - point.log_density + correction
+
+
+def reflected(old: Array, step: Array, u: Array) -> Array:
+    """The shape's logit after a random step, reflected at its bounds, for a uniform ``u``."""
+    fraction = jnp.abs(jax.nn.sigmoid(old) + jnp.minimum(step, 1) * normal(u)) % 2
+    return logit(jnp.minimum(fraction, 2 - fraction))
 
 
 def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Array]:
@@ -91,7 +102,7 @@ def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Po
     surprises, current, rate = jax.vmap(surprise)(proposals), surprise(point), 0 * tuning.jump_rate
     for i in range(NUM_MOVES):
         proposal = Point(*(a[i] for a in proposals))
-        accepted = _accepts(u[i, -1], point, proposal, ~swaps[i] * (surprises[i] - current))
+        accepted = accepts(u[i, -1], point, proposal, ~swaps[i] * (surprises[i] - current))
         point, current = select(accepted, (proposal, surprises[i]), (point, current))
         rate += accepted.astype(rate.dtype) / NUM_MOVES
     return point, rate
@@ -104,10 +115,9 @@ def move_shape(noise: Noise, point: Point, target: Target, step: Array) -> tuple
 
     def move(point: Point, u: Array) -> tuple[Point, Array]:
         old = point.position[-1]
-        fraction = jnp.abs(jax.nn.sigmoid(old) + jnp.minimum(step, 1) * normal(u[0])) % 2
-        new = logit(jnp.minimum(fraction, 2 - fraction))
+        new = reflected(old, step, u[0])
         proposal = target.evaluate(jnp.where(last, new, point.position), residuals)
-        accepted = _accepts(u[1], point, proposal, log_slope(old) - log_slope(new))
+        accepted = accepts(u[1], point, proposal, log_slope(old) - log_slope(new))
         return select(accepted, proposal, point), accepted
 
     point, accepted = lax.scan(move, point, noise.uniform(Slot.SHAPE, NUM_MOVES, 2))
@@ -129,7 +139,7 @@ def move_coordinates(
         if first < k:
             residuals -= jnp.where(j < k, change, 0) * target.w[jnp.minimum(j, k - 1)]
         proposal = target.evaluate(position, residuals)
-        accepted = _accepts(u[1], point, proposal)
+        accepted = accepts(u[1], point, proposal)
         return select(accepted, (proposal, residuals), carry), accepted
 
     order = jnp.tile(jnp.arange(first, end), NUM_MOVES)
@@ -143,7 +153,7 @@ def walk(
 ) -> tuple[Point, Tuning]:
     """Move the tilts, and the coefficients and a free shape if asked, and tune their steps."""
     first, end = 0 if coef else len(target.w), len(target.w) + len(target.z)
-    rates = jnp.full_like(tuning.steps, _BEST_RATE)
+    rates = jnp.full_like(tuning.steps, BEST_RATE)
     if first < end:
         point, rate = move_coordinates(noise, point, target, tuning.steps, first)
         rates = rates.at[first:end].set(rate)

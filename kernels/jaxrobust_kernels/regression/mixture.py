@@ -27,5 +27,5 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
             at = at._replace(shape=shape)
         at = conditionals.normal_regression(noise, target, at, logs)
     point, rate = target.evaluate(target.join(at)), jnp.zeros_like(tuning.jump_rate)
-    state = State(at, point, tuning.observe(point.position, rate), state.offsets)
+    state = state._replace(parameters=at, point=point, tuning=tuning.observe(point.position, rate))
     return state, Info(rate, jnp.array(False))

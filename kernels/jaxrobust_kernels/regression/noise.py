@@ -4,6 +4,7 @@ import enum
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
@@ -42,7 +43,9 @@ class Noise(NamedTuple):
         boosted = gamma(
             self.seed, jnp.int32(slot), index.reshape(shape), a + 1, Stream.CHAIN_GAMMAS
         )
-        return jnp.log(boosted / a) + jnp.log(self.uniform(slot, *shape)) / a
+        return (
+            jnp.log(_differentiable(boosted, a + 1) / a) + jnp.log(self.uniform(slot, *shape)) / a
+        )
 
     def errors(self, law: str, shape_parameter: ArrayLike, *shape: int) -> Array:
         """Errors of scale one, at a df or power that broadcasts to ``shape``."""
@@ -54,6 +57,24 @@ class Noise(NamedTuple):
             return normal(u) * jnp.exp(-logs / 2)
         logs = self.log_gamma(Slot.LATENT, 1 + 1 / a, *shape)
         return (2 * u - 1) * jnp.exp((logs + jnp.log1p(a)) / a)
+
+
+@jax.custom_jvp
+def _differentiable(drawn: Array, concentration: Array) -> Array:
+    """Gamma variables, which follow their concentration as their quantiles do."""
+    return drawn
+
+
+@_differentiable.defjvp
+def _quantile_jvp(
+    inputs: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    drawn, a = inputs[0], jnp.broadcast_to(inputs[1], inputs[0].shape)
+    # JAX's series grows slow and coarse with a. By then the cube root of a draw is normal.
+    large, ratio = a > 100, drawn / (a - 1 / 3)
+    series = lax.random_gamma_grad(jnp.where(large, 1, a), jnp.where(large, 1, drawn))
+    slope = jnp.where(large, 1.5 * ratio ** (2 / 3) - ratio / 2, series)
+    return drawn, slope * jnp.broadcast_to(tangents[1], drawn.shape)
 
 
 def normal(u: Array) -> Array:

@@ -21,8 +21,11 @@ def _fit_pareto(excesses: Array) -> tuple[Array, Array]:
 
 @jax.jit
 @jax.vmap
-def leave_out(log_likelihood: Array) -> tuple[Array, Array, Array]:
-    """For ``(rows, draws)`` input: the log predictive density without and with each row, and k."""
+def leave_out(log_likelihood: Array, log_score: Array) -> tuple[Array, Array, Array]:
+    """For ``(rows, draws)`` input: the log of the mean score without and with each row, and k.
+
+    With the likelihood as the score, those means are predictive densities.
+    """
     total = len(log_likelihood)
     size = math.floor(min(total / 5, 3 * total**0.5))
     logs = log_likelihood.min() - log_likelihood
@@ -33,7 +36,7 @@ def leave_out(log_likelihood: Array) -> tuple[Array, Array, Array]:
     smooth = jnp.minimum(jnp.log(cutoff + scale * jnp.expm1(-k * jnp.log1p(-shares)) / k), 0)
     fitted = jnp.isfinite(smooth).all()
     logs = logs.at[places[1:]].set(jnp.where(fitted, smooth, top[1:]))
-    without = jax.nn.logsumexp(logs + log_likelihood) - jax.nn.logsumexp(logs)
+    without = jax.nn.logsumexp(logs + log_score) - jax.nn.logsumexp(logs)
     # No tail can be fitted to weights that underflow, or to ones too alike to need it.
     k = jnp.where(fitted, k, jnp.where(cutoff > 0.5, 0, jnp.inf))
-    return without, jax.nn.logsumexp(log_likelihood) - math.log(total), k
+    return without, jax.nn.logsumexp(log_score) - math.log(total), k

@@ -11,6 +11,7 @@ from jaxrobust_kernels.philox import seed_from
 from jaxrobust_kernels.regression.conditionals import cell_offsets
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
+from jaxrobust_kernels.regression.ridges import Ridges
 from jaxrobust_kernels.regression.target import Parameters, Point, Target
 
 
@@ -20,12 +21,14 @@ class State(NamedTuple):
     Attributes:
         parameters: The current draw.
         offsets: Where each rounded response lies in its cell, or None.
+        ridges: What the default sampler has learnt of a rounded fit, or None.
     """
 
     parameters: Parameters
     point: Point
     tuning: Tuning
     offsets: Array | None
+    ridges: Ridges | None
 
 
 class Info(NamedTuple):
@@ -62,6 +65,7 @@ def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int =
         Point(position, jnp.full_like(position[0], -jnp.inf), jnp.zeros_like(position[0])),
         Tuning.initial(position, target, num_warmup),
         None if target.half is None else jnp.zeros_like(target.y),
+        None if target.half is None else Ridges.initial(position, target),
     )
 
 

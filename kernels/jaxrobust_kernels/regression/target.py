@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.regression import densities
+from jaxrobust_kernels.regression.cells import Cells
 
 _STATIC = {"static": True}
 
@@ -60,6 +61,8 @@ class Target:
         law: "t", "ep" or "normal".
         prior_name: "independence", "jeffreys-rule" or "reference".
         free: Whether the shape is estimated.
+        places: ``(n,)`` places of the unrounded responses in their cells, to be held fixed while
+            the parameters move. None takes ``y`` as exact.
     """
 
     w: Array
@@ -76,6 +79,7 @@ class Target:
     law: str = dataclasses.field(metadata=_STATIC)
     prior_name: str = dataclasses.field(metadata=_STATIC)
     free: bool = dataclasses.field(metadata=_STATIC)
+    places: Array | None = None
 
     @property
     def count(self) -> int:
@@ -117,6 +121,13 @@ class Target:
         """The common scale over each row's own."""
         return jnp.exp(-matmul(tilt, self.z)) if len(self.z) else 1.0
 
+    def cells(self, at: Parameters, residuals: Array | None = None) -> tuple[Cells, Array]:
+        """The cells of the standardised errors, and the inverse scales that standardise them."""
+        assert self.half is not None
+        factors = self.shrinkage(at.tilt) * jnp.exp(-at.log_scale)
+        r = self.residuals(at.coef) if residuals is None else residuals
+        return Cells.around(r * factors, self.half * factors, at.shape), factors
+
     def log_prior(self, shape: Array) -> Array:
         """The unnormalised log prior density of the shape's coordinate."""
         if self.prior is not None:
@@ -129,7 +140,7 @@ class Target:
 
     def evaluate(self, position: Array, residuals: Array | None = None) -> Point:
         """The log posterior density of a position, whose ``residuals`` may be at hand."""
-        _, tilt, log_scale, shape = self.split(position)
+        _, tilt, log_scale, shape = at = self.split(position)
         r = (self.residuals(position) if residuals is None else residuals) * self.shrinkage(tilt)
         log_norm = jnp.zeros_like(shape)
         if self.law == "ep":
@@ -137,13 +148,17 @@ class Target:
             value = lax.lgamma(1 + self.count * shape**2)
             value -= self.count * (lax.lgamma(1 + shape**2) + log_norm)
         else:
-            squares = (r * jnp.exp(-log_scale)) ** 2
+            errors, log_stretch = r * jnp.exp(-log_scale), jnp.zeros_like(shape)
+            if self.places is not None:
+                offsets, log_stretch = self.cells(at, residuals)[0].offsets(self.places)
+                errors += offsets
+            squares = errors**2
             if self.law == "normal":
                 value = -jnp.sum(squares) / 2
             else:
                 logs = jnp.sum(jnp.log1p(shape * squares)) / 2 + self.excess
                 value = len(r) * densities.t_constant(shape) - (1 + 1 / shape) * logs
-            value -= self.count * log_scale
+            value += log_stretch.sum() - self.count * log_scale
         value -= jnp.sum((tilt - self.tilt_mean) ** 2) / 2
         if self.free:
             value += self.log_prior(shape) + log_slope(position[-1])

@@ -1,0 +1,69 @@
+"""A few numbers by which a posterior recognises its data, which it does not keep."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust.arrays import anywhere, namespace
+from jaxrobust.checks import is_traced
+from jaxrobust.regression.conditioning import standardise
+from jaxrobust.results import Array
+
+_NUM_WAVES = 4
+
+
+class Fingerprint(NamedTuple):
+    """Means over the rows of waves in all their columns. The order of the rows does not matter.
+
+    Saved posteriors hold these, so the waves must never change.
+
+    Attributes:
+        centre: What is subtracted from each column first.
+        size: What it is then divided by.
+        error: How far rounding may have moved each of the ``means``.
+    """
+
+    centre: Array
+    size: Array
+    means: Array
+    error: Array
+
+
+def fingerprint(x: Array, y: Array, z: Array) -> Fingerprint:
+    """That of predictors, responses and predictors of the scale."""
+    return _take(_table(x, y, z))
+
+
+def matches(known: Fingerprint, x: Array, y: Array, z: Array) -> Array:
+    """Whether these are the ``known`` data, to within the rounding of either."""
+    means, error = _waves(_table(x, y, z), known.centre, known.size)
+    return ~(abs(means - known.means) > error + known.error).any()
+
+
+def _table(x: Array, y: Array, z: Array) -> Array:
+    """All columns, in float64 on the host unless one is traced."""
+    if traced := [a for a in (x, y, z) if is_traced(a)]:
+        dtype = jnp.result_type(jnp.float32, *traced)
+        return jnp.column_stack([jnp.asarray(a, dtype) for a in (x, y, z)])
+    return np.column_stack([np.asarray(a, np.float64) for a in (x, y, z)])
+
+
+@anywhere()
+def _take(table: Array) -> Fingerprint:
+    _, centre, size = standardise(table, True)
+    return Fingerprint(centre, size, *_waves(table, centre, size))
+
+
+@anywhere()
+def _waves(table: Array, centre: Array, size: Array) -> tuple[Array, Array]:
+    (xp, dot), width = namespace(table, centre), table.shape[1]
+    standard = xp.clip((table - centre[None]) / size[None], -1e18, 1e18)
+    numbers = np.outer(np.arange(1, width + 1), np.arange(1, _NUM_WAVES + 1))
+    slopes = xp.asarray(np.cos(numbers**2.0) / width**0.5, standard.dtype)
+    means = xp.sin(dot(xp.arcsinh(standard), slopes) + 1).mean(axis=0)
+    # A column whose values are all float32 numbers may have been rounded to them.
+    single = (table == table.astype(np.float32)).all(axis=0)
+    eps = xp.where(single, np.finfo(np.float32).eps, max(1e-13, float(jnp.finfo(centre.dtype).eps)))
+    blur = xp.fmin(abs(table) / size[None] / xp.hypot(1, standard), 1e18).mean(axis=0)
+    return means, dot(eps * (blur + 32), abs(slopes))
