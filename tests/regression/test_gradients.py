@@ -26,7 +26,9 @@ def ep_mean_log_size(power):
     ("law", "expected", "shapes"),
     [
         (SafeStudentT, t_mean_log_size, [0.5, 3, 30, 300, 1e6]),
-        (SafeExponentialPower, ep_mean_log_size, [0.5, 1, 2, 8, 100]),
+        pytest.param(
+            SafeExponentialPower, ep_mean_log_size, [0.5, 1, 2, 8, 100], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_gradients_of_samples_are_unbiased(law, expected, shapes):
