@@ -61,6 +61,7 @@ def test_unlike_posteriors_are_refused(what):
             verb(first, second)
 
 
+@pytest.mark.slow
 def test_traced_directions_that_differ_are_flagged():
     others = jax.tree.map(lambda *a: np.stack(a), quantile(), quantile(u=(0.0, 0.5)))
     gaps = jax.jit(jax.vmap(difference, (None, 0)))(quantile(), others)

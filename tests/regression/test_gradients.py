@@ -12,6 +12,7 @@ from scipy import special, stats
 from jaxrobust.distributions import SafeExponentialPower, SafeStudentT
 
 KEY = jax.random.key(0)
+pytestmark = pytest.mark.slow
 
 
 def t_mean_log_size(df):
@@ -26,9 +27,7 @@ def ep_mean_log_size(power):
     ("law", "expected", "shapes"),
     [
         (SafeStudentT, t_mean_log_size, [0.5, 3, 30, 300, 1e6]),
-        pytest.param(
-            SafeExponentialPower, ep_mean_log_size, [0.5, 1, 2, 8, 100], marks=pytest.mark.slow
-        ),
+        (SafeExponentialPower, ep_mean_log_size, [0.5, 1, 2, 8, 100]),
     ],
 )
 def test_gradients_of_samples_are_unbiased(law, expected, shapes):
@@ -43,7 +42,6 @@ def test_gradients_of_samples_are_unbiased(law, expected, shapes):
     assert (abs(slopes.mean(axis=0) - exact) < 4 * stats.sem(slopes)).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("law", "truth", "shape"),
     [(SafeStudentT, dist.StudentT(3.0), 3), (SafeExponentialPower, dist.Laplace(), 1)],

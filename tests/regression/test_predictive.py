@@ -179,16 +179,9 @@ def test_loo_flags_traced_data_that_were_not_fitted():
     assert jaxrobust.loo(jax.device_get(device), x, y).ok.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "family",
-    [
-        Normal(),
-        *(
-            pytest.param(family, marks=pytest.mark.slow)
-            for family in (StudentT(), ExponentialPower(1.3), StudentT(rounding=0.1))
-        ),
-    ],
-    ids=repr,
+    "family", [Normal(), StudentT(), ExponentialPower(1.3), StudentT(rounding=0.1)], ids=repr
 )
 def test_compare_scores_every_fit_on_the_cells_of_the_rounded_one(family):
     array_stats = pytest.importorskip("arviz_stats.base").array_stats
@@ -203,6 +196,7 @@ def test_compare_scores_every_fit_on_the_cells_of_the_rounded_one(family):
     assert table.elpd.rounded == fits["rounded"].elpd
 
 
+@pytest.mark.slow
 def test_a_rounded_rows_weight_is_its_mean_precision_over_its_cell():
     posterior, fitted, scales, df = made_up(StudentT(rounding=3))
     family, r = posterior.model.family, Y.to_numpy() - fitted

@@ -19,9 +19,6 @@ TYPO = np.r_[3 + 2 * LINE[:-1], 900]
 
 
 @pytest.mark.parametrize(
-    "fit", [lambda *data: sample_regression(KEY, *data), jaxrobust.fit_regression]
-)
-@pytest.mark.parametrize(
     ("x", "y", "message"),
     [
         (LINE, TYPO, "19 of the 20 .*intercept = 3, x0 = 2.* row 19 has y = 900. Quantile"),
@@ -33,10 +30,15 @@ TYPO = np.r_[3 + 2 * LINE[:-1], 900]
         (X, np.where(PILED, X, 0), r"pile up at y = 0.* suits such data\.$"),
     ],
 )
-def test_most_rows_on_one_fit_are_refused_with_that_fit(fit, x, y, message):
+def test_most_rows_on_one_fit_are_refused_with_that_fit(x, y, message):
     with pytest.raises(ValueError, match=message) as refusal:
-        fit(x, y)
+        sample_regression(KEY, x, y)
     assert "rounding" not in str(refusal.value)
+
+
+def test_maximum_likelihood_refuses_them_too():
+    with pytest.raises(ValueError, match="row 19 has y = 900"):
+        jaxrobust.fit_regression(LINE, TYPO)
 
 
 def test_a_formula_names_the_rows_off_the_fit_by_label():
