@@ -19,7 +19,6 @@ from jaxrobust.location.posteriors import sample_median, sample_quantile
 from jaxrobust.results import Axis, Posterior
 
 _MAX_SEPARATE_FITS = 200  # Each size of group compiles a program of its own.
-_FEW = 5
 
 
 def median(
@@ -99,9 +98,6 @@ def _data(
     }
     frame = inputs.select(table, kinds)
     groups = None if by is None else pandas.Series(combined_labels(frame[aside]), frame.index)
-    sizes = {"the table": len(frame)} if groups is None else groups.value_counts(sort=False)
-    if few := [f"{name} ({size})" for name, size in sizes.items() if size < _FEW]:
-        note(f"Warning: Intervals are too narrow with so few rows: {listing(few)}.")
     return frame[names], groups
 
 

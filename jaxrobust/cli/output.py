@@ -68,7 +68,7 @@ class Output:
         record = _record(fit.posterior, table)
         text = json.dumps(record, indent=2, allow_nan=False) + "\n"
         lines = str(table).splitlines()[: len(table.labels) + 2]  # The advice comes below.
-        shown = _heading(fit.posterior) + "\n".join(lines) + "\n"
+        shown = _heading(fit.posterior) + "\n".join(lines + table.notes()) + "\n"
         print(text if self.as_json else shown, end="", flush=True)
         if table.num_failed:
             unwritten = " No file was written." if self.out or self.plot else ""
@@ -76,7 +76,7 @@ class Output:
             note(f"Error: The fit failed. {causes}{unwritten}")
             raise typer.Exit(FAILED_FIT)
         if self.out:
-            _write(fit.posterior, record, text, self.out)
+            _write(fit.posterior, table, text, self.out)
             note(f"Wrote {self.out}.")
         if self.plot:
             from jaxrobust.cli import pictures
@@ -85,7 +85,7 @@ class Output:
             note(f"Wrote {self.plot}.")
 
 
-def _write(posterior: "Posterior", record: dict[str, Any], text: str, path: Path) -> None:
+def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> None:
     import pandas
 
     from jaxrobust.io.saving import save
@@ -94,7 +94,9 @@ def _write(posterior: "Posterior", record: dict[str, Any], text: str, path: Path
     if path.suffix.lower() == ".nc":
         return save(posterior, path)
     if path.suffix.lower() == ".csv":
-        frame = pandas.DataFrame(record["parameters"])
+        frame = pandas.DataFrame({"name": table.labels, **_statistics(table)})
+        if any(reasons := table.reasons()):
+            frame["note"] = reasons
         # A spreadsheet would run a cell that starts like a formula.
         frame["name"] = frame["name"].map(plain).str.replace(r"^(\s*[-+=@])", r"'\1", regex=True)
         text = frame.to_csv(index=False, lineterminator="\n")
@@ -113,14 +115,21 @@ def _heading(posterior: "Posterior") -> str:
     return plain(", ".join([*parts, f"{posterior.num_rows} rows"])) + "\n"
 
 
+def _statistics(table: "Summary") -> dict[str, list[float]]:
+    columns = {name: getattr(table, name) for name in _STATISTICS.split()}
+    return {name: a.tolist() for name, a in columns.items() if a is not None}
+
+
 def _record(posterior: "Posterior", table: "Summary") -> dict[str, Any]:
-    """The table as JSON has it, where a statistic that does not exist is null."""
+    """The table as JSON has it, where a statistic that does not exist, or is infinite, is null."""
     from jaxrobust.results import Status
 
-    columns = {name: a for name in _STATISTICS.split() if (a := getattr(table, name)) is not None}
+    columns, reasons = _statistics(table), table.reasons()
+    flags = {"unbounded": table.unbounded, "widened": table.widened}
     parameters = [
         {"name": label}
-        | {name: float(a[i]) if math.isfinite(a[i]) else None for name, a in columns.items()}
+        | {name: a[i] if math.isfinite(a[i]) else None for name, a in columns.items()}
+        | {name: reasons[i] if flag[i] else None for name, flag in flags.items()}
         for i, label in enumerate(table.labels)
     ]
     return {

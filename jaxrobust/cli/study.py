@@ -77,6 +77,8 @@ def _report(folder: Path) -> None:
         plot.coverage_figure(table).savefig(path, dpi=120)
     shown = plot.headline(table).assign(settings=plot.cell_labels)
     columns = ["settings", "quantity", "region", "coverage", "size", "rmse", "num_failed"]
+    if shown.share_infinite.any():
+        columns.insert(columns.index("size") + 1, "share_infinite")
     print(shown[columns].to_string(index=False, float_format="{:.3g}".format, max_rows=200))
     cell_rows = table.drop_duplicates("cell")
     print(

@@ -135,6 +135,10 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         p=evidence[0].p,
         equivariant=any(each.equivariant for each in evidence),
         concentration=max(each.concentration for each in evidence),
+        deciding_rows=_stack(posteriors, "deciding_rows", axis),
+        like_quantile=_stack(posteriors, "like_quantile", axis),
+        num_effective=_stack(posteriors, "num_effective", axis),
+        parametric=evidence[0].parametric,
     )
     labels = tuple(f"{samples.labels[i]} - {samples.labels[picks[-1]]}" for i in picks[:-1])
     axes = (Axis("contrast", labels),) * (count > 1) + samples.axes

@@ -30,7 +30,7 @@ class LocationTest:
 
     @property
     def df(self) -> Array:
-        """How many dimensions were tested."""
+        """How many dimensions were tested: not those that ``region.unbounded`` marks."""
         return self.region.rank
 
     @property
@@ -46,9 +46,11 @@ class LocationTest:
     def __repr__(self) -> str:
         single = not checks.is_traced(self) and isinstance(self.p_value, np.generic | jax.Array)
         style = ".4g" if single and self.p_value.ndim == 0 else ""
+        untested = int(self.region.unbounded.sum()) if single else 0
+        note = f", untested for too few rows={untested}" if untested else ""
         return (
             f"LocationTest(statistic={self.statistic:{style}}, df={self.df}, "
-            f"p_value={self.p_value:{style}}, ok={self.ok})"
+            f"p_value={self.p_value:{style}}, ok={self.ok}{note})"
         )
 
 

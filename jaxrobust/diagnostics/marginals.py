@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxrobust.arrays import each, namespace
+from jaxrobust.regions.intervals import Allowance
 from jaxrobust.results import Array
 
 INTERVALS = ("equal-tailed", "hpd")
@@ -13,8 +14,8 @@ _NUM_CENTRES = 512
 _NUM_TRIALS = 65
 
 
-def describe(draws: Array, level: float, interval: str) -> dict[str, Array]:
-    """Median, mean, sd, mode, lower and upper, over the last axis of ``draws``."""
+def describe(draws: Array, level: float, interval: str, allowance: Allowance) -> dict[str, Array]:
+    """Median, mean, sd, mode and the stated interval, over the last axis of ``draws``."""
     xp, size = namespace(draws)[0], draws.shape[-1]
     ordered = xp.sort(draws, axis=-1)
     ordered = xp.where(xp.isnan(ordered[..., -1:]), xp.nan, ordered)
@@ -23,6 +24,8 @@ def describe(draws: Array, level: float, interval: str) -> dict[str, Array]:
         lower, upper = _shortest(ordered, level)
     else:
         lower, upper = (_quantile(ordered, (1 + side * level) / 2) for side in (-1, 1))
+    own = lower, upper
+    lower, upper = allowance.widen(ordered, *own)
     # Moments are taken in units of the widest deviation, so that squares stay in range.
     deviations = draws - median[..., None]
     widest = xp.abs(deviations if xp is np else jax.lax.stop_gradient(deviations)).max(axis=-1)
@@ -36,6 +39,7 @@ def describe(draws: Array, level: float, interval: str) -> dict[str, Array]:
         "mode": each(_mode, ordered.reshape(-1, size)).reshape(median.shape),
         "lower": lower,
         "upper": upper,
+        "widened": (xp.isfinite(lower) & (lower < own[0])) | (xp.isfinite(upper) & (upper > own[1])),
     }
 
 

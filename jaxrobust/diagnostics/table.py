@@ -11,12 +11,14 @@ import numpy as np
 from jaxrobust import checks
 from jaxrobust.arrays import anywhere, namespace
 from jaxrobust.diagnostics import convergence, marginals
+from jaxrobust.regions.intervals import Allowance, allowance_for
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, describe_failures, plain
 
 if TYPE_CHECKING:
     import pandas
 
 _DIAGNOSTICS = {"rhat": ".3f", "nested_rhat": ".3f", "ess_bulk": ".0f", "ess_tail": ".0f"}
+_MAX_NAMED = 6  # Entries that one note below the table names.
 
 
 @jax.tree_util.register_dataclass
@@ -27,8 +29,12 @@ class Summary:
     Attributes:
         mean: NaN, like ``sd``, for a variable that has no posterior mean.
         mode: The peak of a kernel estimate of each marginal density.
-        lower: The lower end of the interval that holds ``level``.
+        lower: The lower end of the interval that holds ``level``; infinite if the rows are too few
+            to bound it.
         upper: Its upper end.
+        widened: Whether a finite end lies beyond the draws' own, to make up for few rows.
+        effective_rows: How many rows or clusters the entry rests on.
+        quantile: The entry's level among those rows; 0.5 unless it is a quantile.
         tally: How many draws have each ``Status``.
         rhat: Like ``ess_bulk`` and ``ess_tail``, None for independent draws.
         nested_rhat: None for independent draws, and for fewer than 32 chains.
@@ -40,6 +46,9 @@ class Summary:
     mode: Array
     lower: Array
     upper: Array
+    widened: Array
+    effective_rows: Array
+    quantile: Array
     tally: Array
     labels: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     level: float = dataclasses.field(metadata=STATIC)
@@ -54,14 +63,42 @@ class Summary:
         """How many draws are not ``ok``. The statistics include them."""
         return self.tally.sum(axis=-1) - self.tally[..., Status.OK]
 
+    @property
+    def unbounded(self) -> Array:
+        """Whether the interval has an infinite end."""
+        return (self.lower == -np.inf) | (self.upper == np.inf)
+
+    def reasons(self) -> list[str | None]:
+        """Why each row of ``to_frame`` is unbounded or widened, or None if it is neither."""
+        parts = self.lower, self.upper, self.widened, self.effective_rows, self.quantile
+        return [_reason(*entry) for entry in zip(*map(np.ravel, parts), strict=True)]
+
+    def notes(self) -> list[str]:
+        """A sentence for each of the ``reasons``, with the entries that it applies to."""
+        entries: dict[str, dict[str, None]] = {}
+        for label, reason in zip(itertools.cycle(self.labels), self.reasons()):
+            if reason:
+                entries.setdefault(reason, {})[plain(label)] = None
+        return [
+            ", ".join(list(labels)[:_MAX_NAMED])
+            + f" and {len(labels) - _MAX_NAMED} more" * (len(labels) > _MAX_NAMED)
+            + f": {reason}."
+            for reason, labels in entries.items()
+        ]
+
     def to_frame(self) -> "pandas.DataFrame":
-        """The table as a data frame; batch axes become outer levels of its index."""
+        """The table as a data frame; batch axes become outer levels of its index.
+
+        If there are any ``reasons``, they make a last column, "note".
+        """
         import pandas
 
         batch = self.median.shape[:-1]
         index = pandas.MultiIndex.from_product([*map(range, batch), self.labels])
         columns = {name: np.ravel(a) for name, a in self._columns().items()}
         columns["num_failed"] = np.repeat(np.ravel(self.num_failed), len(self.labels))
+        if any(reasons := self.reasons()):
+            columns["note"] = np.array([reason or "" for reason in reasons], object)
         return pandas.DataFrame(columns, index=index if batch else list(self.labels))
 
     def _columns(self) -> dict[str, Array]:
@@ -94,6 +131,8 @@ class Summary:
             if name in _DIAGNOSTICS:
                 return format(value, _DIAGNOSTICS[name])
             width = float(host.upper[i]) - float(host.lower[i])
+            if width == math.inf:
+                return _number(value, 4 * float(host.sd[i]))
             # A long tail must not take the digits of the side where the mass is.
             return _number(value, min(width, 10 * float(host.median[i] - host.lower[i]) or width))
 
@@ -103,7 +142,7 @@ class Summary:
         ]
         first, *widths = (max(map(len, cells)) for cells in zip(*rows, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-        return "\n".join([*lines, _footer(host.tally)])
+        return "\n".join([*lines, _footer(host.tally), *host.notes()])
 
 
 def summary(
@@ -112,7 +151,8 @@ def summary(
     """Centre, spread and interval of everything drawn, with R-hat and ESS for Markov chains.
 
     Failed draws are counted and not dropped, so a NaN draw gives NaN statistics. A batch of
-    posteriors, as ``vmap`` returns, is summarised one by one.
+    posteriors, as ``vmap`` returns, is summarised one by one. An interval that rests on few rows
+    is widened, or has an infinite end; the table says which and why.
 
     Args:
         posterior: What a sampler returned.
@@ -129,19 +169,22 @@ def summary(
         raise TypeError(f"posterior must be a Posterior, not {type(posterior).__name__}.")
     level = checks.level(level)
     checks.require_choice("interval", interval, marginals.INTERVALS)
-    return _summarise(dataclasses.replace(posterior, model=None), level, interval)
+    shortest = interval == "hpd"
+    allowances = [allowance_for(posterior, var, level, shortest) for var in posterior.variables()]
+    return _summarise(dataclasses.replace(posterior, model=None), allowances, level, interval)
 
 
 @anywhere("level", "interval")
-def _summarise(posterior: Posterior, level: float, interval: str) -> Summary:
+def _summarise(posterior: Posterior, allowances: list[Allowance], level: float, interval: str) -> Summary:
     shape, variables = posterior.status.shape, posterior.variables()
-    xp = namespace(posterior.draws)[0]
+    xp = namespace(posterior.draws, allowances)[0]
     draws = xp.concatenate([a.reshape(*shape, -1) for a, _ in variables.values()], axis=-1)
     draws = xp.moveaxis(draws, -1, -2).astype(xp.result_type(draws, 1.0))
     labels = {
         name: _labels(name, a.shape[len(shape) :], axes) for name, (a, axes) in variables.items()
     }
-    statistics = marginals.describe(draws, level, interval)
+    allowance = jax.tree.map(lambda *parts: xp.concatenate(parts, axis=-1), *allowances)
+    statistics = marginals.describe(draws, level, interval, allowance)
     meanless = np.array([name in posterior.without_mean for name in labels for _ in labels[name]])
     for name in "mean", "sd":
         statistics[name] = xp.where(meanless, xp.nan, statistics[name])
@@ -151,6 +194,8 @@ def _summarise(posterior: Posterior, level: float, interval: str) -> Summary:
         )
     return Summary(
         **statistics,
+        effective_rows=allowance.rows,
+        quantile=allowance.quantile,
         tally=xp.stack([(posterior.status == status).sum(axis=-1) for status in Status], axis=-1),
         labels=tuple(itertools.chain(*labels.values())),
         level=level,
@@ -161,6 +206,17 @@ def _summarise(posterior: Posterior, level: float, interval: str) -> Summary:
 def _labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> list[str]:
     ticks = [axis.labels or map(str, range(size)) for axis, size in zip(axes, shape, strict=True)]
     return [f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*ticks)]
+
+
+def _reason(lower: float, upper: float, widened: bool, rows: float, quantile: float) -> str | None:
+    ends = [name for name, end in (("lower", -lower), ("upper", upper)) if end == math.inf]
+    if not (ends or widened):
+        return None
+    outcome = f"no {' or '.join(ends)} bound" if ends else "widened"
+    if quantile == 0.5:
+        return f"{outcome}, as the effective number of observations is only {rows:.3g}"
+    beyond = rows * min(quantile, 1 - quantile)
+    return f"{outcome}, as only {beyond:.2g} of {rows:.0f} effective rows lie beyond the quantile"
 
 
 def _number(value: float, width: float) -> str:

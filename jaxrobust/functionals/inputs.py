@@ -34,12 +34,14 @@ class FunctionalModel:
         estimate_status: The ``Status`` of that.
         num_observations: The number of clusters; or else the sum of the counts, or the rows.
         concentration: The prior's; 0 for the Bayesian bootstrap.
+        num_effective: ``num_observations``, or what unequal clusters are worth in equal ones.
     """
 
     estimate: Any
     estimate_status: Array
     num_observations: Array
     concentration: float = dataclasses.field(metadata=STATIC)
+    num_effective: Array = None
 
 
 class Inputs(NamedTuple):
@@ -87,8 +89,20 @@ class Inputs(NamedTuple):
             judge(its_status),
             xp.asarray(self.num_observations, float),
             0.0 if prior is None else prior.concentration,
+            xp.asarray(self._num_effective(), float),
         )
         return Posterior(draws, status, model, 1, len(self.source.masses), self.names)
+
+    def _num_effective(self) -> Array:
+        """Kish's effective number of clusters, if there are any."""
+        masses, clusters = self.source.masses, self.source.clusters
+        if clusters is None:
+            return self.num_observations
+        if checks.is_traced(masses, clusters):
+            sizes = jnp.bincount(clusters, masses, length=len(masses))
+            return 1 / ((sizes / sizes.sum()) ** 2).sum()
+        totals = np.bincount(clusters, masses)
+        return totals.sum() ** 2 / (totals**2).sum()
 
 
 def function(name: str, value: Any) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
 from jaxrobust import checks
@@ -51,6 +52,9 @@ def bayesian_bootstrap(
         A ``Posterior`` whose ``draws`` is the statistic's pytree, with a leading axis of draws. A
         draw that is not finite has the status ``INVALID_INPUT``.
 
+    Raises:
+        ValueError: If the statistic, or a part that it computes from the data, ignores the weights.
+
     Example:
         >>> import jax, jaxrobust
         >>> def mean(x, weights):
@@ -88,4 +92,22 @@ def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -
         size = schedule.batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, first))
         return map_batches(jax.vmap(draw), count, size), evaluate(inputs[0], *inputs[1].mean())
 
+    _require_weighted(lambda *measure: evaluate(statistic, *measure)[0], source)
     return share_out(run, (statistic, source), schedule.num_draws, schedule.mesh)
+
+
+def _require_weighted(statistic: Callable[[Any, jax.Array], Any], source: Source) -> None:
+    """Refuse a result whose draws would all agree, and so claim certainty, whatever the data."""
+    rows, weights = jax.eval_shape(source.mean)
+    program, shapes = jax.make_jaxpr(statistic, return_shape=True)(rows, weights)
+    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(shapes)]
+    # For each part of the result, which of the data's arrays, and then the weights, it needs.
+    uses = [dce_jaxpr(program.jaxpr, [a == name for a in names])[1] for name in names]
+    ignoring = [name for name, used in zip(names, uses, strict=True) if any(used) and not used[-1]]
+    if ignoring or not any(used[-1] for used in uses):
+        part = f" in its result{ignoring[0]}" if ignoring and ignoring[0] else ""
+        raise ValueError(
+            f"statistic ignores its weights{part}, so every draw would be the same. Weight each "
+            "row, as in weights @ x; for a median or a quantile, use sample_median or "
+            "sample_quantile."
+        )

@@ -14,7 +14,9 @@ from jaxrobust.bootstrap import DirichletProcess
 from jaxrobust.location.depth import spatial_depth
 from jaxrobust.location.estimates import quantile
 from jaxrobust.location.posteriors import sample_quantile
+from jaxrobust.regions import failures
 from jaxrobust.regions.cloud import dual_norm, holding, namespace
+from jaxrobust.regions.intervals import allowance_for
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status
 
 _DEFAULT_DIRECTIONS = 32
@@ -28,10 +30,11 @@ class Contours:
     Attributes:
         estimate: ``(r, m, k)``: the sample's contours.
         inner: ``(r, m, k)``: the sample's contours at the lesser of ``band_radii``.
-        outer: ``(r, m, k)``: those at the greater.
+        outer: ``(r, m, k)``: those at the greater; infinite if the contour is ``unbounded``.
         band_radii: ``(r, 2)``. In ``level`` of the draws, all vertices of a contour have a sample
             rank whose norm lies between them.
-        status: ``(r,)``: the worst ``Status`` of each contour's vertices and of the draws.
+        status: ``(r,)``: the worst ``Status`` of each contour's vertices and of the draws,
+            unless those that failed are too few to move the band.
         posterior: Its ``draws["contour"]`` is ``(num_draws, r, m, k)``.
     """
 
@@ -48,8 +51,16 @@ class Contours:
         """Whether each contour and its band can be trusted."""
         return self.status == Status.OK
 
+    @property
+    def unbounded(self) -> Array:
+        """Whether too few rows lie beyond each contour for its band to have an outer edge."""
+        return self.band_radii[..., 1] == 1
+
     def __repr__(self) -> str:
-        return f"Contours(shape={np.shape(self.estimate)}, level={self.level}, ok={self.ok})"
+        text = f"shape={np.shape(self.estimate)}, level={self.level}, ok={self.ok}"
+        if not checks.is_traced(self) and self.unbounded.any():
+            text += f", unbounded={self.unbounded} (too few rows)"
+        return f"Contours({text})"
 
 
 def sample_contours(
@@ -109,11 +120,17 @@ def sample_contours(
     draws = flat.draws["quantile"].reshape(-1, *shape)
     xp = namespace(draws)
     # Failed draws show in the status, and must not stop the rest from being ranked.
-    vertices = xp.where(xp.isfinite(draws), draws, 0).reshape(-1, k)
+    vertices = failures.without(draws.reshape(len(draws), -1), failures.excused(flat.status, level))
+    vertices = xp.where(xp.isfinite(vertices), vertices, 0).reshape(-1, k)
     depths = spatial_depth(rows, vertices, weights=counts, p=p).reshape(draws.shape[:-1])
     band_radii = _band_radii(1 - depths, xp.asarray(radii, depths.dtype), level)
     edges = quantile(rows, along(band_radii.T), weights=counts, p=p)
     inner, outer = edges.value.reshape(2, *shape)
+    free = allowance_for(flat, "quantile", level).unbounded.reshape(len(radii), -1).any(axis=1)
+    free = (free & ~xp.isnan(band_radii[:, 1]))[:, None]
+    band_radii = xp.where(free & np.array([[False, True]]), 1, band_radii)
+    endless = xp.where(rays[None] == 0, outer, xp.where(rays[None] > 0, xp.inf, -xp.inf))
+    outer = xp.where(free[..., None], endless, outer)
 
     model = dataclasses.replace(
         flat.model,
@@ -129,7 +146,7 @@ def sample_contours(
         inner=inner,
         outer=outer,
         band_radii=band_radii,
-        status=xp.maximum(status.max(axis=1), flat.status.max()),
+        status=xp.maximum(status.max(axis=1), failures.verdict(flat.status, level)),
         posterior=dataclasses.replace(
             flat, draws={"contour": draws}, model=model, axes=(("contour", axes),)
         ),

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from jaxrobust import checks, design
+from jaxrobust.diagnostics.table import summary
 from jaxrobust.formulas import columns, expressions
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.plots.laws import standard_law
+from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.posteriors import QuantileRegressionModel
 from jaxrobust.regression import predictive
 from jaxrobust.regression.problem import RegressionModel
@@ -72,7 +74,7 @@ def fit(
     if held:
         adjusted = data.y + (_centre(posterior, data, frame) - _centre(posterior, data, data.frame))
 
-    ax, entries, kept = canvas.panel(ax), [], []
+    ax, entries, kept, endless = canvas.panel(ax), [], [], []
     if discrete := along is None or along in data.categorical:
         codes, ticks = columns.categories(frame[along] if along else [""] * len(frame))
         across = codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(frame))
@@ -97,7 +99,9 @@ def fit(
             at = None if discrete else grid[along].to_numpy()
             line = _draw(ax, at, middle, bands, canvas.colour(g + j))
             entries.append((line, f"{by} = {group}" if by else label))
-            kept.append(bands[-1].ravel())
+            kept += [middle, bands[-1][np.isfinite(bands[-1])]] if quantiles else [bands[-1].ravel()]
+            if np.isinf(bands[0]).any():
+                endless.append((label, at, bands[0], canvas.colour(g + j)))
     tint = canvas.colour(0) if len(entries) == 1 else "0.3"
     for kind, alpha in list(_BANDS.items())[: len(bands)]:
         swatch = Patch(color=tint, alpha=alpha, lw=0)
@@ -107,7 +111,9 @@ def fit(
     canvas.name(ax, along or "", data.response, title)
     canvas.legend(ax, entries)
     hidden = canvas.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept))
-    canvas.caveats(ax, posterior.status, hidden)
+    for _, *band in endless:
+        _draw_endless(ax, *band)
+    canvas.caveats(ax, posterior.status, hidden, unbounded=[f"the {a[0]}" for a in endless])
     return ax
 
 
@@ -198,6 +204,22 @@ def _centre(posterior: Posterior, data: _Data, frame: Any) -> Array:
     return _fitted(dataclasses.replace(posterior, draws=draws), data, frame).mean(axis=(0, 1))
 
 
+def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> Posterior:
+    """The posterior of regression quantiles ``fitted`` on a grid, with the rows behind each."""
+    model, k = posterior.model, posterior.draws["coef"].shape[-1]
+    # The fit of each unit vector of coefficients is a column of the design.
+    units = dataclasses.replace(posterior, draws={"coef": np.eye(k)[:, None]})
+    seen, new = (_fitted(units, data, frame)[:, 0].T for frame in (data.frame, grid))
+    try:
+        whitened = design.whiten("x", seen[:, model.intercept :], None, model.intercept)
+    except ValueError as error:
+        raise ValueError(f"Bands need the rows that were fitted. {error}") from None
+    rows, like_quantile = deciding_rows(whitened, None, new)
+    rows = rows * model.num_observations / len(seen)
+    model = dataclasses.replace(model, deciding_rows=rows, like_quantile=like_quantile)
+    return dataclasses.replace(posterior, draws={"fit": fitted}, model=model, axes=())
+
+
 def _curves(
     posterior: Posterior, data: _Data, grid: Any, level: float
 ) -> list[tuple[str, Array, list[Array]]]:
@@ -205,6 +227,8 @@ def _curves(
     fitted, ends = _fitted(posterior, data, grid), [(1 - level) / 2, (1 + level) / 2]
     middle, credible = fitted.mean(axis=0), np.quantile(fitted, ends, axis=0)
     if isinstance(model := posterior.model, QuantileRegressionModel):
+        table = summary(_of_fitted(posterior, data, grid, fitted), level=level)
+        credible = np.reshape([table.lower, table.upper], credible.shape)
         return [
             (f"{a:.7g} quantile", middle[j], [credible[:, j]]) for j, a in enumerate(model.levels)
         ]
@@ -221,8 +245,24 @@ def _curves(
 def _draw(ax: Axes, at: Array | None, middle: Array, bands: list[Array], tint: str) -> Any:
     """A curve and its bands. Without ``at``, each point is a bar at its own category."""
     if at is None:
-        at = (np.arange(len(middle))[:, None] + [-0.35, 0.35, np.nan]).ravel()
+        at = _bars(len(middle))
         middle, bands = np.repeat(middle, 3), [np.repeat(band, 3, axis=1) for band in bands]
     for band, alpha in zip(bands, _BANDS.values(), strict=False):
         ax.fill_between(at, *band, color=tint, alpha=alpha, lw=0)
     return ax.plot(at, middle, color=tint)[0]
+
+
+def _bars(count: int) -> Array:
+    return (np.arange(count)[:, None] + [-0.35, 0.35, np.nan]).ravel()
+
+
+def _draw_endless(ax: Axes, at: Array | None, band: Array, tint: str) -> None:
+    """The stretches of a band that have an infinite end, out to the edge of the view."""
+    if at is None:
+        at, band = _bars(band.shape[1]), np.repeat(band, 3, axis=1)
+    limits = ax.get_ylim()
+    # One more point on either side closes the gap to the finite stretches.
+    where = np.convolve(np.isinf(band).any(axis=0), [1, 1, 1])[1:-1] > 0
+    ends = canvas.beyond_view(band, limits)
+    ax.fill_between(at, *ends, where=where, color=tint, alpha=_BANDS["predictive"], lw=0)
+    ax.set_ylim(limits)

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -114,13 +114,23 @@ def frame(ax: Axes, x: Array, y: Array, kept_x: Array, kept_y: Array) -> int:
     return int(hidden.sum())
 
 
-def caveats(ax: Axes, status: Array, hidden: int = 0, noun: str = "draws") -> None:
-    """Say, above the axes, what a reader cannot see: failures, and rows out of view."""
+def beyond_view(values: Array, limits: tuple[float, float]) -> Array:
+    """``values``, with infinite ones just outside the ``limits`` of an axis."""
+    low, high = sorted(limits)
+    return np.nan_to_num(values, nan=np.nan, neginf=2 * low - high, posinf=2 * high - low)
+
+
+def caveats(
+    ax: Axes, status: Array, hidden: int = 0, noun: str = "draws", unbounded: Sequence[str] = ()
+) -> None:
+    """Say, above the axes, what a reader cannot see: failures, rows out of view, infinite ends."""
     status, notes = np.ravel(status), []
     if (failed := status[status != Status.OK]).size:
         notes.append(f"{failed.size} of {status.size} {noun} failed: {Status(failed.max()).name}")
     if hidden:
         notes.append(f"{hidden} remote {'row is' if hidden == 1 else 'rows are'} out of view")
+    if unbounded:
+        notes.append(f"too few rows to bound {short(', '.join(unbounded), 60)}")
     if notes:
         lift = 8 + 13 * len(ax.get_title("left").splitlines())
         place = {"xycoords": "axes fraction", "textcoords": "offset points"}

@@ -70,6 +70,9 @@ def marginals(
     axes, tint = _panels(ax, len(quantities), (3.3, 2.5), 3), canvas.colour(0)
     for panel, (i, draws, _) in zip(axes, quantities, strict=False):
         lower, upper = float(table.lower[i]), float(table.upper[i])
+        stated = lower, upper
+        if table.unbounded[i]:  # Shade as far as the draws go.
+            lower, upper = max(lower, draws.min()), min(upper, draws.max())
         if (width := upper - lower) > 1e-13 * abs(upper):
             # The interval ends on edges of bins, and a long tail is cut short.
             edges = lower + width / 24 * np.arange(-14, 39)
@@ -81,7 +84,9 @@ def marginals(
             panel.stairs(heights[14:38], edges[14:39], fill=True, color=tint, alpha=0.6)
         panel.axvline(table.median[i], color="black", lw=1.2)
         digits = int(np.clip(3 + np.log10(max(-lower, upper) / width), 3, 15)) if width else 6
-        title = f"{canvas.percent(level)} HPD: {lower:.{digits}g} to {upper:.{digits}g}"
+        kind = "too few rows" if table.unbounded[i] else "widened" if table.widened[i] else ""
+        title = f"{canvas.percent(level)}{', ' + kind if kind else ' HPD'}: "
+        title += " to ".join(f"{end:.{digits}g}" for end in stated)
         title = f"{canvas.short(table.labels[i], 36)}\n{title}"
         panel.set_title(title, loc="left", fontsize="medium", **canvas.TEXT)
         panel.set_yticks([])

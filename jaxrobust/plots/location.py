@@ -50,7 +50,7 @@ def regions(
     rows, members = _rows(x, first), _members(x, groups, list(series))
     build = confidence_region if calibrated else credible_region
     built = [build(each, level=level) for each in series.values()]
-    ax, entries, outlines = canvas.panel(ax), [], []
+    ax, entries, outlines, unbounded = canvas.panel(ax), [], [], []
     # With one column, each group has a line of its own, about which its rows are scattered.
     heights = np.zeros(len(rows)) + np.where(members < 0, (len(series) - 1) / 2, members)
     heights += np.random.default_rng(0).uniform(-0.2, 0.2, len(rows))
@@ -61,7 +61,11 @@ def regions(
         canvas.dots(ax, points[own, 0], points[own, 1], tint, len(rows))
     for i, ((label, each), region) in enumerate(zip(series.items(), built, strict=True)):
         (draws,), tint = jax.tree.leaves(each.draws), canvas.colour(i)
-        if len(shown) == 2:
+        if region.unbounded[shown].any():
+            unbounded.append(label or "the region")
+        if np.isinf(region.upper[shown]).any():
+            outline = np.zeros((0, 2))
+        elif len(shown) == 2:
             outline = _ellipse(draws[:, shown], float(region.radius))
             ax.fill(*outline.T, color=tint, alpha=0.25, lw=0)
         else:
@@ -70,7 +74,7 @@ def regions(
         centre = np.r_[each.model.estimate[shown], i][:2]
         marker = _MARKERS[i % len(_MARKERS)]
         entries.append((ax.plot(*centre, marker, color=tint, mec="black", mew=0.5, ms=5)[0], label))
-        outlines.append(outline)
+        outlines += [outline, centre]
     noun = "Quantile" if "quantile" in first.draws else "Median"
     kind = f"{'confidence' if calibrated else 'credible'} {('interval', 'region')[len(shown) - 1]}"
     several, k = "s" * (len(series) > 1), rows.shape[1]
@@ -84,7 +88,7 @@ def regions(
     elif several:
         canvas.legend(ax, entries)
     hidden = canvas.frame(ax, *points.T, *np.vstack(outlines).T) if len(rows) else 0
-    canvas.caveats(ax, [region.status for region in built], hidden, "regions")
+    canvas.caveats(ax, [region.status for region in built], hidden, "regions", unbounded)
     return ax
 
 
@@ -172,12 +176,16 @@ def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
     rows, u = _rows(x, posterior), posterior.model.u
     order = np.argsort(np.arctan2(u[0, :, 1], u[0, :, 0]))
     loop = np.r_[order, order[0]]
-    ax, entries = canvas.panel(ax), []
+    ax, entries, unbounded = canvas.panel(ax), [], []
     for i, radius in enumerate(posterior.variables()["contour"].axes[0].labels or range(len(u))):
-        ring = np.vstack([result.outer[i, loop], result.inner[i, loop[::-1]]])
+        outer = result.outer[i]
+        if result.unbounded[i]:  # Only the inner edge can be drawn.
+            outer = result.inner[i]
+            unbounded.append(f"radius {radius} from outside")
+        ring = np.vstack([outer[loop], result.inner[i, loop[::-1]]])
         (band,) = ax.fill(*ring.T, color=canvas.colour(i), alpha=0.12, lw=0)
-        for edge in result.inner, result.outer:
-            ax.plot(*edge[i, loop].T, ":", color=canvas.colour(i), lw=0.9)
+        for edge in result.inner[i], outer:
+            ax.plot(*edge[loop].T, ":", color=canvas.colour(i), lw=0.9)
         (line,) = ax.plot(*result.estimate[i, loop].T, color=canvas.colour(i))
         entries.append(((band, line), f"radius {radius}"))
     hidden = 0
@@ -188,5 +196,5 @@ def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
     _, (across, up) = _chosen(None, posterior.names, 2)
     canvas.name(ax, across, up, title)
     canvas.legend(ax, entries)
-    canvas.caveats(ax, result.status, hidden, "contours")
+    canvas.caveats(ax, result.status, hidden, "contours", unbounded)
     return ax

@@ -90,10 +90,9 @@ def leave_out(values: Array, counts: Array | None) -> Array:
 
 
 def condition(
-    x: Array, y: Array, names: tuple[str, ...] | None, intercept: bool, counts: Array, dtype: Any
+    x: Array, y: Array, whitened: design.Design, intercept: bool, counts: Array, dtype: Any
 ) -> tuple[Data, Frame]:
     """Condition ``x`` and the one column ``y``, each in float64 unless it is traced."""
-    whitened = design.whiten("x", x, names, intercept)
 
     def standardise(values: Array, shift: bool, robust: bool) -> tuple[Pair, Array, Array]:
         if checks.is_traced(values):

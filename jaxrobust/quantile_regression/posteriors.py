@@ -19,6 +19,7 @@ from jaxrobust.bootstrap import (
 )
 from jaxrobust.precision import atom_dtype, too_coarse
 from jaxrobust.quantile_regression.frame import condition, leave_out, restore
+from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, warn_of_failures
 from jaxrobust_kernels.quantile_regression.posterior import sample
 
@@ -35,6 +36,9 @@ class QuantileRegressionModel:
         estimate_status: Its ``Status`` at each level.
         num_observations: The sum of the counts, or the number of rows.
         concentration: The prior's; 0 for the Bayesian bootstrap.
+        deciding_rows: ``(coefficients, 2)``: the effective number of rows that raise each
+            coefficient, and of those that lower it. None in files that do not hold it.
+        like_quantile: Whether the coefficient is like an ordinary quantile of those rows.
     """
 
     estimate: Array
@@ -43,6 +47,8 @@ class QuantileRegressionModel:
     num_observations: Array
     intercept: bool = dataclasses.field(metadata=STATIC)
     concentration: float = dataclasses.field(metadata=STATIC)
+    deciding_rows: Array = None
+    like_quantile: Array = None
 
 
 def sample_quantile_regression(
@@ -114,7 +120,8 @@ def sample_quantile_regression(
         "sample_quantile_regression", (x, y, levels, process)
     )
     x, y = leave_out(x, counts), leave_out(y[:, None], counts)
-    data, frame = condition(x, y, names, intercept, counts, dtype)
+    whitened = design.whiten("x", x, names, intercept)
+    data, frame = condition(x, y, whitened, intercept, counts, dtype)
     xp = namespace(levels)[0]
     costs = xp.stack([levels, 1 - levels], axis=1)
     costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
@@ -131,6 +138,7 @@ def sample_quantile_regression(
     invalid = (status[1:] == Status.INVALID_INPUT).any(axis=1)
     overall = xp.where(invalid, np.int32(Status.INVALID_INPUT), status[1:].max(axis=1))
     warn_of_failures(overall, "draws")
+    rows, like_quantile = deciding_rows(whitened, counts, np.eye(len(labels), dtype=dtype))
     model = QuantileRegressionModel(
         values[0],
         status[0],
@@ -138,6 +146,8 @@ def sample_quantile_regression(
         xp.asarray(size, values.dtype),
         intercept=intercept,
         concentration=0.0 if process is None else process.concentration,
+        deciding_rows=xp.asarray(rows, values.dtype),
+        like_quantile=xp.asarray(like_quantile),
     )
     ticks = None if checks.is_traced(levels) else tuple(f"{a:.7g}" for a in np.asarray(levels))
     axes = Axis("level", ticks), Axis("coefficient", labels)

@@ -13,8 +13,9 @@ import jax
 import numpy as np
 
 from jaxrobust import arrays, checks
-from jaxrobust.regions.cloud import Cloud, dual_norm, holding, matmul, measure, namespace
+from jaxrobust.regions.cloud import Cloud, holding, matmul, measure, namespace
 from jaxrobust.regions.evidence import Evidence
+from jaxrobust.regions.intervals import MANY_ROWS, Allowance
 from jaxrobust.results import Array
 from jaxrobust_kernels import fisher
 
@@ -32,29 +33,28 @@ class Shortfalls(NamedTuple):
 
     num_observations: Array
     rank: Array
+    fewest: Array
     few: Array
-    extreme: Array
     informed: Array
     crowded: Array
 
     @property
     def none(self) -> Array:
         """Whether the calibration holds."""
-        return ~((self.few | self.extreme | self.informed).any(axis=-1) | self.crowded)
+        return ~((self.few | self.informed).any(axis=-1) | self.crowded)
 
     def refuse(self) -> None:
         """Raise for the first shortfall, if any, of one concrete posterior."""
-        n, rank, *faults, crowded = map(np.asarray, self)
+        n, rank, fewest, *faults, crowded = map(np.asarray, self)
         causes = (
             "calibration needs at least {least} for draws that span {rank} dimensions; collect "
             "more rows or use fewer columns",
-            "too few lie beyond so extreme a quantile; ask for a more central one",
             "a prior whose concentration is above the square root of that can hold the region "
             "away from the truth; sample with prior=None",
         )
         for bad, cause in zip(faults, causes, strict=True):
             if bad[i := bad.argmax()]:
-                cause = cause.format(least=math.ceil(_fewest(rank[i])), rank=int(rank[i]))
+                cause = cause.format(least=math.ceil(fewest[i]), rank=int(rank[i]))
                 raise ValueError(
                     f"{f'Group number {i}' if len(n) > 1 else 'The sample'} has {n[i]:.0f} "
                     f"observations, but {cause}. credible_region has no such limit."
@@ -66,8 +66,9 @@ class Shortfalls(NamedTuple):
             )
 
 
-def _fewest(rank: Array) -> Array:
-    return namespace(rank).maximum(1.5 * rank, rank + 4)
+def _fewest(rank: Array, of_quantiles: bool) -> Array:
+    """Hotelling's law is exact for normal means, which therefore need fewer rows."""
+    return namespace(rank).maximum(1.5 * rank, rank + (4 if of_quantiles else 2))
 
 
 def _at_once(kernel: Callable[..., Array], *arguments: Any) -> Array:
@@ -87,6 +88,7 @@ class Calibration(NamedTuple):
         distances: The draws' own distances, stretched; the second bound.
         leniency: That bound may leave out this many times the share of draws that a level does.
         pull: The most that a prior adds to either.
+        num_sides: Among how many sides of a box the F bound shares out its misses.
     """
 
     top: Array
@@ -96,11 +98,12 @@ class Calibration(NamedTuple):
     leniency: Array
     pull: Array
     shortfalls: Shortfalls
+    num_sides: Array = 1
 
     def radius(self, level: float) -> Array:
         """The distance within which the truth lies in ``level`` of samples."""
         xp = namespace(self.distances)
-        critical = _at_once(fisher.critical_value, 1 - level, self.top, self.bottom)
+        critical = _at_once(fisher.critical_value, (1 - level) / self.num_sides, self.top, self.bottom)
         smooth = xp.sqrt(self.scale * xp.asarray(critical, self.scale.dtype))
         drawn = holding(self.distances, 1 - (1 - level) * self.leniency)
         return xp.maximum(smooth, drawn) + self.pull
@@ -115,11 +118,20 @@ class Calibration(NamedTuple):
         return xp.maximum(smooth, beyond / self.leniency)
 
 
-def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
-    """Calibrate the ``cloud`` of ``draws``, which are ``(..., num_draws, d)``."""
+def as_drawn(cloud: Cloud) -> Calibration:
+    """No correction: the draws' own distances decide."""
+    xp = namespace(cloud.distances)
+    one = xp.ones(cloud.rank.shape, cloud.unit.dtype)
+    fine = xp.zeros((*one.shape, 1), bool)
+    shortfalls = Shortfalls(*[one[..., None]] * 3, fine, fine, fine[..., 0])
+    return Calibration(one, 100 * one, 1e-8 * one, cloud.distances, one, 0 * one, shortfalls)
+
+
+def calibrate(evidence: Evidence, allowance: Allowance, draws: Array, cloud: Cloud) -> Calibration:
+    """Calibrate the ``cloud`` of ``(..., num_draws, d)`` draws, whose unbounded entries are 0."""
     xp, batch, mass = namespace(draws), cloud.rank.shape, evidence.concentration
     dtype, num_draws, box = cloud.unit.dtype, draws.shape[-2], cloud.whitening is None
-    n = evidence.num_observations.astype(dtype)
+    n = evidence.effective.astype(dtype)
     if n.shape[-1] == 1:
         samples = Cloud._make(a if a is None else xp.expand_dims(a, len(batch)) for a in cloud)
     else:
@@ -127,13 +139,22 @@ def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
         samples = measure(parts.reshape(*batch, num_draws, n.shape[-1], -1).swapaxes(-2, -3), box)
 
     # Few rows lie beyond an extreme quantile, and they skew its estimate.
-    extremity = _extremity(evidence, batch, xp).astype(dtype)[..., None]
-    skew = 1 + _TAIL_COST * extremity**2 / xp.maximum(n * (1 - extremity), 1e-3)
+    extremity = xp.where(allowance.unbounded, 0, xp.abs(2 * allowance.quantile - 1)).astype(dtype)
+    widened = (allowance.below < 1) | (allowance.above < 1)
+    rows = allowance.rows.astype(dtype)
+    if evidence.levels is not None:  # A contrast is not as skewed as its few rows suggest.
+        rows = xp.where(widened, rows, n.min(axis=-1, keepdims=True))
+    skew = (1 + _TAIL_COST * extremity**2 / xp.maximum(rows * (1 - extremity), 1e-3)).max(axis=-1)
     spans = xp.minimum(samples.rank, 1) if box else samples.rank
-    shortfalls = Shortfalls(
-        n, spans, ~(n >= _fewest(spans)), ~(skew <= 2), mass**2 > n, xp.zeros(batch, bool)
-    )
-    n, skew = xp.where(shortfalls.none[..., None], n, 1e6), skew.max(axis=-1)
+    fewest = _fewest(spans, evidence.of_quantiles)
+    # A sample that bounds none of its entries takes no part.
+    idle = allowance.unbounded.all(axis=-1, keepdims=True)
+    if evidence.contrast is None:
+        idle = allowance.unbounded.reshape(*n.shape, -1).all(axis=-1)
+    given, n = evidence.num_observations.astype(dtype), xp.where(idle, 1e6, xp.maximum(n, 2))
+    few, informed = ~(idle | (given >= fewest)), mass**2 > xp.where(idle, xp.inf, given)
+    shortfalls = Shortfalls(given, spans, fewest, few, informed, xp.zeros(batch, bool))
+    n = xp.where(shortfalls.none[..., None], n, 1e6)
     # By Cauchy and Schwarz, a prior moves a linear statistic by at most this many posterior sds.
     pull = xp.sqrt((mass * (1 + mass / n)).sum(axis=-1))
 
@@ -142,14 +163,19 @@ def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
         # Only the draws know the sides' joint tail. The F bound is one side's t interval.
         stretch = 1 + xp.log(2 * rank) * (1 / n.min(axis=-1) + 2 / num_draws)
         distances = cloud.distances * xp.sqrt(skew * stretch)[..., None]
-        return Calibration(one, n.min(axis=-1) - 1, skew, distances, one, pull, shortfalls)
+        # Each of a few means has a t tail of its own, which the draws do not show.
+        least = n.min(axis=-1)
+        student = (least < MANY_ROWS) & (not evidence.of_quantiles)
+        scale = xp.where(student, (least + 1) / (least - 1), skew)
+        sides = xp.where(student, rank, 1)
+        return Calibration(one, least - 1, scale, distances, one, pull, shortfalls, sides)
 
     shares, freedom = _welch(evidence.contrast, cloud, samples, n)
     kurtosis = _sign_kurtosis(evidence, samples, n)
     scale = skew * (1 + (rank - 1) / (freedom + 1) * (shares * (kurtosis - 1)).sum(axis=-1))
     spatial = evidence.p == 2 and not evidence.equivariant
-    sharp = spatial & (extremity[..., 0] == 0) & (samples.rank > 1).all(axis=-1)
-    if evidence.p is None and evidence.levels is None:
+    sharp = spatial & (extremity == 0).all(axis=-1) & (samples.rank > 1).all(axis=-1)
+    if not evidence.of_quantiles:
         # The Bayesian bootstrap understates the variance of a mean, though not of a quantile.
         ratio = (shares * (n + 1) / (n - 1)).sum(axis=-1)
     else:
@@ -166,19 +192,8 @@ def calibrate(evidence: Evidence, draws: Array, cloud: Cloud) -> Calibration:
         distances=cloud.distances * xp.sqrt(xp.where(sharp, 1, scale))[..., None],
         leniency=xp.where(sharp, xp.maximum(_SMALL_SAMPLE / n.min(axis=-1), 1), 1),
         pull=pull,
-        shortfalls=shortfalls._replace(crowded=bottom < 2),
+        shortfalls=shortfalls._replace(crowded=(bottom < 1.9) & (rank > 1)),
     )
-
-
-def _extremity(evidence: Evidence, batch: tuple[int, ...], xp: Any) -> Array:
-    """The largest dual norm among the directions of quantiles; 0 for anything else."""
-    if evidence.levels is not None:
-        sizes = xp.abs(2 * evidence.levels - 1)
-    elif evidence.u is not None and evidence.p is not None:
-        sizes = dual_norm(evidence.u, evidence.p)
-    else:
-        return xp.zeros(batch)
-    return sizes.reshape(*batch, -1).max(axis=-1)
 
 
 def _welch(contrast: Array | None, cloud: Cloud, samples: Cloud, n: Array) -> tuple[Array, Array]:

@@ -7,7 +7,10 @@ The models live in higher layers, and every attribute is optional:
   Without them, independent samples lie along the variable's first axis.
 - ``p`` and ``u``: the norm order and directions of geometric quantiles.
 - ``equivariant``: whether those follow affine maps of the rows.
-- ``levels``: the levels of ordinary quantiles.
+- ``levels``: the levels of regression quantiles.
+- ``deciding_rows`` and ``like_quantile``: see ``quantile_regression.loadings``.
+- ``num_effective``: what clusters of unequal sizes are worth in equal ones.
+- ``family`` or ``parametric``: the model has a likelihood, so its posterior needs no correction.
 - ``concentration``: that of a Dirichlet-process prior.
 """
 
@@ -34,6 +37,26 @@ class Evidence:
     p: float | None = dataclasses.field(metadata=STATIC)
     equivariant: bool = dataclasses.field(metadata=STATIC)
     concentration: float = dataclasses.field(metadata=STATIC)
+    _: dataclasses.KW_ONLY
+    deciding_rows: Array | None = None
+    like_quantile: Array | None = None
+    num_effective: Array | None = None
+    parametric: bool = dataclasses.field(default=False, metadata=STATIC)
+
+    @property
+    def effective(self) -> Array:
+        """``num_observations``, or less where clusters are unequal."""
+        n = self.num_observations
+        return n if self.num_effective is None else self.num_effective.reshape(n.shape)
+
+    @property
+    def of_quantiles(self) -> bool:
+        """Whether the draws are of medians or quantiles, rather than of means and their like."""
+        return self.p is not None or self.levels is not None
+
+    def without_draws(self) -> "Evidence":
+        """All but ``sample_draws``."""
+        return dataclasses.replace(self, sample_draws=None)
 
 
 def evidence_of(posterior: Posterior) -> Evidence:
@@ -54,4 +77,8 @@ def evidence_of(posterior: Posterior) -> Evidence:
         p=None if part("u") is None else part("p"),
         equivariant=bool(part("equivariant")),
         concentration=part("concentration") or 0.0,
+        deciding_rows=part("deciding_rows"),
+        like_quantile=part("like_quantile"),
+        num_effective=part("num_effective"),
+        parametric=bool(part("parametric")) or part("family") is not None,
     )

@@ -11,9 +11,11 @@ import numpy as np
 
 from jaxrobust import arrays, checks
 from jaxrobust.regions import cloud as clouds
-from jaxrobust.regions.calibration import Calibration, calibrate
+from jaxrobust.regions import failures
+from jaxrobust.regions.calibration import Calibration, as_drawn, calibrate
 from jaxrobust.regions.cloud import namespace
 from jaxrobust.regions.evidence import Evidence, evidence_of
+from jaxrobust.regions.intervals import Allowance, allowance_for
 from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
 
 MAX_ELLIPSOID = 4096
@@ -35,8 +37,11 @@ class Region:
         radius: The distance of the boundary from the centre, in posterior standard deviations.
         rank: How many dimensions the draws span. Below ``d`` the region is flat.
         log_volume: Stays in range where ``volume`` does not.
+        unbounded: With the shape of one draw: the entries that too few rows cannot bound. A
+            confidence region holds any value of those; a credible region is only marked.
         status: The worst ``Status`` among the draws, or ``INVALID_INPUT`` for a NaN region.
-        num_failed: How many draws are not ``ok``. The region includes them.
+            Failures too few to move the region are left out of it, and of its status.
+        num_failed: How many draws are not ``ok``.
         unit: ``(d,)`` standard deviations, which ``distance`` divides by.
         whitening: ``(d, d)``, which it then multiplies by. None for a box.
         names: The labels of a draw's last axis, or None.
@@ -50,6 +55,7 @@ class Region:
     radius: Array
     rank: Array
     log_volume: Array
+    unbounded: Array
     status: Array
     num_failed: Array
     unit: Array
@@ -101,6 +107,8 @@ class Region:
                 xp, lift(point.reshape(*leading, 1, -1)), lift(self.centre.reshape(*batch, 1, -1))
             )
             z = z / lift(self.unit[..., None, :])
+            free = lift((self.upper == np.inf).reshape(*batch, 1, -1))
+            z = xp.where(free & ~xp.isnan(z), 0, z)
             # A point too remote for the dtype would otherwise come out as NaN.
             z = xp.clip(z, -1e30, 1e30)
             if self.whitening is None:
@@ -118,6 +126,8 @@ class Region:
         parts = {"kind": repr(self.kind), "level": self.level}
         if np.ndim(self.radius) == 0 and not checks.is_traced(self):
             parts |= {"lower": self.lower, "upper": self.upper, "ok": self.ok}
+            if self.unbounded.any():
+                parts["unbounded"] = f"{self.unbounded} (too few rows)"
         return f"Region({', '.join(f'{name}={value}' for name, value in parts.items())})"
 
 
@@ -175,9 +185,11 @@ def confidence_region(
 
     It has the shape of ``credible_region``, which describes the arguments, and a calibrated size.
     That is sharp for the spatial median; other posteriors get only the corrections that widen.
+    Entries that the rows cannot bound are left free, and the region is that of the rest. For a
+    regression with a likelihood, it is the credible region.
 
     Raises:
-        ValueError: If there are too few observations for the columns, the quantile or the prior.
+        ValueError: If there are too few observations for the columns or the prior.
             Traced or in a batch, that region is NaN with the status ``INVALID_INPUT``.
 
     Example:
@@ -224,18 +236,20 @@ def build(
     d = math.prod(draws.shape[status.ndim :])
     if d == 0 or draws.dtype.kind == "c":
         raise ValueError(f"The variable {name!r} must hold real numbers, and at least one.")
-    least = least_draws(kind, level, d, calibrated)
+    evidence = evidence_of(posterior) if calibrated else None
+    least = least_draws(kind, level, d, evidence is not None and not evidence.parametric)
     if status.shape[-1] < least:
         raise ValueError(
             f"This {kind}, in {d} dimensions at level {level}, needs num_draws of at least "
             f"{least}, not {status.shape[-1]}, and more to be accurate."
         )
-    evidence = evidence_of(posterior) if calibrated else None
+    allowance = allowance_for(posterior, name, level)
     if isinstance(draws, np.ndarray):
+        status, evidence, allowance = jax.device_get((status, evidence, allowance))
         with np.errstate(all="ignore"):
-            region, calibration = _build(draws, np.asarray(status), evidence, kind, level)
+            region, calibration = _build(draws, status, evidence, allowance, kind, level)
     else:
-        region, calibration = _build_on_device(draws, status, evidence, kind, level)
+        region, calibration = _build_on_device(draws, status, evidence, allowance, kind, level)
     if calibration is not None and status.ndim == 1 and not checks.is_traced(calibration):
         calibration.shortfalls.refuse()
     warn_of_failures(region.status, "regions")
@@ -243,16 +257,24 @@ def build(
 
 
 def _build(
-    draws: Array, statuses: Array, evidence: Evidence | None, kind: str, level: float
+    draws: Array, statuses: Array, evidence: Evidence | None, allowance: Allowance, kind: str, level: float
 ) -> tuple[Region, Calibration | None]:
     xp, shape = namespace(draws), statuses.shape[:-1] + draws.shape[statuses.ndim :]
-    draws = draws.reshape(*statuses.shape, -1)
+    excused = failures.excused(statuses, level)
+    draws = failures.without(draws.reshape(*statuses.shape, -1), excused)
+    free, middle = allowance.unbounded & (evidence is not None), draws.mean(axis=-2)
+    draws = xp.where(free[..., None, :] & xp.isfinite(draws), xp.zeros((), draws.dtype), draws)
     d, cloud = draws.shape[-1], clouds.measure(draws, kind == "box")
     valid, calibration = ~xp.isnan(cloud.centre[..., 0]), None
     if evidence is None:
         radius = clouds.holding(cloud.distances, level)
+    elif evidence.parametric:
+        radius, calibration = clouds.holding(cloud.distances, level), as_drawn(cloud)
     else:
-        calibration = calibrate(evidence, draws, cloud)
+        if (parts := evidence.sample_draws) is not None:
+            parts = failures.without(parts.reshape(*statuses.shape, -1), excused)
+            evidence = dataclasses.replace(evidence, sample_draws=parts)
+        calibration = calibrate(evidence, allowance, draws, cloud)
         radius, valid = calibration.radius(level), valid & calibration.shortfalls.none
     # Draws on the boundary stay inside, and a flat region keeps the thickness of its rounding.
     eps, oblique = float(xp.finfo(radius.dtype).eps), cloud.rank < cloud.varies.sum(axis=-1)
@@ -269,16 +291,21 @@ def _build(
         ball = d / 2 * math.log(math.pi) - math.lgamma(d / 2 + 1)
         diagonal = xp.diagonal(cloud.whitening, axis1=-2, axis2=-1)
         log_volume += ball - xp.log(xp.abs(diagonal)).sum(axis=-1)
-    status = xp.where(valid, statuses.max(axis=-1), np.int32(Status.INVALID_INPUT))
+    log_volume = xp.where(valid & (cloud.rank < d), -xp.inf, log_volume)
+    free &= valid[..., None]
+    centre, half = xp.where(free, middle, cloud.centre), xp.where(free, xp.inf, half)
+    axes, semi_axes = (None, half) if axes is None else _with_free_axes(axes, semi_axes, free)
+    status = xp.where(valid, failures.verdict(statuses, level), np.int32(Status.INVALID_INPUT))
     region = Region(
-        centre=cloud.centre.reshape(shape),
-        lower=(cloud.centre - half).reshape(shape),
-        upper=(cloud.centre + half).reshape(shape),
+        centre=centre.reshape(shape),
+        lower=(centre - half).reshape(shape),
+        upper=(centre + half).reshape(shape),
         axes=axes,
         semi_axes=semi_axes,
         radius=radius[()],
         rank=cloud.rank,
-        log_volume=xp.where(valid & (cloud.rank < d), -xp.inf, log_volume)[()],
+        log_volume=xp.where(free.any(axis=-1), xp.inf, log_volume)[()],
+        unbounded=allowance.unbounded.reshape(shape),
         status=status[()],
         num_failed=(statuses != Status.OK).sum(axis=-1),
         unit=cloud.unit,
@@ -287,6 +314,17 @@ def _build(
         level=level,
     )
     return region, calibration
+
+
+def _with_free_axes(axes: Array, semi_axes: Array, free: Array) -> tuple[Array, Array]:
+    """Put an infinite axis along each ``free`` entry first, in place of a flat one at the end."""
+    xp, d = namespace(axes), free.shape[-1]
+    place = xp.broadcast_to(xp.arange(d), free.shape)
+    old = place - free.sum(axis=-1, keepdims=True)
+    along = free[..., None, :] & (free.cumsum(axis=-1)[..., None, :] == place[..., None] + 1)
+    kept = xp.take_along_axis(axes, xp.maximum(old, 0)[..., None], axis=-2)
+    lengths = xp.take_along_axis(semi_axes, xp.maximum(old, 0), axis=-1)
+    return xp.where(old[..., None] < 0, along, kept), xp.where(old < 0, xp.inf, lengths)
 
 
 _build_on_device = jax.jit(_build, static_argnames=("kind", "level"))

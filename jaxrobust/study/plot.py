@@ -62,7 +62,9 @@ def coverage_figure(table: "pandas.DataFrame") -> "Figure":
     for i in range(0, len(cells), 2):
         axes.axhspan(i - 0.5, i + 0.5, color="0.95", linewidth=0, zorder=-1)
     failed = [f" ({count} failed)" if count else "" for count in cells.num_failed]
-    axes.set_yticks(range(len(cells)), cells.label + failed, fontsize=8)
+    shares = table.share_infinite.groupby(table.cell, sort=False).max()
+    infinite = [f" (up to {share:.0%} infinite)" if share > 0 else "" for share in shares]
+    axes.set_yticks(range(len(cells)), cells.label + failed + infinite, fontsize=8)
     axes.set(ylim=(len(cells) - 0.5, -0.5), xlabel="Coverage and its 95% interval; dashed: nominal")
     if len(cells) < len(misses):
         axes.set_title(f"The {len(cells)} of {len(misses)} cells furthest from nominal")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxrobust import checks
 from jaxrobust.diagnostics import marginals
 from jaxrobust.regions import confidence_region, credible_region
+from jaxrobust.regions.intervals import Allowance, allowance_for
 from jaxrobust.regression.likelihood import RegressionFit
 from jaxrobust.results import STATIC, Array, Posterior, by_name
 
@@ -48,6 +49,8 @@ def infer(
 ) -> Inference:
     """A posterior's medians, intervals and joint regions, or a fit's estimates and Wald intervals.
 
+    A posterior's intervals are those of ``summary``, and so can have infinite ends.
+
     Args:
         result: Of one data set.
         level: Of intervals and regions.
@@ -69,10 +72,11 @@ def infer(
     for name in regions:
         checks.require_choice("Each of regions", name, tuple(REGIONS))
     draws = {name: variable.draws for name, variable in result.variables().items()}
-    found = {
-        name: marginals.describe(jnp.moveaxis(a * 1.0, 0, -1), checks.level(level), interval)
-        for name, a in draws.items()
-    }
+    level, found = checks.level(level), {}
+    for name, a in draws.items():
+        allowance = allowance_for(result, name, level, interval == "hpd")
+        allowance = Allowance._make(part.reshape(a.shape[1:]) for part in allowance)
+        found[name] = marginals.describe(jnp.moveaxis(a * 1.0, 0, -1), level, interval, allowance)
     joint = {
         (name, f"{which} {kind}"): REGIONS[which](result, level=level, kind=kind, var=name)
         for name, which in itertools.product(draws, regions)

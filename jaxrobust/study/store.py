@@ -18,7 +18,7 @@ from jaxrobust.study.totals import Study
 if TYPE_CHECKING:
     import pandas
 
-FORMAT = 1
+FORMAT = 2
 TABLE, PLOT, _MANIFEST, _BLOCKS = "results.csv", "coverage.png", "study.json", "blocks"
 
 
@@ -45,9 +45,10 @@ def _manifest(folder: Path) -> dict[str, Any]:
     manifest = _read(folder / _MANIFEST)
     if not (isinstance(manifest, dict) and "format" in manifest):
         raise ValueError(f"{folder / _MANIFEST} is another program's file; choose another folder.")
-    if manifest["format"] != FORMAT:
+    if manifest["format"] not in range(1, FORMAT + 1):
         raise ValueError(
-            f"{folder} has format {manifest['format']}, and this release reads {FORMAT}; upgrade."
+            f"{folder} has format {manifest['format']}, and this release reads up to {FORMAT}; "
+            "upgrade."
         )
     return manifest
 
@@ -96,6 +97,11 @@ def begin(folder: Path, config: Config) -> list[bool]:
         )
     (folder / _BLOCKS).mkdir(exist_ok=True)
     done = [_path(folder, *block).exists() for block in blocks(config)]
+    if not all(done) and stored["format"] != FORMAT:
+        raise ValueError(
+            f"{folder} was begun by a release that states intervals differently; finish it with "
+            "that release, or choose another folder. load_study reads the blocks that it has."
+        )
     if not all(done) and stored["arithmetic"] != arithmetic:
         raise ValueError(
             f"{folder} was begun with {stored['arithmetic']}, but this run has {arithmetic}; "
@@ -124,9 +130,15 @@ def record(
     )
 
 
-def _study(stored: dict[str, Any]) -> Study:
+def _study(stored: dict[str, Any], version: int) -> Study:
     rows = tuple(map(tuple, stored.pop("rows")))
-    return Study(**jax.tree.map(np.array, stored, is_leaf=lambda a: isinstance(a, list)), rows=rows)
+    parts = jax.tree.map(np.array, stored, is_leaf=lambda a: isinstance(a, list))
+    if version == 1:
+        # Infinite intervals were among the undefined ones, so their number is known only if 0.
+        defined = parts["sums"]["defined"]
+        infinite = np.where(defined == parts["num_replicates"], 0, np.nan)
+        parts["sums"] |= {"finite": defined, "infinite": infinite}
+    return Study(**parts, rows=rows)
 
 
 def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
@@ -142,7 +154,8 @@ def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
             block = _read(path)
             if (block.get("seed"), block.get("cell")) != (manifest["seed"], cell):
                 raise ValueError(f"{path} belongs to another config; delete it and run again.")
-            study = _study(block["study"]) if study is None else study + _study(block["study"])
+            part = _study(block["study"], manifest["format"])
+            study = part if study is None else study + part
         if study is not None:
             own = {
                 n: json.dumps(a) if isinstance(a, list) else a

@@ -21,6 +21,7 @@ _COLUMNS = (
     "coverage_lower",
     "coverage_upper",
     "size",
+    "share_infinite",
     "bias",
     "rmse",
     "relative_rmse",
@@ -36,8 +37,9 @@ class Study:
     """How a method did over many data sets. Statistics have an entry for each of ``rows``.
 
     A failed replicate stays in every statistic with whatever it produced. Without a finite estimate
-    it is a miss in ``coverage``. Without that or a finite size, it is left out of the rest and
-    counted in ``num_undefined``. Two studies of the same rows add up with ``+``.
+    it is a miss in ``coverage``. Without that, or with a NaN size, it is left out of the rest and
+    counted in ``num_undefined``. An infinite interval or region counts in all but ``size``, and in
+    ``share_infinite``. Two studies of the same rows add up with ``+``.
 
     Attributes:
         sums: Sums over the replicates, from which the statistics follow.
@@ -56,13 +58,13 @@ class Study:
     def __add__(self, other: "Study") -> "Study":
         return jax.tree.map(lambda a, b: a + b, self, other)
 
-    def _mean(self, name: str) -> Array:
+    def _mean(self, name: str, over: str = "defined") -> Array:
         with np.errstate(all="ignore"):
-            return self.sums[name] / self.sums["defined"]
+            return self.sums[name] / self.sums[over]
 
     @property
     def num_undefined(self) -> Array:
-        """How many replicates gave no finite estimate or size."""
+        """How many replicates gave no finite estimate, or a NaN size."""
         return self.num_replicates[..., None] - self.sums["defined"]
 
     @property
@@ -87,8 +89,13 @@ class Study:
 
     @property
     def size(self) -> Array:
-        """The mean length of the interval, or volume of the region."""
-        return self._mean("size")
+        """The mean length of the finite intervals, or volume of the finite regions."""
+        return self._mean("size", "finite")
+
+    @property
+    def share_infinite(self) -> Array:
+        """The share of all replicates whose interval or region was infinite."""
+        return self.sums["infinite"] / self.num_replicates[..., None]
 
     @property
     def bias(self) -> Array:
@@ -138,9 +145,10 @@ def total(scores: Scores, counted: Array) -> Study:
     log_size, error, truth = (
         a.astype(dtype) for a in (scores.log_size, scores.error, scores.truth)
     )
-    defined = counted[:, None] & xp.isfinite(error) & (log_size < np.inf)
+    defined = counted[:, None] & xp.isfinite(error) & ~xp.isnan(log_size)
+    finite = defined & (log_size < np.inf)
     terms = {
-        "size": xp.exp(log_size),
+        "size": xp.where(finite, xp.exp(log_size), 0),
         "error": error,
         "squared_error": error**2,
         "squared_relative_error": xp.where(truth == 0, np.nan, error / truth) ** 2,
@@ -148,6 +156,8 @@ def total(scores: Scores, counted: Array) -> Study:
     sums = {name: xp.where(defined, a, 0).sum(axis=0) for name, a in terms.items()}
     sums |= {
         "defined": defined.sum(axis=0),
+        "finite": finite.sum(axis=0),
+        "infinite": (counted[:, None] & (log_size == np.inf)).sum(axis=0),
         "covered": (counted[:, None] & xp.isfinite(error) & scores.covered).sum(axis=0),
     }
     flags = {name: a for name, a in scores.extras.items() if a.dtype == bool}

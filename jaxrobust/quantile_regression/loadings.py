@@ -1,0 +1,56 @@
+"""How many rows decide a coefficient or a fitted value.
+
+A combination c'b of least-squares coefficients is a weighted sum of the responses, with the
+loadings X (X'X)^-1 c. To first order a regression quantile loads on its rows in the same way, so
+it acts as a quantile of the rows with positive loadings, less one of those with negative ones.
+"""
+
+import numpy as np
+
+from jaxrobust.arrays import anywhere, linalg, namespace
+from jaxrobust.design import Design
+from jaxrobust.results import Array
+
+# All three were chosen by simulation; bench/intervals.py measures the outcome.
+_NEGLIGIBLE = 0.1  # A loading below this share of the typical one does not count its row.
+_UNEVEN_CREDIT = 1.8  # Uneven loadings bound an interval from fewer effective rows than even ones.
+_EVEN = 0.95  # The least ratio of effective to counted rows for loadings that are all alike.
+
+
+def deciding_rows(design: Design, counts: Array | None, combinations: Array) -> tuple[Array, Array]:
+    """The rows behind ``(m, k)`` combinations of the coefficients.
+
+    Returns:
+        Two ``(m, 2)`` arrays, for the rows that raise each combination and those that lower it:
+        their effective number, and whether the combination is like an ordinary quantile of them.
+    """
+    dot, k = namespace(design.mixing)[1], len(design.mixing)
+    directions = dot(design.coefficients(np.eye(k, dtype=design.mixing.dtype)), combinations.T)
+    with np.errstate(all="ignore"):
+        directions = directions / abs(directions).max(axis=0, keepdims=True)
+    return _count(design.basis, counts, directions)
+
+
+@anywhere()
+def _count(basis: Array, counts: Array | None, directions: Array) -> tuple[Array, Array]:
+    xp, dot = namespace(basis, counts, directions)
+    weights = xp.ones(len(basis), basis.dtype)
+    if counts is not None:
+        weights = counts.astype(basis.dtype)
+        gram = dot(basis.T * (weights / weights.sum())[None], basis)
+        directions = dot(linalg(xp).inv(gram), directions)
+    loadings = dot(basis, directions)
+    loadings = loadings / xp.abs(loadings).max(axis=0, keepdims=True)
+
+    def side(a: Array) -> tuple[Array, Array, Array]:
+        first, second, third = (dot(weights, b) for b in (a, a * a, a * a * a))
+        counted = dot(weights, (a > _NEGLIGIBLE * (third / second)[None]).astype(a.dtype))
+        return second, first**2 / second, counted
+
+    sides = zip(side(xp.maximum(loadings, 0)), side(xp.maximum(-loadings, 0)), strict=True)
+    variance, effective, counted = (xp.stack(pair, axis=-1) for pair in sides)
+    share = variance / variance.max(axis=-1, keepdims=True)
+    # The side with less of the variance matters less, in proportion.
+    rows = xp.minimum(counted, _UNEVEN_CREDIT * effective) / share
+    alone = (share == 1) & (share.min(axis=-1, keepdims=True) < 0.5)
+    return xp.where(share > 1e-6, rows, xp.inf), alone & (effective > _EVEN * counted)

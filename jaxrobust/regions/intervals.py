@@ -1,0 +1,187 @@
+"""What an interval must add to the draws, which never reach beyond the observed rows.
+
+Every interval, band and region asks ``allowance_for`` which ends the data cannot bound, and how far
+to widen the rest. ``docs/accuracy.md`` states the rules, and ``bench/intervals.py`` measures them.
+"""
+
+import functools
+import math
+import statistics
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrobust import arrays
+from jaxrobust.regions.cloud import dual_norm, namespace
+from jaxrobust.regions.evidence import Evidence, evidence_of
+from jaxrobust.regions.tails import is_unbounded, tail_shares
+from jaxrobust.results import Array, Posterior
+
+MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
+_FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
+_GEOMETRIC_WORTH = 1.0
+
+
+class Allowance(NamedTuple):
+    """How to state the interval of each entry of a variable.
+
+    Attributes:
+        below: The most of the draws that may lie below it; 0 for an infinite end.
+        above: The same, above it.
+        stretch: The factor on each end's distance from the median.
+        rows: How many rows or clusters the entry effectively rests on.
+        quantile: Its level among those rows; 0.5 unless it is a quantile.
+    """
+
+    below: Array
+    above: Array
+    stretch: Array
+    rows: Array
+    quantile: Array
+
+    @property
+    def unbounded(self) -> Array:
+        """Whether an end is infinite."""
+        return (self.below == 0) | (self.above == 0)
+
+    def widen(self, ordered: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """The stated ends, from the draws' own. ``ordered`` is sorted along its last axis."""
+        xp, size = namespace(ordered), ordered.shape[-1]
+        centre, extra = ordered[..., size // 2], xp.asarray(self.stretch - 1, ordered.dtype)
+
+        def end(own: Array, share: Array, side: int) -> Array:
+            place = xp.clip(share * size, 0, size - 1).astype(np.int32)[..., None]
+            drawn = xp.take_along_axis(ordered, place if side < 0 else size - 1 - place, -1)[..., 0]
+            own = xp.where((share < 1) & (side * drawn > side * own), drawn, own)
+            own = xp.where(extra > 0, own + extra * (own - centre), own)
+            return xp.where((share == 0) & ~xp.isnan(own), side * xp.inf, own)
+
+        return end(lower, self.below, -1), end(upper, self.above, 1)
+
+
+def allowance_for(posterior: Posterior, var: str, level: float, shortest: bool = False) -> Allowance:
+    """The allowance for the flattened entries of a variable, after any batch axes."""
+    draws, batch = posterior.variables()[var].draws, posterior.status.shape[:-1]
+    size = math.prod(draws.shape[len(batch) + 1 :])
+    evidence = evidence_of(posterior)
+    if evidence.parametric or posterior.model is None or not size:
+        one = np.ones((*batch, size), np.float32)
+        return Allowance(one, one, one, posterior.num_rows * one, one / 2)
+    # The samples' draws are not needed, and would be copied to the device.
+    return _allowance(evidence.without_draws(), size, level, shortest)
+
+
+@arrays.anywhere("size", "level", "shortest")
+def _allowance(evidence: Evidence, size: int, level: float, shortest: bool) -> Allowance:
+    xp, contrast = arrays.namespace(evidence)[0], evidence.contrast
+    evidence = evidence if xp is np else jax.lax.stop_gradient(evidence)
+    *batch, num_samples = evidence.num_observations.shape
+    entries = size // (num_samples if contrast is None else contrast.shape[-2])
+    rule = _smooth
+    if evidence.levels is not None:
+        rule = _regression_quantiles
+    elif evidence.u is not None and evidence.p is not None:
+        rule = _location_quantiles
+    own = rule(evidence, entries, level, shortest)
+    own = Allowance._make(xp.broadcast_to(a, (*batch, num_samples, entries)) for a in own)
+    if contrast is not None:
+        signs = contrast[..., None]
+        own = _of_sum(Allowance._make(a[..., None, :, :] for a in own), signs, axis=-2)
+    return Allowance._make(a.reshape(*batch, size) for a in own)
+
+
+def _of_sum(terms: Allowance, signs: Array, axis: int) -> Allowance:
+    """For the terms along ``axis``, added, subtracted or left out as their ``signs`` say."""
+    xp = namespace(*terms, signs)
+    below, above = (
+        xp.where(signs > 0, same, xp.where(signs < 0, opposite, 1)).min(axis=axis)
+        for same, opposite in ((terms.below, terms.above), (terms.above, terms.below))
+    )
+    rows, quantile = xp.broadcast_arrays(xp.where(signs != 0, terms.rows, xp.inf), terms.quantile)
+    weakest = (rows * xp.minimum(quantile, 1 - quantile)).argmin(axis=axis, keepdims=True)
+    rows, quantile = (xp.take_along_axis(a, weakest, axis).squeeze(axis) for a in (rows, quantile))
+    stretch = xp.where(signs != 0, terms.stretch, 1).max(axis=axis)
+    return Allowance(below, above, stretch, rows, quantile)
+
+
+def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> Allowance:
+    """Means and their like, which get Student's interval."""
+    rows = evidence.effective[..., None] + evidence.concentration
+    xp = namespace(rows)
+    share = xp.where(rows < _FEWEST_ROWS, 0, xp.ones_like(rows))
+    return Allowance(share, share, _student_stretch(rows, level), rows, xp.full_like(rows, 0.5))
+
+
+def _student_stretch(rows: Array, level: float) -> Array:
+    """The width of Student's interval over that of the draws' own."""
+    xp = namespace(rows)
+    sizes, logs = (xp.asarray(a, rows.dtype) for a in _student_table(level))
+    place = xp.clip(2 * (rows - sizes[0]), 0, len(sizes) - 1.001)
+    low = place.astype(np.int32)
+    stretch = xp.exp(logs[low] + place % 1 * (logs[low + 1] - logs[low]))
+    return xp.where(rows < MANY_ROWS, stretch, 1)
+
+
+@functools.lru_cache(64)
+def _student_table(level: float) -> tuple[Array, Array]:
+    """Numbers of rows in steps of a half, and the logarithm of the stretch for each."""
+    n, share = np.arange(2, MANY_ROWS + 0.5, 0.5), (1 + level) / 2
+    ratio = arrays.special(np).stdtrit(n - 1, share) / statistics.NormalDist().inv_cdf(share)
+    return n, np.log(ratio * np.sqrt((n + 1) / (n - 1)))
+
+
+def _location_quantiles(
+    evidence: Evidence, entries: int, level: float, shortest: bool
+) -> Allowance:
+    """Medians and quantiles of one column or several."""
+    assert evidence.u is not None
+    assert evidence.p is not None
+    n = evidence.num_observations[..., None] + evidence.concentration
+    xp, k = namespace(n, evidence.u), evidence.u.shape[-1]
+    # A difference keeps the directions of all the groups, which are the same.
+    u = evidence.u.reshape(*n.shape[:-2], -1, entries // k, k)[..., : n.shape[-2], :, :]
+    shape = (*n.shape[:-1], entries)
+    rows = xp.broadcast_to(n, shape)
+    if k == 1 or (evidence.p == 1 and not evidence.equivariant):
+        quantile = xp.broadcast_to((1 + u.reshape(*u.shape[:-2], -1)) / 2, shape)
+        below, above = tail_shares(rows, quantile, True, level, shortest)
+        return Allowance(below, above, xp.ones_like(rows), rows, quantile)
+
+    def flat(a: Array) -> Array:
+        return xp.broadcast_to(xp.broadcast_to(a, u.shape).reshape(*u.shape[:-2], -1), shape)
+
+    # Unseen rows can pull the quantile outward, and that may move any other column either way.
+    quantile = flat((1 + dual_norm(u, evidence.p)[..., None]) / 2)
+    leading = flat(xp.sign(u) * (xp.abs(u) >= 0.999 * xp.abs(u).max(axis=-1, keepdims=True)))
+    inner, outer = (
+        xp.where(is_unbounded(_GEOMETRIC_WORTH * rows, a, level), 0, xp.ones_like(rows))
+        for a in (1 - quantile, quantile)
+    )
+    below, above = (xp.where(leading == side, inner, outer) for side in (1, -1))
+    return Allowance(below, above, xp.ones_like(rows), rows, quantile)
+
+
+def _regression_quantiles(
+    evidence: Evidence, entries: int, level: float, shortest: bool
+) -> Allowance:
+    """Coefficients: a quantile of the rows that raise each, less one of those that lower it."""
+    assert evidence.levels is not None
+    n = evidence.num_observations
+    xp = namespace(n, evidence.levels)
+    levels = evidence.levels.reshape(*n.shape, -1, 1, 1)
+    shape = (*levels.shape[:-2], entries // levels.shape[-3], 2)
+    if evidence.deciding_rows is None or evidence.like_quantile is None:
+        # Files of format 1 do not hold the design. All that is sure is the number of rows.
+        rows, exact = n[..., None, None, None], np.full((1,) * len(shape), shape[-2] == 1)
+        if shape[-2] == 1:
+            rows = xp.concatenate([rows, xp.inf * rows], axis=-1)
+    else:
+        rows = evidence.deciding_rows.reshape(*n.shape, 1, -1, 2)
+        exact = evidence.like_quantile.reshape(rows.shape)
+    rows = rows * (1 + evidence.concentration / n[..., None, None, None])
+    rows, levels = xp.broadcast_to(rows, shape), xp.broadcast_to(levels, shape)
+    below, above = tail_shares(rows, levels, exact, level, shortest)
+    signs = np.array([1, -1], np.int8).reshape((1,) * (len(shape) - 1) + (2,))
+    total = _of_sum(Allowance(below, above, xp.ones_like(rows), rows, levels), signs, axis=-1)
+    return Allowance._make(a.reshape(*n.shape, entries) for a in total)
