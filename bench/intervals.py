@@ -3,7 +3,7 @@
 Each line gives, over the cells that it sums up, the least and the mean coverage of what `summary`
 states, the least coverage of the draws' own interval, of the HPD interval and of both confidence
 regions, the share of infinite ends, and the finite intervals' width over that of the draws' own.
-`--cells` prints every cell. Where the posterior's law is known, NumPy draws from it.
+`--cells` prints every cell too. Where the posterior's law is known, NumPy draws from it.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def column(rng, sets, draws):
 
 def categories(rng, sets, draws):
     """``y ~ g`` fits each category's own quantile, and those are independent."""
-    law, sizes = LAWS["normal"], (1, 2, 3, 4, 5, 6, 7, 8, 10, 15, 20, 30)
+    law, sizes = LAWS["normal"], (1, 2, 3, 4, 6, 7, 10, 15, 30)
     for m, n, level in itertools.product(sizes, (60, 1000), LEVELS[[0, 3, 4, 5, 6, 7, 10]]):
         x = design.whiten("x", 1.0 * (np.arange(n) < m)[:, None], None, True)
         rows = deciding_rows(x, None, np.eye(2))
@@ -60,7 +60,7 @@ def categories(rng, sets, draws):
         base, own = (quantile_draws(rng, law, a, level, (sets, draws)) for a in (n - m, m))
         values = np.stack([base, own - base], axis=-1)[:, :, None]
         truth = np.array([[law.ppf(level), 0]])
-        yield Cell(f"{m} rows", (n, level), batch_of(values, model), truth)
+        yield Cell(f"{m} rows", f"{n} {level}", batch_of(values, model), truth)
 
 
 def clusters(rng, sets, draws):
@@ -97,7 +97,7 @@ def regression(rng, sets, draws):
             x, y = LAWS[name].rvs(n, random_state=rng), rng.normal(size=n)
             return jaxrobust.sample_quantile_regression(key, x, y, levels, num_draws=draws)
 
-        posteriors = sampled(rng, sets // (1 + (n > 500)), sample)
+        posteriors = sampled(rng, sets, sample)
         for i, level in enumerate(levels):
             truth = np.array([[stats.norm.ppf(level), 0]])
             yield Cell(f"n = {n}, {name}", level, one_of(posteriors, i, "levels"), truth)
@@ -108,13 +108,13 @@ def geometric(rng, sets, draws):
     u = np.array([0, 0.3, 0.5, 0.8, 0.9, 0.98])[:, None] * [1, 0]
     for name, law in LAWS.items():
         truths = jaxrobust.quantile(law.rvs((10**6, 2), random_state=rng), u).value
-        for n in 10, 30, 100, 1000:
+        for n in 10, 40, 100, 400, 1000:
 
             def sample(key, n=n, law=law):
                 x = law.rvs((n, 2), random_state=rng)
                 return jaxrobust.sample_quantile(key, x, u, num_draws=draws)
 
-            posteriors = sampled(rng, sets // (1 + (n > 500)), sample)
+            posteriors = sampled(rng, sets, sample)
             for i, truth in enumerate(truths):
                 yield Cell(f"n = {n}, {name}", u[i, 0], one_of(posteriors, i, "u"), truth[None])
 
@@ -161,7 +161,7 @@ LINES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
-    parser.add_argument("--replicates", type=int, default=400, help="data sets in each cell")
+    parser.add_argument("--replicates", type=int, default=1000, help="data sets in each cell")
     parser.add_argument("--draws", type=int, default=400)
     parser.add_argument("--cells", action="store_true")
     arguments = parser.parse_args()
@@ -170,8 +170,8 @@ def main():
     for name in arguments.tables:
         rng = np.random.default_rng(list(name.encode()))
         cells = pd.concat(map(measure, TABLES[name](rng, arguments.replicates, arguments.draws)))
-        shown = cells if arguments.cells else cells.groupby("line", sort=False).agg(**LINES)
-        print(f"\n{name}\n{shown.to_string(float_format='{:.3f}'.format)}", flush=True)
+        for shown in [cells] * arguments.cells + [cells.groupby("line", sort=False).agg(**LINES)]:
+            print(f"\n{name}\n{shown.to_string(float_format='{:.3f}'.format)}", flush=True)
         missed += (cells[["stated", "hpd", "ellipsoid", "box"]] < TARGET).any(axis=1).sum()
     if missed:
         sys.exit(f"{missed} entries MISSED a coverage of {TARGET:.0%}.")

@@ -117,7 +117,7 @@ def test_batches_and_jit_agree_with_single_regions_and_flag_bad_members():
     draws = np.stack([normal_draws(seed, 500) * 10.0 ** (12 * seed - 12) for seed in range(4)])
     draws[3], sizes = normal_draws(3, 500), np.array([12.0, 40, 900, 40])
     draws[3, 7, 1] = np.nan
-    draws, sizes = np.concatenate([draws, draws[1:2]]), np.append(sizes, 5)
+    draws, sizes = np.concatenate([draws, draws[1:2]]), np.append(sizes, 6)
     batch = spatial_medians(draws, sizes)
     with pytest.warns(ReliabilityWarning, match="2 of 5 regions are INVALID_INPUT"):
         on_host = confidence_region(batch)
@@ -144,12 +144,44 @@ def test_a_traced_nan_point_is_in_no_region(kind):
     assert_array_equal(jax.jit(region.contains)(points), np.arange(5000) % 2)
 
 
-def test_failed_draws_are_counted():
+@pytest.mark.parametrize(("count", "status"), [(14, Status.NOT_CONVERGED), (1, Status.DIVERGED)])
+def test_failed_draws_that_could_matter_void_a_region(count, status):
     posterior = posterior_of(normal_draws())
-    posterior.status[:3] = Status.NOT_CONVERGED
-    with pytest.warns(ReliabilityWarning, match="NOT_CONVERGED"):
+    posterior.status[:count] = status
+    with pytest.warns(ReliabilityWarning, match=status.name):
         region = credible_region(posterior)
-    assert (region.num_failed, region.ok) == (3, False)
+    assert (region.num_failed, region.ok) == (count, False)
+
+
+@pytest.mark.parametrize("value", [np.nan, 1e9])
+def test_a_few_failed_draws_are_counted_and_move_nothing(value):
+    clean = [spatial_medians(normal_draws(seed), 50) for seed in range(6)]
+    spoilt = [spatial_medians(normal_draws(seed), 50) for seed in range(6)]
+    spoilt[0].draws["value"][:3], spoilt[0].status[:3] = value, Status.NOT_CONVERGED
+    region = confidence_region(spoilt[0])
+    assert (region.num_failed, region.ok) == (3, True)
+    assert_allclose(region.upper, confidence_region(clean[0]).upper, rtol=0.01)
+    null = np.array([4.0, 0, 0])
+    clean[1].draws["value"][:] += null
+    spoilt[1].draws["value"][:] += null
+    test = jaxrobust.location_test(*spoilt)
+    assert (test.region.num_failed, test.ok) == (3, True)
+    assert_allclose(test.statistic, jaxrobust.location_test(*clean).statistic, rtol=0.01)
+
+
+@BOTH
+def test_a_regression_needs_no_calibration(kind):
+    model = types.SimpleNamespace(family=jaxrobust.Normal())
+    posterior = posterior_of(normal_draws(), 12, model=model)
+    for each in posterior, jaxrobust.difference(posterior, posterior):
+        credible, confident = (
+            make(each, kind=kind) for make in (credible_region, confidence_region)
+        )
+        assert_array_equal(confident.upper, credible.upper)
+        assert not jaxrobust.summary(each).widened.any()
+    region = credible_region(posterior, level=0.8)
+    edge = region.centre + region.axes[0] * region.semi_axes[0]
+    assert_allclose(jaxrobust.location_test(posterior, null=edge).p_value, 0.2, atol=1e-3)
 
 
 def test_the_f_law_matches_scipy():
@@ -188,8 +220,6 @@ def test_regions_grow_with_the_level_and_with_what_weakens_the_evidence(kind):
     ("changes", "options", "message"),
     [
         ({"num_observations": 6}, {}, "6 observations, but calibration needs at least 7"),
-        ({"u": np.array([0.95, 0, 0])}, {}, "so extreme a quantile"),
-        ({"levels": np.array([0.5, 0.99])}, {}, "so extreme a quantile"),
         ({"concentration": 11.0}, {}, "prior=None"),
         ({}, {"level": 95}, "0.95 is 95%"),
         ({}, {"kind": "ball"}, "kind must be"),
@@ -234,8 +264,7 @@ def test_singular_data_through_the_sampler():
         assert rank in (None, regions[0].rank)
     wide = jaxrobust.sample_median(key, student(rng, 4, 6), num_draws=400)
     assert credible_region(wide).contains(wide.draws["median"]).mean() >= 0.95
-    with pytest.raises(ValueError, match="4 observations"):
-        confidence_region(wide)
+    assert confidence_region(wide).unbounded.all()
 
 
 @pytest.mark.slow

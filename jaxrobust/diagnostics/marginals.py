@@ -39,7 +39,8 @@ def describe(draws: Array, level: float, interval: str, allowance: Allowance) ->
         "mode": each(_mode, ordered.reshape(-1, size)).reshape(median.shape),
         "lower": lower,
         "upper": upper,
-        "widened": (xp.isfinite(lower) & (lower < own[0])) | (xp.isfinite(upper) & (upper > own[1])),
+        "widened": (xp.isfinite(lower) & (lower < own[0]))
+        | (xp.isfinite(upper) & (upper > own[1])),
     }
 
 

@@ -38,6 +38,7 @@ class Summary:
         tally: How many draws have each ``Status``.
         rhat: Like ``ess_bulk`` and ``ess_tail``, None for independent draws.
         nested_rhat: None for independent draws, and for fewer than 32 chains.
+        of_depths: Whether the entries are depths, which have a reason of their own to be widened.
     """
 
     median: Array
@@ -57,6 +58,7 @@ class Summary:
     nested_rhat: Array = None
     ess_bulk: Array = None
     ess_tail: Array = None
+    of_depths: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property
     def num_failed(self) -> Array:
@@ -71,7 +73,9 @@ class Summary:
     def reasons(self) -> list[str | None]:
         """Why each row of ``to_frame`` is unbounded or widened, or None if it is neither."""
         parts = self.lower, self.upper, self.widened, self.effective_rows, self.quantile
-        return [_reason(*entry) for entry in zip(*map(np.ravel, parts), strict=True)]
+        return [
+            _reason(self.of_depths, *entry) for entry in zip(*map(np.ravel, parts), strict=True)
+        ]
 
     def notes(self) -> list[str]:
         """A sentence for each of the ``reasons``, with the entries that it applies to."""
@@ -175,7 +179,9 @@ def summary(
 
 
 @anywhere("level", "interval")
-def _summarise(posterior: Posterior, allowances: list[Allowance], level: float, interval: str) -> Summary:
+def _summarise(
+    posterior: Posterior, allowances: list[Allowance], level: float, interval: str
+) -> Summary:
     shape, variables = posterior.status.shape, posterior.variables()
     xp = namespace(posterior.draws, allowances)[0]
     draws = xp.concatenate([a.reshape(*shape, -1) for a, _ in variables.values()], axis=-1)
@@ -183,6 +189,7 @@ def _summarise(posterior: Posterior, allowances: list[Allowance], level: float, 
     labels = {
         name: _labels(name, a.shape[len(shape) :], axes) for name, (a, axes) in variables.items()
     }
+    # A posterior of depths has no other variable, so all the allowances have the same parts.
     allowance = jax.tree.map(lambda *parts: xp.concatenate(parts, axis=-1), *allowances)
     statistics = marginals.describe(draws, level, interval, allowance)
     meanless = np.array([name in posterior.without_mean for name in labels for _ in labels[name]])
@@ -196,6 +203,7 @@ def _summarise(posterior: Posterior, allowances: list[Allowance], level: float, 
         **statistics,
         effective_rows=allowance.rows,
         quantile=allowance.quantile,
+        of_depths=allowance.depth is not None,
         tally=xp.stack([(posterior.status == status).sum(axis=-1) for status in Status], axis=-1),
         labels=tuple(itertools.chain(*labels.values())),
         level=level,
@@ -208,11 +216,15 @@ def _labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> list[s
     return [f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*ticks)]
 
 
-def _reason(lower: float, upper: float, widened: bool, rows: float, quantile: float) -> str | None:
+def _reason(
+    depth: bool, lower: float, upper: float, widened: bool, rows: float, quantile: float
+) -> str | None:
     ends = [name for name, end in (("lower", -lower), ("upper", upper)) if end == math.inf]
     if not (ends or widened):
         return None
     outcome = f"no {' or '.join(ends)} bound" if ends else "widened"
+    if depth and not ends:
+        return f"widened, as depths from {rows:.0f} observations are biased low near the median"
     if quantile == 0.5:
         return f"{outcome}, as the effective number of observations is only {rows:.3g}"
     beyond = rows * min(quantile, 1 - quantile)

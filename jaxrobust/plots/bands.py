@@ -99,7 +99,9 @@ def fit(
             at = None if discrete else grid[along].to_numpy()
             line = _draw(ax, at, middle, bands, canvas.colour(g + j))
             entries.append((line, f"{by} = {group}" if by else label))
-            kept += [middle, bands[-1][np.isfinite(bands[-1])]] if quantiles else [bands[-1].ravel()]
+            kept += (
+                [middle, bands[-1][np.isfinite(bands[-1])]] if quantiles else [bands[-1].ravel()]
+            )
             if np.isinf(bands[0]).any():
                 endless.append((label, at, bands[0], canvas.colour(g + j)))
     tint = canvas.colour(0) if len(entries) == 1 else "0.3"

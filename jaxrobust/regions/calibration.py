@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxrobust import arrays, checks
-from jaxrobust.regions.cloud import Cloud, holding, matmul, measure, namespace
+from jaxrobust.regions.cloud import Cloud, distance, holding, matmul, measure, namespace
 from jaxrobust.regions.evidence import Evidence
 from jaxrobust.regions.intervals import MANY_ROWS, Allowance
 from jaxrobust.results import Array
@@ -24,6 +24,7 @@ _PEAK_POWER = 3.25
 _LEAST_SHRINKAGE = 0.25
 _SMALL_SAMPLE = 30
 _TAIL_COST = 8
+_DEPTH_SHIFTS = 3
 
 _LOG_TIMES = np.arange(-8, 16, 0.75)
 
@@ -87,7 +88,7 @@ class Calibration(NamedTuple):
         bottom: Its other degrees of freedom.
         distances: The draws' own distances, stretched; the second bound.
         leniency: That bound may leave out this many times the share of draws that a level does.
-        pull: The most that a prior adds to either.
+        pull: The most that a prior, or the bias of a depth, adds to either.
         num_sides: Among how many sides of a box the F bound shares out its misses.
     """
 
@@ -103,7 +104,9 @@ class Calibration(NamedTuple):
     def radius(self, level: float) -> Array:
         """The distance within which the truth lies in ``level`` of samples."""
         xp = namespace(self.distances)
-        critical = _at_once(fisher.critical_value, (1 - level) / self.num_sides, self.top, self.bottom)
+        critical = _at_once(
+            fisher.critical_value, (1 - level) / self.num_sides, self.top, self.bottom
+        )
         smooth = xp.sqrt(self.scale * xp.asarray(critical, self.scale.dtype))
         drawn = holding(self.distances, 1 - (1 - level) * self.leniency)
         return xp.maximum(smooth, drawn) + self.pull
@@ -157,6 +160,10 @@ def calibrate(evidence: Evidence, allowance: Allowance, draws: Array, cloud: Clo
     n = xp.where(shortfalls.none[..., None], n, 1e6)
     # By Cauchy and Schwarz, a prior moves a linear statistic by at most this many posterior sds.
     pull = xp.sqrt((mass * (1 + mass / n)).sum(axis=-1))
+    if allowance.depth is not None:
+        # Near the median, the draws' shift from the sample's depths shows part of their bias.
+        shift = ((allowance.depth - cloud.centre) / cloud.unit * cloud.varies).astype(dtype)
+        pull = pull + _DEPTH_SHIFTS * distance(shift[..., None, :], cloud.whitening)[..., 0]
 
     one, rank = xp.ones(batch, dtype), xp.maximum(cloud.rank, 1).astype(dtype)
     if box:

@@ -7,6 +7,7 @@ to widen the rest. ``docs/accuracy.md`` states the rules, and ``bench/intervals.
 import functools
 import math
 import statistics
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,7 +21,10 @@ from jaxrobust.results import Array, Posterior
 
 MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
 _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
-_GEOMETRIC_WORTH = 1.0
+# These were chosen by simulation.
+_ENOUGH_BEYOND = 12  # A geometric quantile with fewer rows beyond it is stretched.
+_GEOMETRIC_STRETCH = 1.5
+_DEPTH_BIAS = 0.05  # The shift of a depth's draws, over their interval's width, that matters.
 
 
 class Allowance(NamedTuple):
@@ -32,6 +36,7 @@ class Allowance(NamedTuple):
         stretch: The factor on each end's distance from the median.
         rows: How many rows or clusters the entry effectively rests on.
         quantile: Its level among those rows; 0.5 unless it is a quantile.
+        depth: The sample's own values if the entries are depths, and otherwise None.
     """
 
     below: Array
@@ -39,6 +44,7 @@ class Allowance(NamedTuple):
     stretch: Array
     rows: Array
     quantile: Array
+    depth: Array = None
 
     @property
     def unbounded(self) -> Array:
@@ -57,43 +63,86 @@ class Allowance(NamedTuple):
             own = xp.where(extra > 0, own + extra * (own - centre), own)
             return xp.where((share == 0) & ~xp.isnan(own), side * xp.inf, own)
 
-        return end(lower, self.below, -1), end(upper, self.above, 1)
+        lower, upper = end(lower, self.below, -1), end(upper, self.above, 1)
+        return (lower, upper) if self.depth is None else _of_depth(self.depth, centre, lower, upper)
+
+    def map(self, function: Callable[[Array], Array]) -> "Allowance":
+        """Apply ``function`` to each array."""
+        return jax.tree.map(function, self)
 
 
-def allowance_for(posterior: Posterior, var: str, level: float, shortest: bool = False) -> Allowance:
+def _of_depth(estimate: Array, centre: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+    """Raise the upper end of a depth near the median, where noise can only lengthen the rank.
+
+    The draws' squared length exceeds the sample's as the sample's exceeds the truth's.
+    """
+    xp, width = namespace(estimate, lower), upper - lower
+    near = (1 - upper < width / 2) | (estimate - centre > _DEPTH_BIAS * width)
+    square = 2 * (1 - estimate) ** 2 - (1 - lower) ** 2
+    mirrored = 1 - xp.sqrt(xp.maximum(square, xp.finfo(square.dtype).tiny))
+    upper = xp.where(near & (mirrored > upper), mirrored, upper)
+    return tuple(xp.where(xp.isinf(a), a, xp.clip(a, 0, 1)) for a in (lower, upper))
+
+
+def allowance_for(
+    posterior: Posterior, var: str, level: float, shortest: bool = False
+) -> Allowance:
     """The allowance for the flattened entries of a variable, after any batch axes."""
     draws, batch = posterior.variables()[var].draws, posterior.status.shape[:-1]
     size = math.prod(draws.shape[len(batch) + 1 :])
     evidence = evidence_of(posterior)
-    if evidence.parametric or posterior.model is None or not size:
+    from_rows = evidence.of_quantiles or hasattr(posterior.model, "num_observations")
+    if evidence.parametric or not from_rows or not size:
         one = np.ones((*batch, size), np.float32)
         return Allowance(one, one, one, posterior.num_rows * one, one / 2)
     # The samples' draws are not needed, and would be copied to the device.
-    return _allowance(evidence.without_draws(), size, level, shortest)
+    fitted = _num_fitted(evidence, size)
+    allowance = _allowance(evidence.without_draws(), fitted, size, level, shortest)
+    if hasattr(posterior.model, "order") and list(posterior.variables()) == ["depth"]:
+        return allowance._replace(depth=posterior.model.estimate.reshape(*batch, size))
+    return allowance
 
 
-@arrays.anywhere("size", "level", "shortest")
-def _allowance(evidence: Evidence, size: int, level: float, shortest: bool) -> Allowance:
+def _num_fitted(evidence: Evidence, size: int) -> int:
+    """How many entries the model describes: ``size``, unless a user has replaced the draws."""
+    batch = evidence.num_observations.shape[:-1]
+    if evidence.contrast is not None:
+        return size
+    if evidence.levels is not None:
+        count, rows = evidence.levels.size // math.prod(batch), evidence.deciding_rows
+        return count * (-(-size // count) if rows is None else rows.shape[-2])
+    return size if evidence.u is None else evidence.u.size // math.prod(batch)
+
+
+@arrays.anywhere("fitted", "size", "level", "shortest")
+def _allowance(
+    evidence: Evidence, fitted: int, size: int, level: float, shortest: bool
+) -> Allowance:
     xp, contrast = arrays.namespace(evidence)[0], evidence.contrast
     evidence = evidence if xp is np else jax.lax.stop_gradient(evidence)
     *batch, num_samples = evidence.num_observations.shape
-    entries = size // (num_samples if contrast is None else contrast.shape[-2])
+    entries = fitted // (num_samples if contrast is None else contrast.shape[-2])
     rule = _smooth
     if evidence.levels is not None:
         rule = _regression_quantiles
     elif evidence.u is not None and evidence.p is not None:
         rule = _location_quantiles
     own = rule(evidence, entries, level, shortest)
-    own = Allowance._make(xp.broadcast_to(a, (*batch, num_samples, entries)) for a in own)
+    own = own.map(lambda a: xp.broadcast_to(a, (*batch, num_samples, entries)))
     if contrast is not None:
-        signs = contrast[..., None]
-        own = _of_sum(Allowance._make(a[..., None, :, :] for a in own), signs, axis=-2)
-    return Allowance._make(a.reshape(*batch, size) for a in own)
+        own = _of_sum(own.map(lambda a: a[..., None, :, :]), contrast[..., None], axis=-2)
+    own = own.map(lambda a: a.reshape(*batch, fitted))
+    if fitted == size:
+        return own
+    # Draws that were derived from the fitted ones may rest on any of them, with either sign.
+    shares = xp.minimum(own.below, own.above)
+    weakest = _of_sum(own._replace(below=shares, above=shares), xp.ones_like(shares), axis=-1)
+    return weakest.map(lambda a: xp.broadcast_to(a[..., None], (*batch, size)))
 
 
 def _of_sum(terms: Allowance, signs: Array, axis: int) -> Allowance:
     """For the terms along ``axis``, added, subtracted or left out as their ``signs`` say."""
-    xp = namespace(*terms, signs)
+    xp = namespace(terms.rows, signs)
     below, above = (
         xp.where(signs > 0, same, xp.where(signs < 0, opposite, 1)).min(axis=axis)
         for same, opposite in ((terms.below, terms.above), (terms.above, terms.below))
@@ -155,11 +204,13 @@ def _location_quantiles(
     quantile = flat((1 + dual_norm(u, evidence.p)[..., None]) / 2)
     leading = flat(xp.sign(u) * (xp.abs(u) >= 0.999 * xp.abs(u).max(axis=-1, keepdims=True)))
     inner, outer = (
-        xp.where(is_unbounded(_GEOMETRIC_WORTH * rows, a, level), 0, xp.ones_like(rows))
+        xp.where(is_unbounded(rows, a, level), 0, xp.ones_like(rows))
         for a in (1 - quantile, quantile)
     )
     below, above = (xp.where(leading == side, inner, outer) for side in (1, -1))
-    return Allowance(below, above, xp.ones_like(rows), rows, quantile)
+    beyond = rows * (1 - quantile)
+    extra = _GEOMETRIC_STRETCH * (2 * quantile - 1) / xp.maximum(beyond, 3)
+    return Allowance(below, above, 1 + extra * (beyond < _ENOUGH_BEYOND), rows, quantile)
 
 
 def _regression_quantiles(
@@ -184,4 +235,4 @@ def _regression_quantiles(
     below, above = tail_shares(rows, levels, exact, level, shortest)
     signs = np.array([1, -1], np.int8).reshape((1,) * (len(shape) - 1) + (2,))
     total = _of_sum(Allowance(below, above, xp.ones_like(rows), rows, levels), signs, axis=-1)
-    return Allowance._make(a.reshape(*n.shape, entries) for a in total)
+    return total.map(lambda a: a.reshape(*n.shape, entries))

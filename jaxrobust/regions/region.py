@@ -257,7 +257,12 @@ def build(
 
 
 def _build(
-    draws: Array, statuses: Array, evidence: Evidence | None, allowance: Allowance, kind: str, level: float
+    draws: Array,
+    statuses: Array,
+    evidence: Evidence | None,
+    allowance: Allowance,
+    kind: str,
+    level: float,
 ) -> tuple[Region, Calibration | None]:
     xp, shape = namespace(draws), statuses.shape[:-1] + draws.shape[statuses.ndim :]
     excused = failures.excused(statuses, level)

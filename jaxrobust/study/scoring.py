@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxrobust import checks
 from jaxrobust.diagnostics import marginals
 from jaxrobust.regions import confidence_region, credible_region
-from jaxrobust.regions.intervals import Allowance, allowance_for
+from jaxrobust.regions.intervals import allowance_for
 from jaxrobust.regression.likelihood import RegressionFit
 from jaxrobust.results import STATIC, Array, Posterior, by_name
 
@@ -75,8 +75,9 @@ def infer(
     level, found = checks.level(level), {}
     for name, a in draws.items():
         allowance = allowance_for(result, name, level, interval == "hpd")
-        allowance = Allowance._make(part.reshape(a.shape[1:]) for part in allowance)
-        found[name] = marginals.describe(jnp.moveaxis(a * 1.0, 0, -1), level, interval, allowance)
+        found[name] = marginals.describe(
+            jnp.reshape(a * 1.0, (len(a), -1)).T, level, interval, allowance
+        )
     joint = {
         (name, f"{which} {kind}"): REGIONS[which](result, level=level, kind=kind, var=name)
         for name, which in itertools.product(draws, regions)
@@ -84,7 +85,8 @@ def infer(
     }
     ok = jnp.array([result.ok.all(), *(region.ok for region in joint.values())]).all()
     median, lower, upper = (
-        {n: a[part] for n, a in found.items()} for part in ("median", "lower", "upper")
+        {n: a[part].reshape(draws[n].shape[1:]) for n, a in found.items()}
+        for part in ("median", "lower", "upper")
     )
     return Inference(median, lower, upper, ok, joint)
 

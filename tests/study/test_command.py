@@ -60,7 +60,7 @@ def test_the_table_and_the_plot(finished):
     np.testing.assert_allclose(exact.coverage, 0.95, atol=4 * (0.95 * 0.05 / 1999) ** 0.5)
     assert (finished / "out" / "coverage.png").read_bytes().startswith(b"\x89PNG")
     manifest = json.loads((finished / "out" / "study.json").read_text())
-    assert (manifest["format"], manifest["seed"], manifest["config"]) == (1, 7, CONFIG)
+    assert (manifest["format"], manifest["seed"], manifest["config"]) == (2, 7, CONFIG)
     assert manifest["versions"]["jaxrobust"] == jaxrobust.__version__
 
 
@@ -111,6 +111,26 @@ def test_a_stored_study_of_format_1_opens(tmp_path):
     (copy / "study.json").write_text('{"format": 99}')
     with pytest.raises(ValueError, match="format 99"):
         jaxrobust.load_study(copy)
+
+
+def test_a_stored_study_of_format_2_opens():
+    folder = STORED.with_name("study-format-2")
+    table, expected = jaxrobust.load_study(folder), pd.read_csv(folder / "results.csv")
+    assert table.to_csv(index=False, columns=list(expected)) == (folder / "results.csv").read_text()
+    assert table.share_infinite.tolist() == [0, 1, 0, 1]
+
+
+def test_format_1_counts_infinite_intervals_if_it_can_and_is_not_resumed(tmp_path):
+    assert (jaxrobust.load_study(STORED).share_infinite == 0).all()
+    copy = Path(shutil.copytree(STORED, tmp_path / "copy"))
+    block = json.loads((copy / "blocks" / "0-0.json").read_text())
+    block["study"]["sums"]["defined"][0] -= 1
+    (copy / "blocks" / "0-0.json").write_text(json.dumps(block))
+    first = jaxrobust.load_study(copy).iloc[0]
+    assert (np.isnan(first.share_infinite), first.num_undefined) == (True, 1)
+    (copy / "blocks" / "0-10.json").unlink()
+    (tmp_path / "config.toml").write_text(json.loads((copy / "study.json").read_text())["config"])
+    assert "states intervals differently" in CliRunner().invoke(app, study(tmp_path, copy)).output
 
 
 def in_two_processes(arguments):

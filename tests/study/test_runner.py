@@ -98,6 +98,19 @@ def test_failed_replicates_are_counted_and_not_dropped():
     assert np.isfinite(study.rmse).all()
 
 
+def test_infinite_intervals_count_in_bias_and_coverage():
+    def fit(key, x):
+        return Inference(x, x - 1, jnp.where(x > 2, jnp.inf, x + 1))
+
+    study = coverage_study(KEY, observe, fit, num_replicates=2000)
+    error = 4 / 2000**0.5
+    assert (study.num_failed, study.num_undefined.sum()) == (0, 0)
+    assert_allclose([study.bias, study.rmse - 1], 0, atol=error)
+    assert_allclose(study.coverage, 2 * stats.norm.cdf(1) - 1, atol=error / 2)
+    assert_allclose(study.to_frame().share_infinite, 0.5, atol=error / 2)
+    assert_allclose(study.size, 2, rtol=1e-5)
+
+
 def test_an_exact_posterior_covers_at_its_level():
     def fit(key, x):
         draws = {"mean": x[None] + jax.random.normal(key, (1000, 2)), "other": jnp.ones(1000)}
