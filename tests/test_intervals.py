@@ -186,7 +186,7 @@ def test_the_table_and_the_command_say_which_and_why(tmp_path, capsys):
     Output(tmp_path, True, None, None, 0.95, False).deliver(Fit(posterior))
     record = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
     assert record["ok"]
-    assert [(a["upper"], a["unbounded"]) for a in record["parameters"]] == [
+    assert [(a["upper"], a.get("unbounded")) for a in record["parameters"]] == [
         (summary(posterior).upper[0], None),
         (None, reason),
     ]

@@ -129,7 +129,7 @@ def _record(posterior: "Posterior", table: "Summary") -> dict[str, Any]:
     parameters = [
         {"name": label}
         | {name: a[i] if math.isfinite(a[i]) else None for name, a in columns.items()}
-        | {name: reasons[i] if flag[i] else None for name, flag in flags.items()}
+        | {name: reasons[i] for name, flag in flags.items() if flag[i]}
         for i, label in enumerate(table.labels)
     ]
     return {

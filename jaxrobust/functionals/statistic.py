@@ -100,11 +100,15 @@ def _require_weighted(statistic: Callable[[Any, jax.Array], Any], source: Source
     """Refuse a result whose draws would all agree, and so claim certainty, whatever the data."""
     rows, weights = jax.eval_shape(source.mean)
     program, shapes = jax.make_jaxpr(statistic, return_shape=True)(rows, weights)
-    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(shapes)]
-    # For each part of the result, which of the data's arrays, and then the weights, it needs.
-    uses = [dce_jaxpr(program.jaxpr, [a == name for a in names])[1] for name in names]
-    ignoring = [name for name, used in zip(names, uses, strict=True) if any(used) and not used[-1]]
-    if ignoring or not any(used[-1] for used in uses):
+    leaves = jax.tree.leaves_with_path(shapes)
+    ignoring, weighted = [], False
+    for i, (path, leaf) in enumerate(leaves):
+        *on_data, on_weights = dce_jaxpr(program.jaxpr, [i == j for j in range(len(leaves))])[1]
+        weighted |= on_weights
+        # Constants, and arrays with an entry for each row, do not estimate anything.
+        if any(on_data) and not on_weights and leaf.shape[:1] != weights.shape:
+            ignoring.append(jax.tree_util.keystr(path))
+    if ignoring or not weighted:
         part = f" in its result{ignoring[0]}" if ignoring and ignoring[0] else ""
         raise ValueError(
             f"statistic ignores its weights{part}, so every draw would be the same. Weight each "

@@ -113,8 +113,8 @@ def fit(
     canvas.name(ax, along or "", data.response, title)
     canvas.legend(ax, entries)
     hidden = canvas.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept))
-    for _, *band in endless:
-        _draw_endless(ax, *band)
+    for _, at, band, tint in endless:
+        _draw_endless(ax, at, band, tint)
     canvas.caveats(ax, posterior.status, hidden, unbounded=[f"the {a[0]}" for a in endless])
     return ax
 

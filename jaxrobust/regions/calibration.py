@@ -126,7 +126,9 @@ def as_drawn(cloud: Cloud) -> Calibration:
     xp = namespace(cloud.distances)
     one = xp.ones(cloud.rank.shape, cloud.unit.dtype)
     fine = xp.zeros((*one.shape, 1), bool)
-    shortfalls = Shortfalls(*[one[..., None]] * 3, fine, fine, fine[..., 0])
+    shortfalls = Shortfalls(
+        one[..., None], one[..., None], one[..., None], fine, fine, fine[..., 0]
+    )
     return Calibration(one, 100 * one, 1e-8 * one, cloud.distances, one, 0 * one, shortfalls)
 
 

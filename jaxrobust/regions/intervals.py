@@ -55,12 +55,15 @@ class Allowance(NamedTuple):
         """The stated ends, from the draws' own. ``ordered`` is sorted along its last axis."""
         xp, size = namespace(ordered), ordered.shape[-1]
         centre, extra = ordered[..., size // 2], xp.asarray(self.stretch - 1, ordered.dtype)
+        half = (upper - lower) / 2
 
         def end(own: Array, share: Array, side: int) -> Array:
             place = xp.clip(share * size, 0, size - 1).astype(np.int32)[..., None]
             drawn = xp.take_along_axis(ordered, place if side < 0 else size - 1 - place, -1)[..., 0]
             own = xp.where((share < 1) & (side * drawn > side * own), drawn, own)
-            own = xp.where(extra > 0, own + extra * (own - centre), own)
+            # With so few rows, the draws' shorter side may be short by chance.
+            reach = xp.maximum(side * (own - centre), half)
+            own = xp.where(extra > 0, own + side * extra * reach, own)
             return xp.where((share == 0) & ~xp.isnan(own), side * xp.inf, own)
 
         lower, upper = end(lower, self.below, -1), end(upper, self.above, 1)
