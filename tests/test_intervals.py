@@ -20,7 +20,7 @@ from jaxrobust.location.depth import DepthModel
 from jaxrobust.location.posteriors import LocationModel
 from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.posteriors import QuantileRegressionModel
-from posteriors import bootstrap_means, posterior_of
+from posteriors import posterior_of
 
 KEY = jax.random.key(0)
 SHARES = (np.arange(4000) + 0.5) / 4000
@@ -117,17 +117,23 @@ def test_derived_draws_are_judged_by_the_weakest_entry():
     for n, unbounded in (30, True), (1000, False):
         posterior = column(n, 0.5, 0.99)
         spread = {"spread": np.diff(posterior.draws["value"][..., 0])}
-        assert summary(dataclasses.replace(posterior, draws=spread)).unbounded == unbounded
+        derived = dataclasses.replace(posterior, draws=spread, axes=())
+        assert summary(derived).unbounded == unbounded
+        assert summary(jaxrobust.difference(derived, derived)).unbounded == unbounded
 
 
 def test_few_means_get_students_interval():
-    n, size = 5, 1000
-    draws = bootstrap_means(np.random.default_rng(2), size, n, 2, 300)
+    rng, n, size = np.random.default_rng(2), 5, 1000
+    x = rng.normal(size=(size, n, 2))
     model = FunctionalModel(None, None, np.full(size, float(n)), 0.0)
-    batch, error = posterior_of(draws, n, 1, model), 4 * (0.95 * 0.05 / size) ** 0.5
+    batch = posterior_of(rng.dirichlet(np.ones(n), (size, 300)) @ x, n, 1, model)
+    lower, upper = stats.ttest_1samp(x, 0, axis=1).confidence_interval()
     table = summary(batch)
-    assert_allclose(((table.lower < 0) & (table.upper > 0)).mean(axis=0), 0.95, atol=error)
-    assert_allclose(confidence_region(batch, kind="box").contains([0, 0]).mean(), 0.95, atol=error)
+    assert_allclose(((table.upper - table.lower) / (upper - lower)).mean(), 1, atol=0.02)
+    covered = [((a < 0) & (b > 0)).mean() for a, b in [(lower, upper), (table.lower, table.upper)]]
+    assert_allclose(*covered, atol=0.015)
+    box = confidence_region(batch, kind="box")
+    assert_allclose(box.contains([0, 0]).mean(), 0.95, atol=4 * (0.95 * 0.05 / size) ** 0.5)
 
 
 def test_a_depth_at_the_median_is_covered():

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import pyplot
 
 from jaxrobust import plots
+from jaxrobust.cli.running import note
 from jaxrobust.files import replacing
 from jaxrobust.results import Posterior
 
@@ -19,7 +20,11 @@ def draw(posterior: Posterior, data: tuple[Any, ...], level: float) -> Any:
     if not data:
         return plots.marginals(posterior, level=level)
     if posterior.formula is None:
-        return plots.regions(posterior, *data, level=level)
+        try:
+            return plots.regions(posterior, *data, level=level)
+        except ValueError as error:  # Too few rows for a joint region over all the columns.
+            note(f"Drawing marginals in place of regions. {error}")
+            return plots.marginals(posterior, level=level)
     if posterior.formula.predictors.empty_cells or posterior.formula.scale.empty_cells:
         return plots.marginals(posterior, level=level)  # A curve could pass through such a cell.
     if posterior.markov:

@@ -108,13 +108,19 @@ def allowance_for(
 
 def _num_fitted(evidence: Evidence, size: int) -> int:
     """How many entries the model describes: ``size``, unless a user has replaced the draws."""
-    batch = evidence.num_observations.shape[:-1]
-    if evidence.contrast is not None:
-        return size
+    *batch, num_samples = evidence.num_observations.shape
+    contrast, rows = evidence.contrast, evidence.deciding_rows
+    count = num_samples if contrast is None else contrast.shape[-2]
     if evidence.levels is not None:
-        count, rows = evidence.levels.size // math.prod(batch), evidence.deciding_rows
+        count *= evidence.levels.size // evidence.num_observations.size
         return count * (-(-size // count) if rows is None else rows.shape[-2])
-    return size if evidence.u is None else evidence.u.size // math.prod(batch)
+    if evidence.u is None:
+        return count * -(-size // count)
+    shape = evidence.u.shape[len(batch) :]
+    if contrast is None:
+        return math.prod(shape)
+    # The directions have an axis of posteriors and, if there is but one, then an axis of groups.
+    return count * math.prod(shape[1 + (shape[0] == 1) :])
 
 
 @arrays.anywhere("fitted", "size", "level", "shortest")
