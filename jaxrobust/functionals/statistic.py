@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
 from jaxrobust import checks
@@ -51,6 +52,9 @@ def bayesian_bootstrap(
         A ``Posterior`` whose ``draws`` is the statistic's pytree, with a leading axis of draws. A
         draw that is not finite has the status ``INVALID_INPUT``.
 
+    Raises:
+        ValueError: If the statistic, or a part that it computes from the data, ignores the weights.
+
     Example:
         >>> import jax, jaxrobust
         >>> def mean(x, weights):
@@ -88,4 +92,26 @@ def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -
         size = schedule.batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, first))
         return map_batches(jax.vmap(draw), count, size), evaluate(inputs[0], *inputs[1].mean())
 
+    _require_weighted(lambda *measure: evaluate(statistic, *measure)[0], source)
     return share_out(run, (statistic, source), schedule.num_draws, schedule.mesh)
+
+
+def _require_weighted(statistic: Callable[[Any, jax.Array], Any], source: Source) -> None:
+    """Refuse a result whose draws would all agree, and so claim certainty, whatever the data."""
+    rows, weights = jax.eval_shape(source.mean)
+    program, shapes = jax.make_jaxpr(statistic, return_shape=True)(rows, weights)
+    leaves = jax.tree.leaves_with_path(shapes)
+    ignoring, weighted = [], False
+    for i, (path, leaf) in enumerate(leaves):
+        *on_data, on_weights = dce_jaxpr(program.jaxpr, [i == j for j in range(len(leaves))])[1]
+        weighted |= on_weights
+        # Constants, and arrays with an entry for each row, do not estimate anything.
+        if any(on_data) and not on_weights and leaf.shape[:1] != weights.shape:
+            ignoring.append(jax.tree_util.keystr(path))
+    if ignoring or not weighted:
+        part = f" in its result{ignoring[0]}" if ignoring and ignoring[0] else ""
+        raise ValueError(
+            f"statistic ignores its weights{part}, so every draw would be the same. Weight each "
+            "row, as in weights @ x; for a median or a quantile, use sample_median or "
+            "sample_quantile."
+        )
