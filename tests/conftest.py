@@ -4,6 +4,8 @@ import tempfile
 import jax
 import pytest
 
+import optional
+
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 3)
@@ -17,6 +19,17 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ[name] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ[name])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The package and pandas import some of the optional packages only when they need them."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name in optional.NAMES:
+            pytest.importorskip(error.name)
+        raise
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrobust
 import oracle
 from jaxrobust import ReliabilityWarning, difference, location_test, sample_group_medians
+from optional import polars as pl
 
 KEY = jax.random.key(0)
 BY, SIZES = ["site", "year"], ["v", "w"]

@@ -13,6 +13,7 @@ from jaxrobust import checks
 from jaxrobust.bootstrap import DirichletProcess, Schedule, checked_schedule, on_mesh
 from jaxrobust.functionals.inputs import function, prepare
 from jaxrobust.results import Posterior, Status
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import map_batches, share_out
 from jaxrobust_kernels.functionals.measure import Source
 from jaxrobust_kernels.plan import Kernel
@@ -71,18 +72,21 @@ def bayesian_bootstrap(
     return inputs.posterior(*draws, *estimate)
 
 
-@functools.partial(jax.jit, static_argnames="schedule")
+@programs.jit("num_draws")  # So that the statistic is traced once.
+def _evaluate(statistic: Callable[..., Any], rows: Any, weights: jax.Array, num_draws: int) -> Any:
+    with jax.default_matmul_precision("highest"):
+        value = jax.tree.map(jnp.asarray, statistic(rows, weights))
+    if not (leaves := jax.tree.leaves(value)):
+        raise ValueError("statistic returned no arrays; return an array or a pytree of them.")
+    size = sum(leaf.size for leaf in leaves)
+    checks.require_size("num_draws times the size of one draw", num_draws * size)
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+    return value, jnp.where(finite, Status.OK, Status.INVALID_INPUT).astype(jnp.int32)
+
+
+@programs.jit("schedule")
 def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -> tuple[Any, Any]:
-    @jax.jit  # So that the statistic is traced once.
-    def evaluate(statistic: Callable[..., Any], rows: Any, weights: jax.Array) -> Any:
-        with jax.default_matmul_precision("highest"):
-            value = jax.tree.map(jnp.asarray, statistic(rows, weights))
-        if not (leaves := jax.tree.leaves(value)):
-            raise ValueError("statistic returned no arrays; return an array or a pytree of them.")
-        size = sum(leaf.size for leaf in leaves)
-        checks.require_size("num_draws times the size of one draw", schedule.num_draws * size)
-        finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
-        return value, jnp.where(finite, Status.OK, Status.INVALID_INPUT).astype(jnp.int32)
+    evaluate = functools.partial(_evaluate, num_draws=schedule.num_draws)
 
     def run(inputs: tuple[Any, Source], first: jax.Array, count: int) -> tuple[Any, Any]:
         def draw(index: jax.Array) -> Any:

@@ -15,6 +15,7 @@ from jaxrobust import checks, design
 from jaxrobust.arrays import namespace, power_of_two
 from jaxrobust.precision import SPACINGS, centres_and_spreads
 from jaxrobust.results import Array, Status
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.pairs import Pair, two_sum
 from jaxrobust_kernels.quantile_regression.fit import Fit
 from jaxrobust_kernels.quantile_regression.posterior import Data
@@ -77,7 +78,7 @@ def _standardise(values: Array, shift: bool, robust: bool, dtype: Any) -> tuple[
     return Pair((high / scales[None]).T, (low / scales[None]).T), centres, scales
 
 
-_standardise_on_device = jax.jit(_standardise, static_argnums=(1, 2, 3))
+_standardise_on_device = programs.jit("shift", "robust", "dtype")(_standardise)
 
 
 def leave_out(values: Array, counts: Array | None) -> Array:
@@ -173,4 +174,4 @@ def _tidy(xp: Any, values: Array, leeway: Array) -> Array:
     return xp.where(xp.abs(values - nearest) <= leeway, xp.where(nearest == 0, 0, nearest), values)
 
 
-_restore_on_device = jax.jit(functools.partial(_restore, jnp))
+_restore_on_device = programs.jit()(functools.partial(_restore, jnp))

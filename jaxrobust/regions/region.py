@@ -17,6 +17,7 @@ from jaxrobust.regions.cloud import namespace
 from jaxrobust.regions.evidence import Evidence, evidence_of
 from jaxrobust.regions.intervals import Allowance, allowance_for
 from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
+from jaxrobust_kernels import programs
 
 MAX_ELLIPSOID = 4096
 _LEAST_OUTSIDE = 5  # Draws that must lie outside a confidence box to place its sides.
@@ -332,4 +333,4 @@ def _with_free_axes(axes: Array, semi_axes: Array, free: Array) -> tuple[Array, 
     return xp.where(old[..., None] < 0, along, kept), xp.where(old < 0, xp.inf, lengths)
 
 
-_build_on_device = jax.jit(_build, static_argnames=("kind", "level"))
+_build_on_device = programs.jit("kind", "level")(_build)

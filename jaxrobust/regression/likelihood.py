@@ -1,7 +1,6 @@
 """Maximum-likelihood fits with Wald intervals, to set beside the posterior."""
 
 import dataclasses
-import functools
 import statistics
 from typing import Any
 
@@ -16,6 +15,7 @@ from jaxrobust.regression.bounds import likelihood_bounds
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import prepare_regression
 from jaxrobust.results import STATIC, Array, Status, warn_of_failures
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.linalg import invert, matmul
 from jaxrobust_kernels.regression.maximum import Fit, maximise
 from jaxrobust_kernels.regression.target import Target
@@ -124,7 +124,7 @@ def fit_regression(
     )
 
 
-@functools.partial(jax.jit, static_argnames="scale_form")
+@programs.jit("scale_form")
 def _fit(target: Target, scale_form: str) -> tuple[Fit, jax.Array, dict[str, jax.Array]]:
     """The fit, a root of the coefficients' covariance at scale one, and the other errors.
 

@@ -15,6 +15,7 @@ from jaxrobust.regression.families import fixed_shape
 from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust.results import Array, Posterior, warn
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.philox import seed_from
 from jaxrobust_kernels.regression import cells, densities
 from jaxrobust_kernels.regression.noise import Noise
@@ -229,7 +230,7 @@ def _quantiles(posterior: Posterior, x: Any, scale_x: Any) -> Array:
     return _warned(xp.where(spoilt[None], xp.nan, fitted))
 
 
-@functools.partial(jax.jit, static_argnames="law")
+@programs.jit("law")
 def _errors(key: jax.Array, index: jax.Array, shape: jax.Array, law: str) -> jax.Array:
     def row(i: jax.Array) -> jax.Array:
         noise = Noise(seed_from(jax.random.fold_in(key, i)), shape.dtype)
@@ -250,14 +251,14 @@ def pointwise(rows: Rows, law: str, index: Array) -> Array:
     return (density if checks.is_traced(density) else np.asarray(density)) - xp.log(scales)
 
 
-@functools.partial(jax.jit, static_argnames="law")
+@programs.jit("law")
 def _log_density(log_z: jax.Array, shape: jax.Array, law: str) -> jax.Array:
     if law == "t":
         return densities.t_log_density(log_z, 1 / shape[None])
     return densities.ep_log_density(log_z, shape[None] if law == "ep" else jnp.full_like(log_z, 2))
 
 
-@functools.partial(jax.jit, static_argnames="law")
+@programs.jit("law")
 def _log_mass(
     z: jax.Array, log_z: jax.Array, half: jax.Array, shape: jax.Array, law: str
 ) -> jax.Array:

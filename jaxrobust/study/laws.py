@@ -15,6 +15,7 @@ from jaxrobust.location.estimates import quantile
 from jaxrobust.location.tyler import hr_median
 from jaxrobust.regression.theory import convert_scale
 from jaxrobust.study.cells import LOCATION_LAWS, Cell
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.philox import seed_from
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 
@@ -77,7 +78,7 @@ def _simulate_regression(size: Cell, shape: Any, truth: Any, key: jax.Array) -> 
     return (x if size.k > 1 else None, y), truth
 
 
-@functools.partial(jax.jit, static_argnames="n")
+@programs.jit("n")
 def _estimates(target: Cell, law: _Law, n: int) -> tuple[jax.Array, jax.Array]:
     def estimate(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         x = _rows(key, law, n, target.k)

@@ -4,7 +4,6 @@ import formulaic
 import jax
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -12,6 +11,7 @@ import jaxrobust
 from fits import frame, made_up
 from jaxrobust.formulas import variables
 from jaxrobust.formulas.fits import learn
+from optional import polars as pl
 
 KEY = jax.random.key(0)
 

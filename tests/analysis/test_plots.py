@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import numpy as np
 import numpyro.distributions as dist
-import polars as pl
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.path import Path
@@ -15,6 +14,7 @@ from scipy import stats
 import jaxrobust
 from fits import frame, made_up
 from jaxrobust import ExponentialPower, Normal, Status, StudentT, plots
+from optional import polars as pl
 
 KEY = jax.random.key(0)
 AWKWARD = "_cost $\\oops$ \x1b"

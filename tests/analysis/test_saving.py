@@ -8,7 +8,6 @@ import pkgutil
 import shutil
 from pathlib import Path
 
-import h5netcdf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +22,7 @@ from jaxrobust import ExponentialPower, Normal, Posterior, ReliabilityWarning, S
 from jaxrobust.distributions import JeffreysDf, JeffreysPower
 from jaxrobust.io import codec
 from jaxrobust.regression.predictive import checked_rows
+from optional import h5netcdf
 
 KEY = jax.random.key(0)
 STORED = Path(__file__).parents[1] / "reference" / "saved-format-1"

@@ -6,12 +6,12 @@ import io
 import zipfile
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import pytest
 
 from jaxrobust.io import grids
 from jaxrobust.io.tables import read_table
+from optional import openpyxl
 
 CLEAN = "plot id,mass,kind\n1.5,1200.25,oak\n-2,0.125,ash\n3e2,7,oak\n"
 VALUES = {"plot id": [1.5, -2, 300], "mass": [1200.25, 0.125, 7], "kind": ["oak", "ash", "oak"]}

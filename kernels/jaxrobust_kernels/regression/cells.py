@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.regression.densities import t_constant
 
 _NUM_NODES = 12
@@ -83,7 +84,7 @@ def _above(t: Array, x: Array, c: Array) -> Array:
     return jnp.where(t > 0, tail, 1 - tail)
 
 
-@jax.jit
+@programs.jit()
 def mean_precision(middle: Array, half: Array, x: Array) -> Array:
     """The mean of an error's latent precision, given only its cell, by quadrature over places."""
     cells = Cells.around(middle, half, x)

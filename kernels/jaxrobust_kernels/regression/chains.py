@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import map_batches, share_out
 from jaxrobust_kernels.philox import key_from, philox, seed_from
 from jaxrobust_kernels.plan import Kernel, Plan
@@ -27,17 +28,14 @@ def _key(words: Array, number: Array | int) -> Array:
     return key_from(words + offset)
 
 
-@functools.partial(
-    jax.jit,
-    static_argnames=(
-        "sampler",
-        "num_chains",
-        "num_warmup",
-        "num_draws",
-        "plan",
-        "batch_size",
-        "mesh",
-    ),
+@programs.jit(
+    "sampler",
+    "num_chains",
+    "num_warmup",
+    "num_draws",
+    "plan",
+    "batch_size",
+    "mesh",
 )
 def run(
     key: Array,

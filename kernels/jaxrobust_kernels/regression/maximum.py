@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import select
 from jaxrobust_kernels.linalg import invert, matmul
 from jaxrobust_kernels.regression import densities
@@ -93,7 +94,7 @@ def _profile(target: Target, at: Parameters) -> Fit:
     return Fit(at._replace(log_scale=log_scale), value, slope, length <= _TOLERANCE)
 
 
-@jax.jit
+@programs.jit()
 def maximise(target: Target) -> Fit:
     """The maximum over the target's range of shapes. Its prior and tilt play no part."""
     origin = jax.tree.map(lambda a: a[0], target.starts)._replace(shape=target.upper)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels import programs
+
 
 def _fit_pareto(excesses: Array) -> tuple[Array, Array]:
     """Shape and scale from ascending excesses, by Zhang and Stephens's (2009) grid."""
@@ -19,7 +21,7 @@ def _fit_pareto(excesses: Array) -> tuple[Array, Array]:
     return (n * shape + 5) / (n + 10), -shape / rate
 
 
-@jax.jit
+@programs.jit()
 @jax.vmap
 def leave_out(log_likelihood: Array, log_score: Array) -> tuple[Array, Array, Array]:
     """For ``(rows, draws)`` input: the log of the mean score without and with each row, and k.
