@@ -54,3 +54,10 @@ def test_a_limit_that_ties_a_line_or_a_gap_decide_is_flagged():
     for x, p in (tied, 1.2), (line, 2), (split, 2), (tied[:, 0], 2):
         with pytest.warns(ReliabilityWarning, match="UNSTABLE"):
             assert jaxrobust.normal_limit(x, p=p).status == Status.UNSTABLE
+
+
+def test_a_quantile_with_too_few_rows_beyond_it_has_no_limit():
+    for seed in range(30):
+        x = np.random.default_rng(seed).lognormal(size=30)
+        with pytest.warns(jaxrobust.ReliabilityWarning, match="UNSTABLE"):
+            assert not jaxrobust.normal_limit(x, [0.98]).ok

@@ -29,6 +29,7 @@ CALLS = {
     "shape": lambda x, weights: jaxrobust.hr_median(x, weights=weights).shape,
     "limit": lambda x, counts: jaxrobust.normal_limit(x, counts=counts).sd,
     "draws": sampler("sample_median"),
+    "own depths": lambda x, counts: sampler("sample_depth")(x, counts)["depth"][:, :38],
 }
 
 

@@ -190,6 +190,7 @@ def test_the_f_law_matches_scipy():
         expected = stats.f.isf(chance, top, bottom)
         assert_allclose(fisher.critical_value(chance, top, bottom), expected, rtol=2e-3)
         assert_allclose(fisher.tail(expected, top, bottom), chance, rtol=5e-3)
+    assert_allclose(fisher.tail(np.array([0, 1e-30, np.inf]), 3.0, 7.5), [1, 1, 0])
 
 
 @pytest.mark.parametrize("num_draws", [30, 300])
@@ -279,3 +280,12 @@ def test_coverage_at_five_rows_a_column():
             posterior = jaxrobust.sample_median(key, x, num_draws=200)
             covered += confidence_region(posterior).contains(np.zeros(k))
         assert abs(covered / size - 0.95) < error
+
+
+def test_a_sample_too_small_to_bound_anything_is_not_tested_as_if_it_agreed():
+    samples = [spatial_medians(normal_draws(seed), n) for seed, n in enumerate((50, 50, 2))]
+    with pytest.raises(ValueError, match="nothing to test"):
+        jaxrobust.location_test(*samples)
+    traced = jax.jit(jaxrobust.location_test)(samples[2])
+    assert not traced.ok
+    assert np.isnan(traced.p_value)

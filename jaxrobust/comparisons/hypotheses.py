@@ -10,7 +10,7 @@ from jaxrobust import checks
 from jaxrobust.comparisons import contrasts
 from jaxrobust.regions.cloud import namespace
 from jaxrobust.regions.region import Region, build, require_order
-from jaxrobust.results import Array, Posterior
+from jaxrobust.results import Array, Posterior, Status
 
 
 @jax.tree_util.register_dataclass
@@ -35,13 +35,14 @@ class LocationTest:
 
     @property
     def status(self) -> Array:
-        """The region's ``Status``."""
-        return self.region.status
+        """The region's ``Status``, or ``INVALID_INPUT`` if too few rows left nothing to test."""
+        status = self.region.status
+        return namespace(status).where(_untested(self.region), Status.INVALID_INPUT, status)[()]
 
     @property
     def ok(self) -> Array:
         """Whether the test can be trusted."""
-        return self.region.ok
+        return self.status == Status.OK
 
     def __repr__(self) -> str:
         single = not checks.is_traced(self) and isinstance(self.p_value, np.generic | jax.Array)
@@ -52,6 +53,10 @@ class LocationTest:
             f"LocationTest(statistic={self.statistic:{style}}, df={self.df}, "
             f"p_value={self.p_value:{style}}, ok={self.ok}{note})"
         )
+
+
+def _untested(region: Region) -> Array:
+    return region.unbounded.reshape(*region.radius.shape, -1).all(axis=-1)
 
 
 def location_test(
@@ -92,6 +97,12 @@ def location_test(
         posterior, var = contrasts.against_last(samples), None
     region, calibration = build(posterior, var, "ellipsoid", level, calibrated=True)
     shape = region.centre.shape[region.radius.ndim :]
+    untested = _untested(region)
+    if not checks.is_traced(untested) and untested.ndim == 0 and untested:
+        raise ValueError(
+            "A sample has too few rows to bound any entry at this level, so there is nothing to "
+            "test; leave it out, or collect more rows. summary says how many it has."
+        )
     require_order("null", null, region.names)
     null = np.zeros(shape) if null is None else checks.numbers("null", null)
     if null.shape != shape and not (null.ndim == 0 and shape == (1,)):
@@ -100,6 +111,6 @@ def location_test(
         raise ValueError("null is not finite; replace NaN and inf.")
     distance = region.distance(null)
     xp = namespace(distance)
-    distance = xp.where(xp.isnan(region.radius), xp.nan, distance)
+    distance = xp.where(xp.isnan(region.radius) | untested, xp.nan, distance)
     with np.errstate(over="ignore"):
         return LocationTest((distance**2)[()], calibration.tail(distance)[()], region)

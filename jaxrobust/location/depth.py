@@ -150,13 +150,13 @@ class _Placed(NamedTuple):
 def _place(x: Any, points: Any, p: float, weights: Any, role: str) -> _Placed:
     (x, names), p = checks.data(x), checks.norm_order(p)
     n, k = x.shape
-    points, shape = (x, (n,)) if points is None else _checked_points(points, names, k)
-    checks.require_size("The rows times the entries of points", n * points.size, MAX_WORK)
     if weights is not None:
         weights = (
             checks.counts(weights, n) if role == "counts" else checks.weights(role, weights, n)
         )
     x = checks.without_padding(x, weights)
+    points, shape = (x, (n,)) if points is None else _checked_points(points, names, k)
+    checks.require_size("The rows times the entries of points", n * points.size, MAX_WORK)
     x, weights, points = checks.constant_if_bad(x, weights, (x, weights, points))
     on_host = isinstance(x, np.ndarray) and isinstance(points, np.ndarray)
     floats = [

@@ -10,12 +10,15 @@ import numpy as np
 from jaxrobust import checks
 from jaxrobust.location.frame import condition
 from jaxrobust.location.restore import restore
+from jaxrobust.regions.cloud import dual_norm
+from jaxrobust.regions.tails import is_unbounded
 from jaxrobust.results import Array, Status, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.problem import is_polyhedral
 from jaxrobust_kernels.location.sandwich import sandwich
 from jaxrobust_kernels.plan import choose
 
+_LEVEL = 0.95  # Rows too few for an interval at this level are too few for a limit.
 MAX_SIZE = 8192
 
 
@@ -89,7 +92,9 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
 
     xp: Any = np if isinstance(mean, np.ndarray) else jnp
     sd, correlation, stable = (xp.asarray(a, mean.dtype) for a in parts)
-    status = xp.where((status == Status.OK) & (stable == 0), np.int32(Status.UNSTABLE), status)
+    size, extent = xp.asarray(frequencies).sum(), dual_norm(xp.asarray(data.u), p)
+    stable = (stable != 0) & ~is_unbounded(size, (1 + extent) / 2, _LEVEL)
+    status = xp.where((status == Status.OK) & ~stable, np.int32(Status.UNSTABLE), status)
     warn_of_failures(status, "limits")
     sd = sd.reshape(u.shape) * xp.asarray(frame.scale, mean.dtype)
     return NormalLimit(mean.reshape(u.shape), sd, correlation, status.reshape(u.shape[:-1]))

@@ -128,6 +128,8 @@ def _df_bounds(family: StudentT, n: int, k: int, ties: Array, found: Ties | None
     critical = _critical_df(family, n, k, ties)
     # No bound that keeps the posterior proper lets the fit set aside all the rows off the ties.
     resistant = (ties == k) | ((2 * critical <= MOST_DF_MIN) & (n - ties > 1))
+    if found:
+        resistant &= found.num_remote <= n / (2 * critical + 1)
 
     def cause() -> str:
         if ties > k:

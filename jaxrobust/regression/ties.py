@@ -20,6 +20,7 @@ class Ties(NamedTuple):
         on_fit: Whether each row lies on it.
         labels: A name for each coefficient.
         step: The step of a rounding that explains the ties, or None.
+        num_remote: How many rows miss a sloping fit by more than its whole range.
     """
 
     y: Array
@@ -27,6 +28,7 @@ class Ties(NamedTuple):
     coef: Array
     labels: tuple[str, ...]
     step: float | None
+    num_remote: int
 
     @classmethod
     def of(
@@ -45,7 +47,8 @@ class Ties(NamedTuple):
             step = None
         given = frame.size * frame.columns.coefficients(coef[None])[0]
         given[0] += frame.centre
-        return cls(y, on_fit, given, labels, step)
+        extent = np.ptp(y[on_fit])
+        return cls(y, on_fit, given, labels, step, int((misses > extent).sum()) if extent else 0)
 
     def describe(self) -> str:
         """The fit, the rows off it, and what suits such data."""

@@ -24,6 +24,7 @@ TYPO = np.r_[3 + 2 * LINE[:-1], 900]
         (LINE, TYPO, "19 of the 20 .*intercept = 3, x0 = 2.* row 19 has y = 900. Quantile"),
         (LINE, np.r_[TYPO[:-1], 901], "row 19 has y = 901"),  # On the grid, far from its cell.
         (LINE, np.r_[TYPO[:18], 1e6, -1e6], "row 18 has y = 1000000, row 19"),
+        (LINE, np.where(LINE % 3 == 1, 900 + LINE**0.5, 3 + 2 * LINE), "13 of the 20 .*x0 = 2"),
         (LINE[:5], [3, 5, 7, 9, 900], "intercept = 3, x0 = 2.* row 4 has y = 900"),
         (None, [5] * 7 + [900], "pile up at y = 5.* row 7 has y = 900"),
         (X, PILED, "75 of the 100 .*pile up at y = 0.* 20 more. Quantile regression.*censoring"),
