@@ -153,6 +153,7 @@ def test_arviz_summarises_a_posterior_and_its_file(path):
 
 
 def test_files_of_format_1_still_open():
+    pytest.importorskip("h5netcdf")
     posterior = jaxrobust.load(STORED / "regression.nc")
     with xarray.open_datatree(STORED / "regression.nc") as tree:
         coef = tree.posterior.coef.to_numpy().reshape(-1, 4)

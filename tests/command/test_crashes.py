@@ -42,6 +42,7 @@ def launch(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("output", [("--out", "fit.nc"), ("--plot", "fit.png")])
 def test_a_full_disk_gives_one_line_and_leaves_nothing(launch, tmp_path, output):
+    pytest.importorskip("h5netcdf")
     process = launch("median", DARWIN, *output, limit=20)
     last = process.communicate()[1].split("Done in")[1].splitlines()[1:]
     assert (process.returncode, last) == (1, [f"Error: {output[1]}: File too large."])
