@@ -70,8 +70,10 @@ class Programs(Generic[Result]):
 
 def _kind(leaf: Any) -> tuple[Any, Any]:
     """A shape and a type. Outside ``jit``, each size of a ``vmap`` compiles a program too."""
-    while hasattr(leaf, "batch_dim"):
-        leaf = leaf.val
+    whole = leaf
+    while hasattr(whole, "batch_dim"):
+        whole = whole.val
+    leaf = leaf if isinstance(whole, jax.core.Tracer) else whole
     return getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))
 
 
