@@ -32,6 +32,8 @@ from jaxrobust_kernels.status import Status
 MAX_STEPS = 2000
 _PENDING = -1
 _MAX_BLUR = 0.02  # Of the rows' directions, by rounding. A shape that needs more has collapsed.
+# In spreads. Whitening magnifies rounding, and a matrix product may round equal rows differently.
+_SAME_ROW = 5e-7
 
 
 class State(NamedTuple):
@@ -86,7 +88,7 @@ def _update(problem: Problem, value: Array, root: Array) -> _Update:
     inverse = lax.rsqrt(column_sum(turned**2))
     nearest = jnp.argmin(jnp.where(weights > 0, size / inverse, jnp.inf)).astype(jnp.int32)
     row = lax.stop_gradient(x[:, nearest, None])
-    copies = column_max(jnp.abs(x - row)) <= 4 * info.eps * jnp.max(jnp.abs(row))
+    copies = column_max(jnp.abs(x - row)) <= 4 * info.eps * jnp.max(jnp.abs(row)) + _SAME_ROW
     others = jnp.where(copies, 0, weights)
     held = jnp.sum(weights * copies)
     anchor = row[:, 0] + jnp.sum(lax.stop_gradient(weights * copies / held) * (x - row), axis=1)
