@@ -8,11 +8,13 @@ regions, the share of infinite ends, and the finite intervals' width over that o
 
 import argparse
 import collections
+import functools
 import itertools
 import sys
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -78,6 +80,31 @@ def sampled(rng, sets, sample):
     """``sets`` posteriors from the package's own sampler."""
     each = [sample(jax.random.key(rng.integers(2**31))) for _ in range(sets)]
     return jax.tree.map(lambda *a: np.stack(a), *each)
+
+
+def subgroups(rng, sets, draws):
+    """Least squares on a dummy and a predictor, as a statistic and as a minimizer."""
+
+    def statistic(rows, weights):
+        x, y = rows
+        return {"x": jnp.linalg.lstsq(x * weights[:, None] ** 0.5, y * weights**0.5)[0]}
+
+    def loss(params, row):
+        return (row[1] - row[0] @ params["x"]) ** 2
+
+    truth = np.array([0.0, 2.0, 1.0])
+    samplers = {
+        "statistic": functools.partial(jaxrobust.bayesian_bootstrap, statistic=statistic),
+        "minimizer": functools.partial(jaxrobust.sample_minimizer, loss=loss, params={"x": truth}),
+    }
+    for (name, sampler), n in itertools.product(samplers.items(), (40, 300)):
+        for m in 1, 2, 3, 5, 10, 20:
+
+            def sample(key, sampler=sampler, n=n, m=m):
+                x = np.stack([np.ones(n), rng.permutation(n) < m, rng.normal(size=n)], axis=1)
+                return sampler(key, data=(x, x @ truth + rng.normal(size=n)), num_draws=draws)
+
+            yield Cell(f"{name}, {m} rows", n, sampled(rng, sets, sample), truth)
 
 
 def one_of(posteriors, i, part):
@@ -147,7 +174,10 @@ def measure(cell):
     return pd.DataFrame({"line": cell.line, "cell": str(cell.name), **found})
 
 
-TABLES = {table.__name__: table for table in (column, categories, clusters, regression, geometric)}
+TABLES = {
+    table.__name__: table
+    for table in (column, categories, clusters, subgroups, regression, geometric)
+}
 LINES = {
     "least": ("stated", "min"),
     "mean": ("stated", "mean"),

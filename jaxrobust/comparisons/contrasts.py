@@ -38,7 +38,7 @@ class Samples(NamedTuple):
     axes: tuple[Axis, ...]
     draws: Array
     estimate: Array | None
-    num_observations: Array
+    evidence: Sequence[Evidence]
     meanless: bool = False
 
 
@@ -59,18 +59,12 @@ def gather(posteriors: Sequence[Posterior], var: str | None) -> Samples:
     first, grouped = posteriors[0], [is_grouped(posterior, var) for posterior in posteriors]
     variables = [each.variables()[variable_name(each, var)] for each in posteriors]
     draws, axes = variables[0]
+    evidence = [evidence_of(each, variable_name(each, var)) for each in posteriors]
     if len(posteriors) == 1:
         if not grouped[0]:
             raise ValueError("posterior has no groups; give another, or use sample_group_medians.")
         labels = axes[0].labels or ()
-        return Samples(
-            posteriors,
-            labels,
-            axes[1:],
-            draws,
-            first.model.estimate,
-            evidence_of(first).num_observations,
-        )
+        return Samples(posteriors, labels, axes[1:], draws, first.model.estimate, evidence)
     if any(grouped) or any(isinstance(each.model, DifferenceModel) for each in posteriors):
         raise ValueError("Each posterior must be of one sample, not of groups or of a difference.")
     for each in posteriors[1:]:
@@ -89,10 +83,9 @@ def gather(posteriors: Sequence[Posterior], var: str | None) -> Samples:
     estimate = _stack(posteriors, "estimate", axis)
     if estimate is not None and estimate.shape != draws.shape[:axis] + draws.shape[axis + 1 :]:
         estimate = None
-    sizes = xp.concatenate([evidence_of(each).num_observations for each in posteriors], axis=-1)
     meanless = any(variable_name(each, var) in each.without_mean for each in posteriors)
     labels = tuple(map(str, range(len(rolled))))
-    return Samples(rolled, labels, axes, draws, estimate, sizes, meanless)
+    return Samples(rolled, labels, axes, draws, estimate, evidence, meanless)
 
 
 def _meaning(posterior: Posterior, var: str | None) -> dict[str, Any]:
@@ -171,8 +164,9 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
 
     axis, count = len(batch), len(picks) - 1
     contrast = np.hstack([np.eye(count), -np.ones((count, 1))])
-    sizes = samples.num_observations[..., picks]
-    evidence = list(map(evidence_of, posteriors))
+    evidence = samples.evidence
+    sizes = xp.concatenate([each.num_observations for each in evidence], axis=-1)[..., picks]
+    entry_rows = [each.entry_rows for each in evidence if each.entry_rows is not None]
     model = DifferenceModel(
         estimate=None if samples.estimate is None else subtract(samples.estimate, axis),
         sample_draws=xp.take(samples.draws, picks, axis + 1),
@@ -186,6 +180,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         deciding_rows=_stack(posteriors, "deciding_rows", axis),
         like_quantile=_stack(posteriors, "like_quantile", axis),
         num_effective=_stack(posteriors, "num_effective", axis),
+        entry_rows=xp.concatenate(entry_rows, -2) if len(entry_rows) == len(evidence) else None,
         parametric=evidence[0].parametric,
     )
     labels = tuple(f"{samples.labels[i]} - {samples.labels[picks[-1]]}" for i in picks[:-1])

@@ -35,6 +35,8 @@ class FunctionalModel:
         num_observations: The number of clusters; or else the sum of the counts, or the rows.
         concentration: The prior's; 0 for the Bayesian bootstrap.
         num_effective: ``num_observations``, or what unequal clusters are worth in equal ones.
+        leverage: With the structure of one draw: one over the number of observations that decide
+            each entry, where those are few, as in a small subgroup.
     """
 
     estimate: Any
@@ -42,6 +44,7 @@ class FunctionalModel:
     num_observations: Array
     concentration: float = dataclasses.field(metadata=STATIC)
     num_effective: Array = None
+    leverage: Any = None
 
 
 class Inputs(NamedTuple):
@@ -64,9 +67,11 @@ class Inputs(NamedTuple):
         """The context in which to hand ``source`` to JAX."""
         return host_float64() if self.on_host else contextlib.nullcontext()
 
-    def posterior(self, draws: Any, status: Array, estimate: Any, its_status: Array) -> Posterior:
+    def posterior(
+        self, draws: Any, status: Array, estimate: Any, its_status: Array, leverage: Any
+    ) -> Posterior:
         """The result, with what is known of the data added to its statuses."""
-        results = draws, status, estimate, its_status
+        results = draws, status, estimate, its_status, leverage
         xp: Any = np if self.on_host and not checks.is_traced(results) else jnp
 
         def deliver(a: Array) -> Array:
@@ -81,7 +86,7 @@ class Inputs(NamedTuple):
             status = xp.where(self.coarse & (status == Status.OK), Status.LOW_PRECISION, status)
             return xp.where(self.valid, status, Status.INVALID_INPUT).astype(np.int32)
 
-        draws, status, estimate, its_status = jax.tree.map(deliver, results)
+        draws, status, estimate, its_status, leverage = jax.tree.map(deliver, results)
         status, prior = judge(status), self.source.prior
         warn_of_failures(status, "draws")
         model = FunctionalModel(
@@ -90,6 +95,7 @@ class Inputs(NamedTuple):
             xp.asarray(self.num_observations, float),
             0.0 if prior is None else prior.concentration,
             xp.asarray(self._num_effective(), float),
+            leverage,
         )
         return Posterior(draws, status, model, 1, len(self.source.masses), self.names)
 

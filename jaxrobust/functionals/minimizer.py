@@ -144,7 +144,7 @@ def _sample(
             tolerance,
             max_steps,
         )
-        gauge = pilot(solver, source, start, schedule.plan)
+        gauge, leverage = pilot(solver, source, start, schedule.plan)
         values, status = solve(
             solver, source, gauge, first, count, schedule.plan, schedule.batch_size
         )
@@ -157,7 +157,8 @@ def _sample(
         probes = jax.jvp(lambda a: solver.losses(a, rows), (start,), (jnp.ones_like(start),))
         finite = jnp.isfinite(probes[0]) & jnp.isfinite(probes[1])
         bad_row = jnp.where(finite.all(), -1, finite.argmin())
-        return jax.vmap(deliver)(values, status), (*deliver(gauge.origin, gauge.status), bad_row)
+        estimate = *deliver(gauge.origin, gauge.status), unravel(leverage), bad_row
+        return jax.vmap(deliver)(values, status), estimate
 
     with jax.default_matmul_precision("highest"):
         return share_out(run, (loss, params, source), schedule.num_draws, schedule.mesh)

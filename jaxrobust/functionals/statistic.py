@@ -15,6 +15,7 @@ from jaxrobust.functionals.inputs import function, prepare
 from jaxrobust.results import Posterior, Status
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import map_batches, share_out
+from jaxrobust_kernels.functionals import leverage
 from jaxrobust_kernels.functionals.measure import Source
 from jaxrobust_kernels.plan import Kernel
 
@@ -89,12 +90,16 @@ def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -
     evaluate = functools.partial(_evaluate, num_draws=schedule.num_draws)
 
     def run(inputs: tuple[Any, Source], first: jax.Array, count: int) -> tuple[Any, Any]:
+        statistic, source = inputs
+
         def draw(index: jax.Array) -> Any:
-            return evaluate(inputs[0], *inputs[1].draw(first + index))
+            return evaluate(statistic, *source.draw(first + index))
 
         plan = schedule.plan
         size = schedule.batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, first))
-        return map_batches(jax.vmap(draw), count, size), evaluate(inputs[0], *inputs[1].mean())
+        found = leverage.of_statistic(lambda *a: evaluate(statistic, *a)[0], source, size)
+        estimate = *evaluate(statistic, *source.mean()), found
+        return map_batches(jax.vmap(draw), count, size), estimate
 
     _require_weighted(lambda *measure: evaluate(statistic, *measure)[0], source)
     return share_out(run, (statistic, source), schedule.num_draws, schedule.mesh)

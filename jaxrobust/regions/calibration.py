@@ -168,12 +168,13 @@ def calibrate(evidence: Evidence, allowance: Allowance, draws: Array, cloud: Clo
         pull = pull + _DEPTH_SHIFTS * distance(shift[..., None, :], cloud.whitening)[..., 0]
 
     one, rank = xp.ones(batch, dtype), xp.maximum(cloud.rank, 1).astype(dtype)
+    thinnest = _thinnest(evidence, allowance, one)
     if box:
         # Only the draws know the sides' joint tail. The F bound is one side's t interval.
         stretch = 1 + xp.log(2 * rank) * (1 / n.min(axis=-1) + 2 / num_draws)
         distances = cloud.distances * xp.sqrt(skew * stretch)[..., None]
         # Each of a few means has a t tail of its own, which the draws do not show.
-        least = n.min(axis=-1)
+        least = xp.minimum(n.min(axis=-1), thinnest)
         student = (least < MANY_ROWS) & (not evidence.of_quantiles)
         scale = xp.where(student, (least + 1) / (least - 1), skew)
         sides = xp.where(student, rank, 1)
@@ -186,7 +187,7 @@ def calibrate(evidence: Evidence, allowance: Allowance, draws: Array, cloud: Clo
     sharp = spatial & (extremity == 0).all(axis=-1) & (samples.rank > 1).all(axis=-1)
     if not evidence.of_quantiles:
         # The Bayesian bootstrap understates the variance of a mean, though not of a quantile.
-        ratio = (shares * (n + 1) / (n - 1)).sum(axis=-1)
+        ratio = xp.maximum((shares * (n + 1) / (n - 1)).sum(axis=-1), 1 + 2 / (thinnest - 1))
     else:
         ratio = xp.where(sharp, (shares * _shrinkage(samples, n, kurtosis)).sum(axis=-1), 1)
 
@@ -196,13 +197,24 @@ def calibrate(evidence: Evidence, allowance: Allowance, draws: Array, cloud: Clo
     scale = scale * freedom / bottom
     return Calibration(
         top=rank,
-        bottom=bottom,
+        bottom=xp.minimum(bottom, thinnest - 1),
         scale=scale * ratio * rank * (1 + 1 / num_draws),
         distances=cloud.distances * xp.sqrt(xp.where(sharp, 1, scale))[..., None],
         leniency=xp.where(sharp, xp.maximum(_SMALL_SAMPLE / n.min(axis=-1), 1), 1),
         pull=pull,
         shortfalls=shortfalls._replace(crowded=(bottom < 1.9) & (rank > 1)),
     )
+
+
+def _thinnest(evidence: Evidence, allowance: Allowance, one: Array) -> Array:
+    """The fewest rows behind a bounded entry that rests on a subgroup; inf if none does."""
+    xp, rows = namespace(one), evidence.entry_rows
+    if rows is None:
+        return xp.inf * one
+    rows = rows.min(axis=-2)
+    if rows.shape == allowance.unbounded.shape:
+        rows = xp.where(allowance.unbounded, xp.inf, rows)
+    return xp.maximum(rows.min(axis=-1), 2).astype(one.dtype)
 
 
 def _welch(contrast: Array | None, cloud: Cloud, samples: Cloud, n: Array) -> tuple[Array, Array]:

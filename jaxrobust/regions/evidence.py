@@ -10,18 +10,26 @@ The models live in higher layers, and every attribute is optional:
 - ``levels``: the levels of regression quantiles.
 - ``deciding_rows`` and ``like_quantile``: see ``quantile_regression.loadings``.
 - ``num_effective``: what clusters of unequal sizes are worth in equal ones.
+- ``leverage``: for each entry of a draw, one over the number of observations that decide it.
+- ``entry_rows``: ``(samples, entries)``: that number where it is notably small, and otherwise inf.
 - ``family`` or ``parametric``: the model has a likelihood, so its posterior needs no correction.
 - ``concentration``: that of a Dirichlet-process prior.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrobust.regions.cloud import namespace
-from jaxrobust.results import STATIC, Array, Posterior
+from jaxrobust.results import STATIC, Array, Posterior, by_name
+
+# Leverage counts when an entry rests on fewer rows than this, and than this share of them all.
+# From 24 rows on, the draws' own 95% interval for a normal mean covers over 92%.
+_FEW_ROWS = 24
+_FEW_SHARE = 0.9
 
 
 @jax.tree_util.register_dataclass
@@ -41,6 +49,7 @@ class Evidence:
     deciding_rows: Array | None = None
     like_quantile: Array | None = None
     num_effective: Array | None = None
+    entry_rows: Array | None = None
     parametric: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property
@@ -59,8 +68,8 @@ class Evidence:
         return dataclasses.replace(self, sample_draws=None)
 
 
-def evidence_of(posterior: Posterior) -> Evidence:
-    """The evidence behind a posterior. ``num_observations`` always has an axis of samples."""
+def evidence_of(posterior: Posterior, var: str) -> Evidence:
+    """The evidence behind a variable. ``num_observations`` always has an axis of samples."""
 
     def part(name: str) -> Any:
         return getattr(posterior.model, name, None)
@@ -68,7 +77,7 @@ def evidence_of(posterior: Posterior) -> Evidence:
     batch, n = posterior.status.shape[:-1], part("num_observations")
     xp = namespace(*jax.tree.leaves(posterior.draws))
     n = xp.asarray(np.full(batch, posterior.num_rows) if n is None else n, float)
-    return Evidence(
+    evidence = Evidence(
         num_observations=n.reshape(*batch, -1),
         sample_draws=part("sample_draws"),
         contrast=part("contrast"),
@@ -80,5 +89,23 @@ def evidence_of(posterior: Posterior) -> Evidence:
         deciding_rows=part("deciding_rows"),
         like_quantile=part("like_quantile"),
         num_effective=part("num_effective"),
+        entry_rows=part("entry_rows"),
         parametric=bool(part("parametric")) or part("family") is not None,
     )
+    if part("leverage") is None:
+        return evidence
+    rows = 1 / xp.maximum(_leverage(posterior, var), 1 / _FEW_ROWS)[..., None, :]
+    few = (rows < _FEW_ROWS) & (rows < _FEW_SHARE * evidence.effective[..., None])
+    return dataclasses.replace(evidence, entry_rows=xp.where(few, rows, xp.inf))
+
+
+def _leverage(posterior: Posterior, var: str) -> Array:
+    """That of a variable's entries. Draws derived from the fitted ones get the greatest of all."""
+    batch, draws = posterior.status.shape[:-1], posterior.variables()[var].draws
+    size = math.prod(draws.shape[len(batch) + 1 :])
+    leaves = {name: a.reshape(*batch, -1) for name, a in by_name(posterior.model.leverage).items()}
+    if var in leaves and leaves[var].shape[-1] == size:
+        return leaves[var]
+    xp = namespace(*leaves.values())
+    greatest = xp.concatenate([*leaves.values()], axis=-1).max(axis=-1, keepdims=True)
+    return xp.broadcast_to(greatest, (*batch, size))

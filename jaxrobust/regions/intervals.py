@@ -93,7 +93,7 @@ def allowance_for(
     """The allowance for the flattened entries of a variable, after any batch axes."""
     draws, batch = posterior.variables()[var].draws, posterior.status.shape[:-1]
     size = math.prod(draws.shape[len(batch) + 1 :])
-    evidence = evidence_of(posterior)
+    evidence = evidence_of(posterior, var)
     from_rows = evidence.of_quantiles or hasattr(posterior.model, "num_observations")
     if evidence.parametric or not from_rows or not size:
         one = np.ones((*batch, size), np.float32)
@@ -167,6 +167,8 @@ def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> A
     """Means and their like, which get Student's interval."""
     rows = evidence.effective[..., None] + evidence.concentration
     xp = namespace(rows)
+    if (own := evidence.entry_rows) is not None:
+        rows = xp.minimum(rows, own if own.shape[-1] == entries else own.min(-1, keepdims=True))
     share = xp.where(rows < _FEWEST_ROWS, 0, xp.ones_like(rows))
     return Allowance(share, share, _student_stretch(rows, level), rows, xp.full_like(rows, 0.5))
 

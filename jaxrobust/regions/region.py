@@ -237,7 +237,7 @@ def build(
     d = math.prod(draws.shape[status.ndim :])
     if d == 0 or draws.dtype.kind == "c":
         raise ValueError(f"The variable {name!r} must hold real numbers, and at least one.")
-    evidence = evidence_of(posterior) if calibrated else None
+    evidence = evidence_of(posterior, name) if calibrated else None
     least = least_draws(kind, level, d, evidence is not None and not evidence.parametric)
     if status.shape[-1] < least:
         raise ValueError(

@@ -31,6 +31,11 @@ class Source(NamedTuple):
     prior: Process | None
     seed: Array
 
+    @property
+    def total(self) -> Array:
+        """The mass of the rows and the prior together."""
+        return self.masses.sum() + (0 if self.prior is None else self.prior.concentration)
+
     def draw(self, number: Array) -> Measure:
         """One draw: the rows, then its atoms."""
         dtype = self.masses.dtype

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxrobust_kernels.batching import drain, map_batches, select
 from jaxrobust_kernels.functionals import gauge as gauges
+from jaxrobust_kernels.functionals import leverage
 from jaxrobust_kernels.functionals.gauge import Gauge
 from jaxrobust_kernels.functionals.measure import Measure, Source
 from jaxrobust_kernels.functionals.search import Given, Lbfgs
@@ -76,14 +77,13 @@ class Solver:
         return State(select(status == _PENDING, search, state.search), state.num_steps + 1, status)
 
 
-def pilot(solver: Solver, source: Source, start: Array, plan: Plan) -> Gauge:
-    """The gauge at the minimum for the mean weights. Its status covers the search too.
+def pilot(solver: Solver, source: Source, start: Array, plan: Plan) -> tuple[Gauge, Array]:
+    """The gauge at the minimum for the mean weights, and each parameter's leverage there.
 
-    Each stage ends by the gauge of its start, so only a stage with nothing left to do proves a
-    minimum. A loss that falls for ever, ever more gently, has none.
+    The gauge's status covers the search too. Each stage ends by the gauge of its start, so only a
+    stage with nothing left to do proves a minimum. A loss that falls for ever has none.
     """
     rows, weights = measure = source.mean()
-    size = source.masses.sum() + (0 if source.prior is None else source.prior.concentration)
 
     def losses(params: Array) -> Array:
         return solver.losses(params, rows)
@@ -92,7 +92,7 @@ def pilot(solver: Solver, source: Source, start: Array, plan: Plan) -> Gauge:
 
     def take(origin: Array, unused: Array) -> Gauge:
         return gauges.measure(
-            losses, weights, size, origin, start, unused, solver.tolerance, batch_size
+            losses, weights, source.total, origin, start, unused, solver.tolerance, batch_size
         )
 
     def stage(carry: tuple[Array, Array, Gauge]) -> tuple[Array, Array, Gauge]:
@@ -112,7 +112,8 @@ def pilot(solver: Solver, source: Source, start: Array, plan: Plan) -> Gauge:
     )
     status = jnp.where(gauge.error <= 2, gauge.status, Status.NOT_CONVERGED)
     status = jnp.where(jnp.isnan(gauge.error) & (number == 1), Status.INVALID_INPUT, status)
-    return gauge._replace(status=status.astype(jnp.int32))
+    gauge = gauge._replace(status=status.astype(jnp.int32))
+    return gauge, leverage.of_minimizer(solver.losses, source, gauge, batch_size)
 
 
 def solve(
