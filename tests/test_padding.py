@@ -54,3 +54,25 @@ def test_a_bad_data_set_adds_nothing_to_a_shared_gradient(name):
     twice, once = (gradient(jnp.zeros(2), np.stack([X, other])) for other in (X, PADDED))
     assert np.abs(once).min() > 0
     assert_allclose(2 * once, twice, rtol=1e-4)
+
+
+U = np.float32([0.1, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("solve", "good", "bad"),
+    [
+        (lambda x, u: jaxrobust.quantile(x, u), U, 9 * U),
+        pytest.param(lambda x, u: jaxrobust.quantile(x, u, affine=True), U, 9 * U, marks=slow),
+        pytest.param(lambda x, by: jaxrobust.median(x * by, affine=True), X, 0 * X, marks=slow),
+        pytest.param(lambda x, by: jaxrobust.hr_median(x * by), X, X * [[1, 0]], marks=slow),
+    ],
+)
+def test_nor_does_a_bad_direction_or_a_singular_data_set(solve, good, bad):
+    def total(x, members):
+        return jnp.nansum(jax.vmap(lambda member: solve(x, member).value)(members))
+
+    gradient = jax.jit(jax.grad(total))
+    twice, once = (gradient(X, np.float32([good, other])) for other in (good, bad))
+    assert np.abs(once).max() > 0
+    assert_allclose(2 * once, twice, rtol=1e-4, atol=1e-6, equal_nan=False)

@@ -133,7 +133,10 @@ def _dot(xp: Any) -> Any:
 
 def _leave_chart(xp: Any, chart: Chart, result: Result) -> Result:
     """Solutions in a chart's coordinates, in those of its frame."""
-    offsets = _dot(xp)(result.value.astype(chart.axes.dtype), chart.axes.T)
+    # NaN goes round the product, or it would spoil the gradient of the axes.
+    failed = xp.isnan(result.value).any(axis=-1, keepdims=True)
+    offsets = _dot(xp)(xp.where(failed, 0, result.value).astype(chart.axes.dtype), chart.axes.T)
+    offsets = xp.where(failed, xp.nan, offsets)
     origin, units = (xp.broadcast_to(a, offsets.shape) for a in (chart.origin, chart.units))
     remote = xp.abs(offsets).max(axis=-1) > 1e-8 * reach(offsets.dtype)
     # At p = 1 each axis picks rows of its own, and those say nothing of the columns.

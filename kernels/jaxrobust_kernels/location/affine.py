@@ -97,11 +97,16 @@ def _standardise(x: Array, weights: Array, resolution: Array) -> Charted:
     return Charted(chart, z / size, matmul(jnp.abs(inverse), rounding), blur <= _MAX_BLUR)
 
 
+def _constant_unless(regular: Array, x: Array) -> Array:
+    """``x``, whose gradient through a singular chart is zero, and not NaN."""
+    return jnp.where(regular, x, lax.stop_gradient(x))
+
+
 @programs.jit()
 def whiten(x: Array, weights: Array, resolution: Array, limit: float) -> Charted:
     """The chart for the Hettmansperger-Randles median. Derivatives need not see it move."""
     charted = _standardise(*lax.stop_gradient((x, weights, resolution)))
-    z = shorten(charted.chart.coordinates(x), 1.0, limit)
+    z = shorten(charted.chart.coordinates(_constant_unless(charted.regular, x)), 1.0, limit)
     return charted._replace(z=jnp.where(charted.regular, z, jnp.nan))
 
 
@@ -129,12 +134,18 @@ def transform(x: Array, weights: Array, resolution: Array, rows: Array, limit: f
     weights = hold(weights)
     present = (weights > 0).at[rows].set(True)
     units, rounding = hold(_units(x, present.astype(x.dtype), resolution))
-    edges = in_units(x[:, rows[1:]] - x[:, rows[:1]], units)
-    # This way round, the product with the edges is the identity even if they are ill conditioned.
-    inverse = jnp.linalg.inv(edges.T).T
+
+    def axes(x: Array) -> tuple[Array, Array]:
+        edges = in_units(x[:, rows[1:]] - x[:, rows[:1]], units)
+        # This way round, the product with the edges is the identity even if ill conditioned.
+        return edges, jnp.linalg.inv(edges.T).T
+
+    edges, inverse = axes(hold(x))
     errors = rounding[:, None] + eps * (jnp.abs(edges) + jnp.abs(in_units(x[:, rows[:1]], units)))
     regular = jnp.max(jnp.sum(jnp.abs(inverse) * errors.T, axis=1)) <= _MAX_BLUR
 
+    x = _constant_unless(regular, x)
+    edges, inverse = axes(x)
     origin, d = _from_central_row(x, units, present)
     z = matmul(inverse, d)
     centre = lower_quantile(hold(z), weights)

@@ -45,6 +45,9 @@ def _attach_jvp(
     @jax.checkpoint  # Reverse mode rebuilds each problem, and so stores none.
     def one(index: Array) -> Array:
         problem, change = jax.jvp(lambda s: s.problem(index), (source,), (tangents[0],))
+        # In reverse mode, this keeps a failed solve's NaN from the inputs that it shares.
+        failed = jnp.isnan(values[index]).all()
+        change = jax.tree.map(lambda a: jnp.where(failed, jnp.zeros_like(a), a), change)
         moved = rule(problem, change, values[index], rows[index], shared)
         return moved * jnp.where(jnp.isnan(values[index]), jnp.nan, 1)
 
