@@ -147,6 +147,23 @@ def test_a_depth_at_the_median_is_covered():
     assert confidence_region(batch).contains(1.0).mean() > 0.9
 
 
+@pytest.mark.parametrize("sampler", [jaxrobust.sample_rank, jaxrobust.sample_depth])
+def test_a_point_with_few_rows_beyond_it_is_covered(sampler):
+    """The draws depend only on how many rows lie below the point, which is binomial."""
+    n, truths = 50, np.array([0.001, 0.01, 0.04, 0.08, 0.12, 0.2, 0.92, 0.99])
+    posterior = sampler(KEY, np.arange(n), np.arange(n + 1) - 0.5)
+    table, chances = summary(posterior), stats.binom.pmf(np.arange(n + 1)[:, None], n, truths)
+    truths = 2 * truths - 1 if "rank" in posterior.draws else 1 - abs(2 * truths - 1)
+    covered = (table.lower[:, None] <= truths) & (truths <= table.upper[:, None])
+    assert (chances * covered).sum(axis=0).min() > 0.92
+    wilson = stats.binomtest(0, n).proportion_ci(method="wilson").high
+    assert_allclose((table.upper - table.lower)[[0, n]], 2 * wilson, rtol=1e-3)
+    assert "only 0 of 50" in table.reasons()[0]
+    assert_allclose(jax.jit(summary)(posterior).upper, table.upper, atol=1e-5)
+    region = confidence_region(sampler(KEY, np.arange(n), [-1, 12.5]))
+    assert region.unbounded.ravel().tolist() == [True, False]
+
+
 def test_a_difference_is_unbounded_where_either_sample_is():
     small, large = column(30, 0.5, 0.99), column(1000, 0.5, 0.99)
     for pair, infinite in ((small, large), [[0, 0], [0, 1]]), ((large, small), [[0, 1], [0, 0]]):

@@ -32,12 +32,14 @@ class DepthModel:
         num_observations: The sum of the counts, or the number of rows.
         order: The order p of the norm.
         concentration: The prior's; 0 for the Bayesian bootstrap.
+        of_signs: Whether each row adds just a sign, as for one column, p = 1 or p = inf.
     """
 
     estimate: Array
     num_observations: Array
     order: float = dataclasses.field(metadata=STATIC)
     concentration: float = dataclasses.field(metadata=STATIC)
+    of_signs: bool = dataclasses.field(default=False, metadata=STATIC)
 
 
 def spatial_rank(x: Any, points: Any = None, *, weights: Any = None, p: float = 2.0) -> Array:
@@ -271,6 +273,7 @@ def _sample(
         xp.asarray(size, values.dtype),
         order=placed.p,
         concentration=0.0 if process is None else process.concentration,
+        of_signs=k == 1 or placed.p in (1, np.inf),
     )
     name = "depth" if depth else "rank"
     axes = (Axis("point"),) * len(placed.shape) + (Axis("column", placed.names),) * (not depth)

@@ -22,8 +22,9 @@ from jaxrobust.results import Array, Posterior
 MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
 _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
 # These were chosen by simulation.
-_ENOUGH_BEYOND = 12  # A geometric quantile with fewer rows beyond it is stretched.
+_ENOUGH_BEYOND = 12  # A geometric quantile, or a point's rank, with fewer rows beyond is widened.
 _GEOMETRIC_STRETCH = 1.5
+_FEWEST_BEYOND = 4  # With fewer rows beyond a point, the draws do not show its rank's error.
 _DEPTH_BIAS = 0.05  # The shift of a depth's draws, over their interval's width, that matters.
 
 
@@ -37,6 +38,7 @@ class Allowance(NamedTuple):
         rows: How many rows or clusters the entry effectively rests on.
         quantile: Its level among those rows; 0.5 unless it is a quantile.
         depth: The sample's own values if the entries are depths, and otherwise None.
+        inward: For ranks and depths that count rows, how far the inner end must reach.
     """
 
     below: Array
@@ -45,11 +47,15 @@ class Allowance(NamedTuple):
     rows: Array
     quantile: Array
     depth: Array = None
+    inward: Array = None
 
     @property
     def unbounded(self) -> Array:
-        """Whether an end is infinite."""
-        return (self.below == 0) | (self.above == 0)
+        """Whether a region must leave the entry free."""
+        infinite = (self.below == 0) | (self.above == 0)
+        if self.inward is None:
+            return infinite
+        return infinite | (self.rows * (0.5 - abs(self.quantile - 0.5)) < _FEWEST_BEYOND - 0.01)
 
     def widen(self, ordered: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
         """The stated ends, from the draws' own. ``ordered`` is sorted along its last axis."""
@@ -67,6 +73,9 @@ class Allowance(NamedTuple):
             return xp.where((share == 0) & ~xp.isnan(own), side * xp.inf, own)
 
         lower, upper = end(lower, self.below, -1), end(upper, self.above, 1)
+        if (inward := self.inward) is not None:
+            lower = xp.where((self.quantile > 0.5) & (inward < lower), inward, lower)
+            upper = xp.where((self.quantile < 0.5) & (inward > upper), inward, upper)
         return (lower, upper) if self.depth is None else _of_depth(self.depth, centre, lower, upper)
 
     def map(self, function: Callable[[Array], Array]) -> "Allowance":
@@ -101,9 +110,26 @@ def allowance_for(
     # The samples' draws are not needed, and would be copied to the device.
     fitted = _num_fitted(evidence, size)
     allowance = _allowance(evidence.without_draws(), fitted, size, level, shortest)
-    if hasattr(posterior.model, "order") and list(posterior.variables()) == ["depth"]:
-        return allowance._replace(depth=posterior.model.estimate.reshape(*batch, size))
+    if hasattr(posterior.model, "order") and list(posterior.variables()) in (["depth"], ["rank"]):
+        estimate = posterior.model.estimate.reshape(*batch, size)
+        allowance = allowance._replace(depth=estimate if var == "depth" else None)
+        if posterior.model.of_signs:
+            allowance = _of_signs(allowance, estimate, level)
     return allowance
+
+
+def _of_signs(allowance: Allowance, estimate: Array, level: float) -> Allowance:
+    """Wilson's interval for the share of the rows beyond a point, which may be none at all."""
+    xp, n = namespace(estimate, allowance.rows), allowance.rows
+    least = -1 if allowance.depth is None else 0  # A rank or depth is this plus twice a share.
+    share = xp.clip((estimate - least) / 2, 0, 1)
+    beyond = xp.minimum(share, 1 - share)
+    pseudo = statistics.NormalDist().inv_cdf((1 + level) / 2) ** 2 / n
+    most = beyond + pseudo / 2 + xp.sqrt(pseudo * (beyond * (1 - beyond) + pseudo / 4))
+    most = most / (1 + pseudo)
+    inward = least + 2 * xp.where(share > 0.5, 1 - most, most)
+    quantile = xp.where(n * beyond < _ENOUGH_BEYOND, share, 0.5)
+    return allowance._replace(quantile=quantile, inward=inward.astype(estimate.dtype))
 
 
 def _num_fitted(evidence: Evidence, size: int) -> int:
