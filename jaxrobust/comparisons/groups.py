@@ -67,7 +67,7 @@ def sample_group_medians(
     """
     if not isinstance(affine, bool | np.bool_):
         raise TypeError("affine must be True or False, as each group chooses its own rows.")
-    x, groups = _take_groups(x, groups)
+    x, groups = take_groups(x, groups)
     checks.require_aligned(x, groups=groups, counts=counts)
     key, (x, names) = checks.key(key), checks.data(x)
     (n, k), num_draws = x.shape, checks.positive_integer("num_draws", num_draws)
@@ -107,7 +107,7 @@ def sample_group_medians(
     return Posterior(draws, contrasts.worst(stacked.status, 0), stacked.model, 1, n, names, axes)
 
 
-def _take_groups(x: Any, groups: Any) -> tuple[Any, Any]:
+def take_groups(x: Any, groups: Any) -> tuple[Any, Any]:
     """``x`` without the columns that ``groups`` names, and those. Labels pass through."""
     columns = list(getattr(x, "columns", ()))
     if isinstance(groups, str):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrobust import checks
+from jaxrobust.comparisons.groups import combined_labels, take_groups
 from jaxrobust.location.contours import Contours
 from jaxrobust.location.posteriors import LocationModel
 from jaxrobust.plots import canvas
@@ -38,7 +39,7 @@ def regions(
         posterior: From ``sample_median``, ``sample_group_medians`` or ``sample_quantile``; or a
             dict from each group's label to its own posterior.
         x: The data, or None to leave them out.
-        groups: Each row's label, or the name of the column of ``x`` that holds them.
+        groups: Each row's label, or the names of the columns of ``x`` that hold them.
         columns: The two to show, by name or position. The default is the first two.
         level: That of the regions.
         calibrated: Whether to show ``confidence_region``, or else ``credible_region``.
@@ -141,13 +142,12 @@ def _members(x: Any, groups: Any, labels: list[str]) -> Array:
     """The series that each row belongs to, or -1 for none."""
     if groups is None or x is None:
         return np.array([0 if len(labels) == 1 else -1])
-    if isinstance(groups, str):
-        if groups not in getattr(x, "columns", ()):
-            raise ValueError(f"x has no column {groups!r}; give one label for each row as groups.")
-        groups = x[groups]
     import pandas
 
+    _, groups = take_groups(x, groups)
     checks.require_aligned(x, groups=groups)
+    if hasattr(groups, "columns"):
+        groups = combined_labels(groups)
     codes, values = pandas.factorize(pandas.Series(np.asarray(groups)), use_na_sentinel=False)
     if len(codes) != len(x):
         raise ValueError(f"groups has {len(codes)} labels, but x has {len(x)} rows.")

@@ -145,6 +145,9 @@ def test_groups_contours_and_quantile_fits():
     ax = plots.regions(groups, iris, "species", columns=[3, "sepal_length"], ax=axes())
     for patch, centre in zip(ax.patches, groups.model.estimate[:, [3, 0]], strict=True):
         assert Path(patch.get_xy()).contains_point(centre)
+    beds, by = iris.assign(bed=np.arange(150) % 2), ["species", "bed"]
+    ax = plots.regions(jaxrobust.sample_group_medians(KEY, beds, by), beds, by, ax=axes())
+    assert [len(dots.get_xdata()) for dots in ax.lines[:6]] == [25] * 6
     x = iris.iloc[:50, :2]
     result = jaxrobust.sample_contours(KEY, x, 0.5, directions=8)
     curve = plots.contours(result, x, ax=axes()).lines[2].get_xydata()
