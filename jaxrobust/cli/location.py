@@ -74,13 +74,22 @@ def _names(table: Table, text: str) -> list[str]:
     return [text] if fold(text) in map(fold, table.names()) else inputs.words(text)
 
 
+def _measurements(table: Table, names: list[str]) -> list[str]:
+    """The columns that do not identify rows. One that does would pull the others' medians."""
+    ids = [name for name in names if table.holds_identifiers(name)]
+    if len(ids) in (0, len(names)):
+        return names
+    note(f"Not used, as identifiers: {listing(map(repr, ids))}. --columns can include them.")
+    return [name for name in names if name not in ids]
+
+
 def _data(
     table: Table, columns: str | None, by: str | None
 ) -> tuple[pandas.DataFrame, "Column | None"]:
     aside = [] if by is None else _names(table, by)
     if columns is None:
         numeric = {name: table.holds_numbers(name) for name in table.names(aside)}
-        names = [name for name in numeric if numeric[name]]
+        names = _measurements(table, [name for name in numeric if numeric[name]])
         others = listing(repr(name) for name in numeric if not numeric[name])
         if not names:
             raise ValueError(

@@ -14,7 +14,8 @@ File = Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx or Parquet file.")]
 Formula = Annotated[str, typer.Argument(help='Such as "y ~ x + I(x**2) + group".')]
 
 Columns = Annotated[
-    str | None, typer.Option(help="Names, as in a,b. The default is every column of numbers.")
+    str | None,
+    typer.Option(help="Names, as in a,b. The default is every column of numbers but identifiers."),
 ]
 By = Annotated[str | None, typer.Option(help="Columns of groups to fit one by one, as in a,b.")]
 Order = Annotated[float, typer.Option("--p", help="Order of the norm, from 1 to inf.")]

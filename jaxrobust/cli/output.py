@@ -112,6 +112,8 @@ def _heading(posterior: "Posterior") -> str:
         parts += [formula.text, *([f"scale {formula.scale_text}"] if formula.scale_text else [])]
     if family := getattr(posterior.model, "family", None):
         parts.append(f"family {family.law}")
+        if (step := getattr(family, "rounding", None)) is not None:
+            parts.append(f"rounded to {float(step):.6g}")
     return plain(", ".join([*parts, f"{posterior.num_rows} rows"])) + "\n"
 
 

@@ -23,6 +23,8 @@ Kind: TypeAlias = Literal["numbers", "labels", "either"]
 _HEAD = 200
 _LISTED = 20
 _INDEX = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+_IDENTIFIER = re.compile(r"(.*[ -])?id|id[ -].*|index|row ?(names?|number)|subject|#")
+_COUNTED = 20  # Fewer rows may count up by chance, or as the levels of a design.
 _TOTAL = r"((grand|sub)[- ]?)?(totals?|sum|mean|average):?"
 _UNREADABLE = {".xls", ".xlsb", ".ods", ".numbers", ".json", ".nc", ".gz", ".zip"}
 
@@ -63,6 +65,16 @@ class Table:
     def holds_numbers(self, name: str) -> bool:
         """Whether a column is meant as numbers, even if some of its cells are not."""
         return _holds_numbers(self._blanked(self._find(name)))
+
+    def holds_identifiers(self, name: str) -> bool:
+        """Whether a column has whole numbers under a name such as "id", or just counts the rows."""
+        column = self._find(name)
+        values = pandas.to_numeric(column, errors="coerce").dropna().astype(float).to_numpy()
+        if not len(values) or (values != values.round()).any():
+            return False
+        words = cells.fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
+        counts = len(values) >= _COUNTED and values[0] in (0, 1) and (np.diff(values) == 1).all()
+        return bool(counts or _IDENTIFIER.fullmatch(words))
 
     def select(self, kinds: Mapping[str, Kind]) -> Selection:
         """The columns under the names given, which may differ from the file's in case."""

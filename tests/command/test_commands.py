@@ -65,6 +65,25 @@ def test_groups_from_two_columns_and_a_hint_of_units():
         assert abs(own["median"] - oracle.solve(rows.iloc[:, :4], np.ones((1, 50)))[0, 0]) < own.sd
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("PlantID", 1000 + 7 * np.arange(50)), ("plot id", np.arange(50) // 5), ("X", range(1, 51))],
+)
+def test_a_column_of_identifiers_does_not_move_the_median(name, values):
+    jaxrobust.datasets.iris()[:50].assign(**{name: values}).to_csv("numbered.csv")
+    result = run("median", "numbered.csv")
+    assert result.stdout == run("median", "setosa.csv").stdout
+    assert f"as identifiers: {name!r}" in result.stderr
+    assert name in run("median", "numbered.csv", "--columns", f"{name},sepal_width").stdout
+
+
+def test_measurements_are_not_taken_for_identifiers():
+    whole, rng = np.arange(30) * 7 % 11, np.random.default_rng(0)
+    columns = {"acid": whole, "Lipid": whole, "index": rng.random(30), "year": 1990 + np.arange(30)}
+    pd.DataFrame(columns).to_csv("measured.csv", index=False)
+    assert len(table(run("median", "measured.csv", "--json"))) == 4
+
+
 def test_the_seed_alone_decides_the_output():
     first, again, other = (run("median", "setosa.csv", "--json", "--seed", s) for s in (1, 1, 2))
     assert first.stdout == again.stdout != other.stdout
