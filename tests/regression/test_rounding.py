@@ -59,6 +59,13 @@ def test_rounded_fits_mix(kind, n):
 
 
 @pytest.mark.slow
+def test_five_ones_among_a_hundred_mix_although_the_scale_can_near_zero():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=100)
+    assert least_ess(inferred(x, 1.0 * (0.3 * x + rng.normal(size=100) > 1.5))) > 1000
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

@@ -16,6 +16,8 @@ __all__ = ["init", "step"]
 _GOOD_RATE = 0.4
 _PERIOD = 8
 _NUM_ROUNDED_SWEEPS = 4
+# Few rows in two cells leave a funnel towards scale zero, in whose neck a chain lingers.
+_FUNNEL_RATE, _FUNNEL_ROWS, _NUM_FUNNEL_SWEEPS = 0.27, 300, 12
 
 
 def sweep(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Tuning]:
@@ -69,6 +71,8 @@ def _rounded_step(noise: Noise, state: State, target: Target) -> tuple[State, In
         return _rounded_sweep(noise._replace(seed=noise.seed + number), carry[0], target)
 
     count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, _NUM_ROUNDED_SWEEPS, 1)
+    if len(target.y) <= _FUNNEL_ROWS:
+        count = jnp.where(state.tuning.jump_rate < _FUNNEL_RATE, _NUM_FUNNEL_SWEEPS, count)
     first = state, state.tuning.jump_rate
     state, rate = lax.fori_loop(jnp.uint32(0), count.astype(jnp.uint32), again, first)
     assert state.ridges is not None
