@@ -23,7 +23,11 @@ Kind: TypeAlias = Literal["numbers", "labels", "either"]
 _HEAD = 200
 _LISTED = 20
 _INDEX = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
-_IDENTIFIER = re.compile(r"(.*[ -])?id|id[ -].*|index|row ?(names?|number)|subject|#")
+_UNIT = "(subj(ect)?|patient|participant|respondent|person|user|customer|case|sample|record|row)"
+_IDENTIFIER = re.compile(
+    rf"(.*[ -])?id( no| number)?|id[ -]{_UNIT}|{_UNIT} ?(id|no|nr|number|names?|#)"
+    "|subject|patient|participant|respondent|row|index|#"
+)
 _COUNTED = 20  # Fewer rows may count up by chance, or as the levels of a design.
 _TOTAL = r"((grand|sub)[- ]?)?(totals?|sum|mean|average):?"
 _UNREADABLE = {".xls", ".xlsb", ".ods", ".numbers", ".json", ".nc", ".gz", ".zip"}
@@ -70,7 +74,8 @@ class Table:
         """Whether a column has whole numbers under a name such as "id", or just counts the rows."""
         column = self._find(name)
         values = pandas.to_numeric(column, errors="coerce").dropna().astype(float).to_numpy()
-        if not len(values) or (values != values.round()).any():
+        commas = column.dtype == grids.TEXT and column.str.contains(",").any()
+        if commas or not len(values) or (values != values.round()).any():
             return False
         words = cells.fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
         counts = len(values) >= _COUNTED and values[0] in (0, 1) and (np.diff(values) == 1).all()

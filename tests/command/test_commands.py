@@ -67,7 +67,7 @@ def test_groups_from_two_columns_and_a_hint_of_units():
 
 @pytest.mark.parametrize(
     ("name", "values"),
-    [("PlantID", 1000 + 7 * np.arange(50)), ("plot id", np.arange(50) // 5), ("X", range(1, 51))],
+    [("PlantID", 1000 + 7 * np.arange(50)), ("SUBJID", np.arange(50) // 5), ("X", range(1, 51))],
 )
 def test_a_column_of_identifiers_does_not_move_the_median(name, values):
     jaxrobust.datasets.iris()[:50].assign(**{name: values}).to_csv("numbered.csv")
@@ -78,9 +78,10 @@ def test_a_column_of_identifiers_does_not_move_the_median(name, values):
 
 
 def test_measurements_are_not_taken_for_identifiers():
-    whole, rng = np.arange(30) * 7 % 11, np.random.default_rng(0)
-    columns = {"acid": whole, "Lipid": whole, "index": rng.random(30), "year": 1990 + np.arange(30)}
-    pd.DataFrame(columns).to_csv("measured.csv", index=False)
+    whole = np.arange(30) * 7 % 11
+    columns = {"Lipid": whole, "ID (mm)": whole, "year": 1990 + np.arange(30)}
+    columns["index"] = [str(a).replace(".5", ",5").removesuffix(".0") for a in whole / 2]
+    pd.DataFrame(columns).to_csv("measured.csv", index=False, sep=";")
     assert len(table(run("median", "measured.csv", "--json"))) == 4
 
 
