@@ -181,6 +181,11 @@ def constant_if_bad(x: Values, weights: Values | None, inputs: Any) -> Any:
     good = jnp.isfinite(x).all() if is_traced(x) else True
     if weights is not None and is_traced(weights):
         good &= jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
+    return constant_unless(good, inputs)
+
+
+def constant_unless(good: Any, inputs: Any) -> Any:
+    """``inputs``, whose traced parts get a gradient of zero unless ``good``."""
     return jax.tree.map(
         lambda a: jnp.where(good, a, jax.lax.stop_gradient(a)) if is_traced(a) else a, inputs
     )

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -100,3 +101,35 @@ def test_regions_tests_and_differences_follow(kind, tmp_path):
     difference = jaxrobust.difference(fit(30), posterior, var="inside")
     jaxrobust.save(difference, tmp_path / "fit.nc")
     assert_allclose(summary(jaxrobust.load(tmp_path / "fit.nc")).effective_rows, 3)
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "unbounded"), [(20, 2, True), (200, 8, True), (200, 150, False)]
+)
+def test_a_small_subgroup_whose_values_agree_is_not_taken_for_certain(n, m, unbounded):
+    table = summary(fit(m, np.where(np.arange(n) < m, 1.0, np.resize(Y, n))))
+    assert_array_equal(table.unbounded[[0, 2]], [False, unbounded])
+
+
+@pytest.mark.parametrize("n", [6, 13, 66])
+def test_a_correlations_diagonal_stays_one(n):
+    def correlation(x, weights):
+        d = x - (weights @ x)[None]
+        covariance = (d.T * weights[None]) @ d
+        sd = jnp.sqrt(jnp.diag(covariance))
+        return jnp.diag(covariance / jnp.outer(sd, sd))
+
+    table = summary(bayesian_bootstrap(KEY, correlation, np.resize(Y[:59], (n, 2)), num_draws=50))
+    assert_allclose([table.lower, table.upper], 1)
+
+
+def test_the_last_digit_of_a_cell_of_one_row_fails_no_draw():
+    def huber(means, row):
+        return optax.huber_loss(row[0] - row[1] @ means, delta=1.345)
+
+    cells = np.eye(5)[np.repeat(np.arange(5), [1, 2, 3, 10, 184])]
+    for seed in range(12):
+        y = np.random.default_rng(seed).normal(size=200) / 4
+        posterior = sample_minimizer(KEY, huber, np.zeros(5), (y, cells), num_draws=50)
+        assert posterior.ok.all()
+        assert_array_equal(summary(posterior).unbounded, np.arange(5) == 0)

@@ -25,7 +25,7 @@ def sampler(name, *arguments):
 CALLS = {
     "median": lambda x, weights: jaxrobust.median(x, weights=weights).value,
     "depth": lambda x, weights: jaxrobust.spatial_depth(x, [0.1, 0.2], weights=weights),
-    "statistic": sampler("bayesian_bootstrap", lambda x, weights: weights @ x),
+    "statistic": sampler("bayesian_bootstrap", lambda x, weights: weights @ x**2),
     "shape": lambda x, weights: jaxrobust.hr_median(x, weights=weights).shape,
     "limit": lambda x, counts: jaxrobust.normal_limit(x, counts=counts).sd,
     "draws": sampler("sample_median"),
@@ -43,7 +43,7 @@ def test_padding_is_ignored_only_while_it_has_no_weight(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["median", *(pytest.param(a, marks=slow) for a in ("depth", "draws"))]
+    "name", ["median", *(pytest.param(a, marks=slow) for a in ("depth", "draws", "statistic"))]
 )
 def test_a_bad_data_set_adds_nothing_to_a_shared_gradient(name):
     def total(shift, xs):
@@ -66,11 +66,12 @@ U = np.float32([0.1, 0.2])
         pytest.param(lambda x, u: jaxrobust.quantile(x, u, affine=True), U, 9 * U, marks=slow),
         pytest.param(lambda x, by: jaxrobust.median(x * by, affine=True), X, 0 * X, marks=slow),
         pytest.param(lambda x, by: jaxrobust.hr_median(x * by), X, X * [[1, 0]], marks=slow),
+        pytest.param(jaxrobust.spatial_depth, U, np.nan * U, marks=slow),
     ],
 )
 def test_nor_does_a_bad_direction_or_a_singular_data_set(solve, good, bad):
     def total(x, members):
-        return jnp.nansum(jax.vmap(lambda member: solve(x, member).value)(members))
+        return jnp.nansum(jax.vmap(lambda member: jax.tree.leaves(solve(x, member))[0])(members))
 
     gradient = jax.jit(jax.grad(total))
     twice, once = (gradient(X, np.float32([good, other])) for other in (good, bad))

@@ -163,6 +163,7 @@ def prepare(key: Any, data: Any, counts: Any, clusters: Any, prior: Any, *others
             coarse |= too_coarse(table, narrowest, size)
     if not on_host:
         leaves = [_narrow(name, a, dtype) for (name, _), a in zip(paths, leaves, strict=True)]
+    leaves = checks.constant_unless(valid, leaves)
     source = Source(
         structure.unflatten(leaves),
         masses.astype(dtype),

@@ -19,6 +19,8 @@ from jaxrobust_kernels.functionals import leverage
 from jaxrobust_kernels.functionals.measure import Source
 from jaxrobust_kernels.plan import Kernel
 
+_LARGE_RESULT = 10**5  # For more entries, leverages must not cost more than the draws.
+
 
 def bayesian_bootstrap(
     key: jax.Array,
@@ -97,9 +99,11 @@ def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -
 
         plan = schedule.plan
         size = schedule.batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, first))
-        found = leverage.of_statistic(lambda *a: evaluate(statistic, *a)[0], source, size)
-        estimate = *evaluate(statistic, *source.mean()), found
-        return map_batches(jax.vmap(draw), count, size), estimate
+        (estimate, status), found = evaluate(statistic, *source.mean()), None
+        large = sum(leaf.size for leaf in jax.tree.leaves(estimate)) > _LARGE_RESULT
+        if schedule.num_draws >= leverage.MAX_PROBES or not large:
+            found = leverage.of_statistic(lambda *a: evaluate(statistic, *a)[0], source, size)
+        return map_batches(jax.vmap(draw), count, size), (estimate, status, found)
 
     _require_weighted(lambda *measure: evaluate(statistic, *measure)[0], source)
     return share_out(run, (statistic, source), schedule.num_draws, schedule.mesh)

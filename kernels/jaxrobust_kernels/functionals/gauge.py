@@ -97,7 +97,10 @@ def measure(
     factor = jnp.linalg.cholesky(scaled + (ridge - 2 * jnp.minimum(spectrum[0], 0)) * identity)
     axes = scales[:, None] * solve_triangular(factor, identity, lower=True).T
 
-    deviations = along(scatter, axes.T) / jnp.sqrt(size)
+    def parts(axis: Array) -> Array:
+        return jnp.stack([scatter(axis), jnp.max(jnp.sqrt(weights) * jnp.abs(slopes(axis)))])
+
+    deviations, largest = along(parts, axes.T).T / jnp.sqrt(size)
     widths = norm(axes * deviations[None], 2)  # About the posterior's, by parameter.
     # The gradient moves when the parameters are rounded, and is itself a rounded sum.
     spacings = eps * (jnp.abs(origin) + eps * jnp.abs(start))
@@ -108,7 +111,9 @@ def measure(
     # Along an axis on which every row is at its own minimum, the other axes lend the unit.
     exact = deviations * jnp.sqrt(size) <= 4 * stepped
     lent = jnp.min(jnp.where(axes == 0, jnp.inf, widths[:, None] / jnp.abs(axes)), axis=0)
-    coarse = jnp.any(100 * matmul(jnp.abs(axes), jnp.where(exact, 0, rounding)) > widths)
+    # One row that decides an axis alone leaves no spread but its own distance from the minimum.
+    lone = largest > 0.9999 * deviations
+    coarse = jnp.any(100 * matmul(jnp.abs(axes), jnp.where(exact | lone, 0, rounding)) > widths)
     level = (spectrum[0] < 4 * ridge) & jnp.any((deviations <= 100 * summed) & ~ignored)
     allowance = tolerance * jnp.where(exact, lent, deviations) + rounding
 

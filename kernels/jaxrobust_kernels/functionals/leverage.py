@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import map_batches
@@ -19,9 +20,12 @@ from jaxrobust_kernels.location.problem import norm
 from jaxrobust_kernels.philox import philox, uniform
 
 _MAX_BLOCKS = 64
+_PART_BLOCKS = 4  # In each of the parts of the data that are tried alone.
+MAX_PROBES = 2 * _MAX_BLOCKS + 3 + _MAX_BLOCKS // _PART_BLOCKS
 _COPIES = 15  # How many times a block is added to the data.
 _NUDGE = 2.0**-7  # A change of the weights that moves a smooth statistic, but seldom a stepped one.
 _ROUNDINGS = 32  # A smaller change of an entry is noise.
+_RARE_SHARE = 0.25  # About this share of 16 parts hold no row of a subgroup of 22.
 _SECANT_LENGTHS = (0.1, 2.0)  # In units of about three posterior standard deviations.
 
 
@@ -38,13 +42,16 @@ def of_statistic(statistic: Callable[[Any, Array], Any], source: Source, batch_s
     single = weights[:n]  # The weight of one observation in each row, or of its part of a cluster.
     if source.counts is not None and source.clusters is None:
         single = jnp.where(source.counts > 1, single / jnp.maximum(source.counts, 1), single)
-    # Each block is deleted, then copied. The last three are the data, tilted twice at random.
-    copies = jnp.array([-1] * num_blocks + [_COPIES] * num_blocks + [0, 0, 0], dtype)
-    tilts = jnp.array([0] * 2 * num_blocks + [0, 1, 1 + _NUDGE], dtype)
+    # Each block is deleted, then copied. Next come the data, as they are and tilted twice at
+    # random, and last each part alone.
+    num_parts, first_part = num_blocks // _PART_BLOCKS, 2 * num_blocks + 3
+    copies = jnp.array([-1] * num_blocks + [_COPIES] * num_blocks + [0] * (3 + num_parts), dtype)
+    tilts = jnp.array([0] * 2 * num_blocks + [0, 1, 1 + _NUDGE] + [0] * num_parts, dtype)
 
     def probe(number: Array) -> Any:
         added = jnp.where(blocks == number % num_blocks, copies[number] * single, 0)
-        changed = weights.at[:n].set((weights[:n] + added) * (1 + tilts[number] * noise))
+        kept = (number < first_part) | (blocks % max(num_parts, 1) == number - first_part)
+        changed = weights.at[:n].set(kept * (weights[:n] + added) * (1 + tilts[number] * noise))
         return statistic(rows, changed / changed.sum())
 
     probed = lax.stop_gradient(map_batches(jax.vmap(probe), len(copies), batch_size))
@@ -56,13 +63,19 @@ def _from_probes(values: Array, shares: Array) -> Array:
     """The leverage of each entry, from its probed values and the blocks' shares of the weight."""
     eps = jnp.finfo(values.dtype if jnp.issubdtype(values.dtype, jnp.inexact) else shares.dtype).eps
     flat = values.astype(jnp.promote_types(values.dtype, shares.dtype)).reshape(len(values), -1)
-    changed, (plain, tilted, nudged) = flat[:-3], flat[-3:, None]
+    changed, plain, tilted, nudged, parts = jnp.split(flat, 2 * len(shares) + np.arange(4))
     moves = jnp.abs(changed - plain)
     moves = jnp.where(moves <= _ROUNDINGS * eps * jnp.abs(plain), 0, moves)
     deleted, copied = moves.reshape(2, len(shares), -1)
     # A statistic that most deletions leave undefined, such as an entropy, only dislikes zeros.
     lost = jnp.sum(~jnp.isfinite(deleted), axis=0)
     alone = (lost > 0) & (2 * lost < jnp.sum(shares > 0))
+    # A subgroup whose values agree never moves, but many parts of the data hold none of its rows.
+    members = np.arange(len(shares)) % max(len(parts), 1) == np.arange(len(parts))[:, None]
+    filled = jnp.any(members & (shares > 0)[None], axis=1)
+    without = jnp.sum(~jnp.isfinite(parts) & filled[:, None], axis=0)
+    rare = (without >= _RARE_SHARE * filled.sum()) & (without > 0) & (without < filled.sum())
+    alone |= rare & jnp.all(moves == 0, axis=0)
     # A quantile of tied rows jumps as far for one row as for many.
     stepped = (tilted == nudged)[0] & jnp.any(copied > 0, axis=0)
     importance = (deleted / deleted.max(axis=0, keepdims=True)) ** 3
