@@ -147,6 +147,17 @@ def test_a_depth_at_the_median_is_covered():
     assert confidence_region(batch).contains(1.0).mean() > 0.9
 
 
+def test_the_depth_of_an_outlier_is_covered():
+    rng, size, n = np.random.default_rng(3), 1000, 30
+    signs = [3, 1] - rng.normal(size=(size, n, 2))
+    signs /= np.linalg.norm(signs, axis=-1, keepdims=True)
+    truth = 1 - np.linalg.norm(signs.mean(axis=(0, 1)))
+    draws = 1 - np.linalg.norm(rng.dirichlet(np.ones(n), (size, 200)) @ signs, axis=-1)
+    model = DepthModel(1 - np.linalg.norm(signs.mean(axis=1), axis=-1), np.full(size, n), 2.0, 0.0)
+    table = summary(dataclasses.replace(posterior_of(draws, n, 1, model), draws={"depth": draws}))
+    assert 0.92 < ((table.lower < truth) & (truth < table.upper)).mean() < 0.98
+
+
 @pytest.mark.parametrize("sampler", [jaxrobust.sample_rank, jaxrobust.sample_depth])
 def test_a_point_with_few_rows_beyond_it_is_covered(sampler):
     """The draws depend only on how many rows lie below the point, which is binomial."""
@@ -162,6 +173,14 @@ def test_a_point_with_few_rows_beyond_it_is_covered(sampler):
     assert_allclose(jax.jit(summary)(posterior).upper, table.upper, atol=1e-5)
     region = confidence_region(sampler(KEY, np.arange(n), [-1, 12.5]))
     assert region.unbounded.ravel().tolist() == [True, False]
+    outside = [sampler(KEY, np.arange(size), [-1, -2]) for size in (n, 10 * n)]
+    gap, least = summary(jaxrobust.difference(*outside)), stats.binomtest(0, 10 * n)
+    assert_allclose(gap.upper, 2 * wilson, rtol=1e-3)
+    assert_allclose(gap.lower, -2 * least.proportion_ci(method="wilson").high, rtol=1e-3)
+    ((name, draws),) = posterior.draws.items()
+    derived = dataclasses.replace(posterior, draws={name: draws, "some": draws[:, :2]}, axes=())
+    assert_allclose(summary(derived).upper[:3], table.upper[:3])
+    assert len(summary(dataclasses.replace(derived, draws={name: draws[:, :2]})).upper) == 2
 
 
 def test_a_difference_is_unbounded_where_either_sample_is():

@@ -181,6 +181,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         like_quantile=_stack(posteriors, "like_quantile", axis),
         num_effective=_stack(posteriors, "num_effective", axis),
         entry_rows=xp.concatenate(entry_rows, -2) if len(entry_rows) == len(evidence) else None,
+        share=_stack(posteriors, "share", axis),
         parametric=evidence[0].parametric,
     )
     labels = tuple(f"{samples.labels[i]} - {samples.labels[picks[-1]]}" for i in picks[:-1])

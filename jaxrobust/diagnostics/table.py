@@ -224,7 +224,7 @@ def _reason(
         return None
     outcome = f"no {' or '.join(ends)} bound" if ends else "widened"
     if depth and not ends and quantile == 0.5:
-        return f"widened, as depths from {rows:.0f} observations are biased low near the median"
+        return f"widened, as depths from {rows:.0f} observations are often too low"
     if quantile == 0.5:
         return f"{outcome}, as the effective number of observations is only {rows:.3g}"
     beyond = rows * min(quantile, 1 - quantile)

@@ -19,6 +19,8 @@ from jaxrobust_kernels.location.ranks import Points
 from jaxrobust_kernels.plan import choose
 
 MAX_WORK = 10**13
+_SMOOTH_ORDERS = 1.5, 3  # At other p, the gradient of the norm is nearly a step.
+_SMOOTH_ROWS = 20  # Fewer may all lie on one side of a point, at any p.
 _MAX_EXPONENT = 100  # Points further out than this power of two carry an exponent of their own.
 
 
@@ -32,14 +34,15 @@ class DepthModel:
         num_observations: The sum of the counts, or the number of rows.
         order: The order p of the norm.
         concentration: The prior's; 0 for the Bayesian bootstrap.
-        of_signs: Whether each row adds just a sign, as for one column, p = 1 or p = inf.
+        share: The share of the rows that lie below the point, for a rank, or beyond it, for a
+            depth. None where many rows each add more than a sign, as at p = 2 in several columns.
     """
 
     estimate: Array
     num_observations: Array
     order: float = dataclasses.field(metadata=STATIC)
     concentration: float = dataclasses.field(metadata=STATIC)
-    of_signs: bool = dataclasses.field(default=False, metadata=STATIC)
+    share: Array = None
 
 
 def spatial_rank(x: Any, points: Any = None, *, weights: Any = None, p: float = 2.0) -> Array:
@@ -160,6 +163,10 @@ def _place(x: Any, points: Any, p: float, weights: Any, role: str) -> _Placed:
     points, shape = (x, (n,)) if points is None else _checked_points(points, names, k)
     checks.require_size("The rows times the entries of points", n * points.size, MAX_WORK)
     x, weights, points = checks.constant_if_bad(x, weights, (x, weights, points))
+    if checks.is_traced(points):
+        x, weights, points = checks.constant_unless(
+            jnp.isfinite(points).all(axis=1).any(), (x, weights, points)
+        )
     on_host = isinstance(x, np.ndarray) and isinstance(points, np.ndarray)
     floats = [
         a.dtype for a in (x, points) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"
@@ -268,12 +275,14 @@ def _sample(
     invalid = xp.isnan(values).reshape(len(values), -1).any(axis=1)
     status = xp.where(invalid, np.int32(Status.INVALID_INPUT), status)
     warn_of_failures(status, "draws")
+    estimate = xp.asarray(_estimate(placed, depth=depth))
+    smooth = k > 1 and n >= _SMOOTH_ROWS and _SMOOTH_ORDERS[0] <= placed.p <= _SMOOTH_ORDERS[1]
     model = DepthModel(
-        xp.asarray(_estimate(placed, depth=depth)),
+        estimate,
         xp.asarray(size, values.dtype),
         order=placed.p,
         concentration=0.0 if process is None else process.concentration,
-        of_signs=k == 1 or placed.p in (1, np.inf),
+        share=None if smooth else (estimate + (not depth)) / 2,
     )
     name = "depth" if depth else "rank"
     axes = (Axis("point"),) * len(placed.shape) + (Axis("column", placed.names),) * (not depth)

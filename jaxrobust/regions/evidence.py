@@ -12,6 +12,7 @@ The models live in higher layers, and every attribute is optional:
 - ``num_effective``: what clusters of unequal sizes are worth in equal ones.
 - ``leverage``: for each entry of a draw, one over the number of observations that decide it.
 - ``entry_rows``: ``(samples, entries)``: that number where it is notably small, and otherwise inf.
+- ``share``: for entries that are twice a share of the rows plus a constant, that share.
 - ``family`` or ``parametric``: the model has a likelihood, so its posterior needs no correction.
 - ``concentration``: that of a Dirichlet-process prior.
 """
@@ -50,6 +51,7 @@ class Evidence:
     like_quantile: Array | None = None
     num_effective: Array | None = None
     entry_rows: Array | None = None
+    share: Array | None = None
     parametric: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property
@@ -92,6 +94,8 @@ def evidence_of(posterior: Posterior, var: str) -> Evidence:
         entry_rows=part("entry_rows"),
         parametric=bool(part("parametric")) or part("family") is not None,
     )
+    if (share := part("share")) is not None:
+        evidence = dataclasses.replace(evidence, share=share.reshape(*evidence.effective.shape, -1))
     if part("leverage") is None:
         return evidence
     rows = 1 / xp.maximum(_leverage(posterior, var), 1 / _FEW_ROWS)[..., None, :]

@@ -25,6 +25,7 @@ _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
 _ENOUGH_BEYOND = 12  # A geometric quantile, or a point's rank, with fewer rows beyond is widened.
 _GEOMETRIC_STRETCH = 1.5
 _FEWEST_BEYOND = 4  # With fewer rows beyond a point, the draws do not show its rank's error.
+_LOW_DEPTH, _NOISY_DEPTH = 0.3, 0.15  # The second is its interval's half-width over its value.
 _DEPTH_BIAS = 0.05  # The shift of a depth's draws, over their interval's width, that matters.
 
 
@@ -38,7 +39,7 @@ class Allowance(NamedTuple):
         rows: How many rows or clusters the entry effectively rests on.
         quantile: Its level among those rows; 0.5 unless it is a quantile.
         depth: The sample's own values if the entries are depths, and otherwise None.
-        inward: For ranks and depths that count rows, how far the inner end must reach.
+        reach: For entries that count rows, how far below and above the median the ends must lie.
     """
 
     below: Array
@@ -47,13 +48,13 @@ class Allowance(NamedTuple):
     rows: Array
     quantile: Array
     depth: Array = None
-    inward: Array = None
+    reach: tuple[Array, Array] | None = None
 
     @property
     def unbounded(self) -> Array:
         """Whether a region must leave the entry free."""
         infinite = (self.below == 0) | (self.above == 0)
-        if self.inward is None:
+        if self.reach is None:
             return infinite
         return infinite | (self.rows * (0.5 - abs(self.quantile - 0.5)) < _FEWEST_BEYOND - 0.01)
 
@@ -73,14 +74,25 @@ class Allowance(NamedTuple):
             return xp.where((share == 0) & ~xp.isnan(own), side * xp.inf, own)
 
         lower, upper = end(lower, self.below, -1), end(upper, self.above, 1)
-        if (inward := self.inward) is not None:
-            lower = xp.where((self.quantile > 0.5) & (inward < lower), inward, lower)
-            upper = xp.where((self.quantile < 0.5) & (inward > upper), inward, upper)
+        if self.reach is not None:
+            down, up = (xp.asarray(a, ordered.dtype) for a in self.reach)
+            lower = xp.where(down > 0, xp.minimum(lower, centre - down), lower)
+            upper = xp.where(up > 0, xp.maximum(upper, centre + up), upper)
+        elif self.depth is not None:
+            upper = _of_outlier(centre, lower, upper)
         return (lower, upper) if self.depth is None else _of_depth(self.depth, centre, lower, upper)
 
     def map(self, function: Callable[[Array], Array]) -> "Allowance":
         """Apply ``function`` to each array."""
         return jax.tree.map(function, self)
+
+
+def _of_outlier(centre: Array, lower: Array, upper: Array) -> Array:
+    """Raise the upper end of a low depth. Like a variance, it is least noisy when it is too low."""
+    xp, half = namespace(centre), (upper - lower) / 2
+    ratio = half / xp.maximum(centre, half + xp.finfo(half.dtype).tiny)
+    skewed = (centre < _LOW_DEPTH) & (ratio > _NOISY_DEPTH)
+    return xp.where(skewed, upper + 2 * half * ratio, upper)
 
 
 def _of_depth(estimate: Array, centre: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
@@ -110,26 +122,10 @@ def allowance_for(
     # The samples' draws are not needed, and would be copied to the device.
     fitted = _num_fitted(evidence, size)
     allowance = _allowance(evidence.without_draws(), fitted, size, level, shortest)
-    if hasattr(posterior.model, "order") and list(posterior.variables()) in (["depth"], ["rank"]):
-        estimate = posterior.model.estimate.reshape(*batch, size)
-        allowance = allowance._replace(depth=estimate if var == "depth" else None)
-        if posterior.model.of_signs:
-            allowance = _of_signs(allowance, estimate, level)
+    if hasattr(posterior.model, "order") and list(posterior.variables()) == ["depth"]:
+        estimate = posterior.model.estimate.reshape(*batch, -1)
+        return allowance._replace(depth=estimate if estimate.shape[-1] == size else None)
     return allowance
-
-
-def _of_signs(allowance: Allowance, estimate: Array, level: float) -> Allowance:
-    """Wilson's interval for the share of the rows beyond a point, which may be none at all."""
-    xp, n = namespace(estimate, allowance.rows), allowance.rows
-    least = -1 if allowance.depth is None else 0  # A rank or depth is this plus twice a share.
-    share = xp.clip((estimate - least) / 2, 0, 1)
-    beyond = xp.minimum(share, 1 - share)
-    pseudo = statistics.NormalDist().inv_cdf((1 + level) / 2) ** 2 / n
-    most = beyond + pseudo / 2 + xp.sqrt(pseudo * (beyond * (1 - beyond) + pseudo / 4))
-    most = most / (1 + pseudo)
-    inward = least + 2 * xp.where(share > 0.5, 1 - most, most)
-    quantile = xp.where(n * beyond < _ENOUGH_BEYOND, share, 0.5)
-    return allowance._replace(quantile=quantile, inward=inward.astype(estimate.dtype))
 
 
 def _num_fitted(evidence: Evidence, size: int) -> int:
@@ -186,7 +182,13 @@ def _of_sum(terms: Allowance, signs: Array, axis: int) -> Allowance:
     weakest = (rows * xp.minimum(quantile, 1 - quantile)).argmin(axis=axis, keepdims=True)
     rows, quantile = (xp.take_along_axis(a, weakest, axis).squeeze(axis) for a in (rows, quantile))
     stretch = xp.where(signs != 0, terms.stretch, 1).max(axis=axis)
-    return Allowance(below, above, stretch, rows, quantile)
+    if terms.reach is None:
+        return Allowance(below, above, stretch, rows, quantile)
+    down, up = (  # As in Newcombe's interval for a difference of shares.
+        xp.sqrt((xp.where(signs > 0, same, opposite) ** 2 * (signs != 0)).sum(axis=axis))
+        for same, opposite in (terms.reach, terms.reach[::-1])
+    )
+    return Allowance(below, above, stretch, rows, quantile, reach=(down, up))
 
 
 def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> Allowance:
@@ -196,7 +198,23 @@ def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> A
     if (own := evidence.entry_rows) is not None:
         rows = xp.minimum(rows, own if own.shape[-1] == entries else own.min(-1, keepdims=True))
     share = xp.where(rows < _FEWEST_ROWS, 0, xp.ones_like(rows))
-    return Allowance(share, share, _student_stretch(rows, level), rows, xp.full_like(rows, 0.5))
+    found = Allowance(share, share, _student_stretch(rows, level), rows, xp.full_like(rows, 0.5))
+    if evidence.share is None:
+        return found
+    if evidence.share.shape[-1] != entries:  # A user has derived these draws.
+        return found._replace(reach=(0 * share, 0 * share))
+    return _wilson(found, xp.clip(evidence.share, 0, 1), level)
+
+
+def _wilson(allowance: Allowance, share: Array, level: float) -> Allowance:
+    """Reach the inner end of Wilson's interval for a ``share`` of few rows, or of none at all."""
+    xp, n = namespace(share, allowance.rows), allowance.rows
+    beyond = xp.minimum(share, 1 - share)
+    pseudo = statistics.NormalDist().inv_cdf((1 + level) / 2) ** 2 / n
+    most = beyond + pseudo / 2 + xp.sqrt(pseudo * (beyond * (1 - beyond) + pseudo / 4))
+    reach, few = 2 * (most / (1 + pseudo) - beyond), n * beyond < _ENOUGH_BEYOND
+    down, up = (xp.where(few & side, reach, 0) for side in (share > 0.5, share < 0.5))
+    return allowance._replace(quantile=xp.where(few, share, 0.5), reach=(down, up))
 
 
 def _student_stretch(rows: Array, level: float) -> Array:
