@@ -19,6 +19,7 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ[name] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ[name])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,9 +9,9 @@ def spread(x):
     return np.median(sizes[sizes > 0]) if sizes.any() else 1.0
 
 
-def norm(d, p):
-    largest = np.maximum(np.abs(d).max(axis=-1, keepdims=True), 1e-300)
-    return largest[..., 0] * np.sum(np.abs(d / largest) ** p, axis=-1) ** (1 / p)
+def norm(d, p, axis=-1):
+    largest = np.maximum(np.abs(d).max(axis, keepdims=True), 1e-300)
+    return largest.squeeze(axis) * np.sum(np.abs(d / largest) ** p, axis) ** (1 / p)
 
 
 def objective(x, weights, u, t, p):
@@ -29,7 +29,8 @@ def solve(x, weights, u=None, p=2.0):
     k = x.shape[-1]
     u = np.zeros(k) if u is None else np.asarray(u, np.float64)
     centre, scale = np.median(x.reshape(-1, k), axis=0), spread(x)
-    x = np.broadcast_to((x - centre) / scale, (*weights.shape, k))
+    # NumPy is several times faster with the rows on the last axis.
+    x = np.broadcast_to((x - centre) / scale, (*weights.shape, k)).swapaxes(1, 2).copy()
     t = np.zeros((len(weights), k))
     for smoothing in 10.0 ** -np.arange(13):
         active = np.arange(len(t))
@@ -44,22 +45,16 @@ def solve(x, weights, u=None, p=2.0):
 
 def _step(x, weights, u, t, p, smoothing):
     def parts(t, rows=slice(None)):
-        d = x[rows] - t[:, None]
-        size = np.hypot(d, smoothing)
-        r = norm(size, p)[..., None]
+        d = x[rows] - t[..., None]
+        size = np.sqrt(d**2 + smoothing**2)
+        r, cosine = norm(size, p, axis=1)[:, None], d / size
         slope = (size / r) ** (p - 1)
-        return (
-            np.einsum("bn,bnk->bk", weights[rows], slope * d / size) + u,
-            d / size,
-            size,
-            r,
-            slope,
-        )
+        return np.einsum("bn,bkn->bk", weights[rows], slope * cosine) + u, cosine, size, r, slope
 
     pull, cosine, size, r, slope = parts(t)
     score = slope * cosine
-    diagonal = np.einsum("bn,bnk->bk", weights, slope / size * (1 + (p - 2) * cosine**2))
-    hessian = -(p - 1) * (weights[..., None] * score / r).swapaxes(1, 2) @ score
+    diagonal = np.einsum("bn,bkn->bk", weights, slope / size * (1 + (p - 2) * cosine**2))
+    hessian = -(p - 1) * (weights[:, None] * score / r) @ score.swapaxes(1, 2)
     hessian += np.eye(len(u)) * (diagonal * (1 + 1e-13) + 1e-300)[:, None]
     step = np.linalg.solve(hessian, pull[..., None])[..., 0]
     step /= np.maximum(np.abs(step).max(axis=1) / (1 + np.abs(t).max(axis=1)), 1)[:, None]

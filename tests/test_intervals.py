@@ -282,9 +282,8 @@ def test_through_the_samplers():
     groups = jaxrobust.sample_group_medians(KEY, x, data.g, num_draws=400)
     assert summary(groups).unbounded.tolist() == [0, 0, 1, 1]
     assert np.isinf(confidence_region(groups).upper).tolist() == [[0, 0], [1, 1]]
-    test = jaxrobust.location_test(groups)
-    assert (test.p_value, test.df) == (1, 0)
-    assert "too few rows" in repr(test)
+    with pytest.raises(ValueError, match="too few rows"):
+        jaxrobust.location_test(groups)
     contours = jaxrobust.sample_contours(KEY, x[:30], [0.5, 0.9], directions=4, num_draws=400)
     assert (
         contours.unbounded.tolist() == np.isinf(contours.outer).any(axis=(1, 2)).tolist() == [0, 1]
