@@ -133,3 +133,33 @@ def test_the_last_digit_of_a_cell_of_one_row_fails_no_draw():
         posterior = sample_minimizer(KEY, huber, np.zeros(5), (y, cells), num_draws=50)
         assert posterior.ok.all()
         assert_array_equal(summary(posterior).unbounded, np.arange(5) == 0)
+
+
+def stepped_quantiles(rows, weights):
+    y, chosen = rows
+    order = jnp.argsort(y)
+
+    def quantile(weights, level):
+        return y[order][jnp.sum(jnp.cumsum(weights[order]) < level * weights.sum())]
+
+    return [
+        *(quantile(weights, a) for a in (0.01, 0.5, 0.9, 0.99)),
+        quantile(weights * chosen, 0.5),
+    ]
+
+
+@pytest.mark.parametrize("m", [1, 3, 20])
+def test_a_quantile_written_as_a_statistic_has_no_end_on_the_last_row(m):
+    posterior = bayesian_bootstrap(KEY, stepped_quantiles, (Y, np.arange(N) < m))
+    levels, rows = np.array([0.01, 0.5, 0.9, 0.99, 0.5]), np.array([N, N, N, N, m])
+    expected = np.array([1 - levels, levels]) ** rows[None] > 0.025
+    table = summary(posterior)
+    assert_array_equal(np.isinf([table.lower, table.upper]), expected)
+    gap = summary(jaxrobust.difference(posterior, posterior, var=table.labels[3]))
+    assert_array_equal([gap.lower, gap.upper], [[-np.inf], [np.inf]])
+
+
+def test_quantiles_of_tied_scores_keep_their_ends():
+    scores = np.random.default_rng(2).integers(1, 6, N) * 1.0
+    table = summary(bayesian_bootstrap(KEY, stepped_quantiles, (scores, np.arange(N) < 50)))
+    assert not table.unbounded.any()

@@ -166,7 +166,11 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
     contrast = np.hstack([np.eye(count), -np.ones((count, 1))])
     evidence = samples.evidence
     sizes = xp.concatenate([each.num_observations for each in evidence], axis=-1)[..., picks]
-    entry_rows = [each.entry_rows for each in evidence if each.entry_rows is not None]
+
+    def joined(part: str) -> Array | None:
+        arrays: list[Any] = [getattr(each, part) for each in evidence]
+        return None if any(a is None for a in arrays) else xp.concatenate(arrays, axis)
+
     model = DifferenceModel(
         estimate=None if samples.estimate is None else subtract(samples.estimate, axis),
         sample_draws=xp.take(samples.draws, picks, axis + 1),
@@ -180,7 +184,8 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         deciding_rows=_stack(posteriors, "deciding_rows", axis),
         like_quantile=_stack(posteriors, "like_quantile", axis),
         num_effective=_stack(posteriors, "num_effective", axis),
-        entry_rows=xp.concatenate(entry_rows, -2) if len(entry_rows) == len(evidence) else None,
+        entry_rows=joined("entry_rows"),
+        entry_piles=joined("entry_piles"),
         share=_stack(posteriors, "share", axis),
         parametric=evidence[0].parametric,
     )

@@ -37,6 +37,8 @@ class FunctionalModel:
         num_effective: ``num_observations``, or what unequal clusters are worth in equal ones.
         leverage: With the structure of one draw: one over the number of observations that decide
             each entry, where those are few, as in a small subgroup.
+        piles: Two more such trees: the shares of a statistic's draws that sit on its least and on
+            its greatest row, as those of an extreme quantile do.
     """
 
     estimate: Any
@@ -45,6 +47,7 @@ class FunctionalModel:
     concentration: float = dataclasses.field(metadata=STATIC)
     num_effective: Array = None
     leverage: Any = None
+    piles: tuple[Any, Any] | None = None
 
 
 class Inputs(NamedTuple):
@@ -68,10 +71,13 @@ class Inputs(NamedTuple):
         return host_float64() if self.on_host else contextlib.nullcontext()
 
     def posterior(
-        self, draws: Any, status: Array, estimate: Any, its_status: Array, leverage: Any
+        self, draws: Any, status: Array, estimate: Any, its_status: Array, *few_rows: Any
     ) -> Posterior:
-        """The result, with what is known of the data added to its statuses."""
-        results = draws, status, estimate, its_status, leverage
+        """The result, with what is known of the data added to its statuses.
+
+        ``few_rows`` are the model's ``leverage`` and any ``piles``.
+        """
+        results = draws, status, estimate, its_status, few_rows
         xp: Any = np if self.on_host and not checks.is_traced(results) else jnp
 
         def deliver(a: Array) -> Array:
@@ -86,7 +92,7 @@ class Inputs(NamedTuple):
             status = xp.where(self.coarse & (status == Status.OK), Status.LOW_PRECISION, status)
             return xp.where(self.valid, status, Status.INVALID_INPUT).astype(np.int32)
 
-        draws, status, estimate, its_status, leverage = jax.tree.map(deliver, results)
+        draws, status, estimate, its_status, few_rows = jax.tree.map(deliver, results)
         status, prior = judge(status), self.source.prior
         warn_of_failures(status, "draws")
         model = FunctionalModel(
@@ -95,7 +101,7 @@ class Inputs(NamedTuple):
             xp.asarray(self.num_observations, float),
             0.0 if prior is None else prior.concentration,
             xp.asarray(self._num_effective(), float),
-            leverage,
+            *few_rows,
         )
         return Posterior(draws, status, model, 1, len(self.source.masses), self.names)
 

@@ -99,14 +99,23 @@ def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -
 
         plan = schedule.plan
         size = schedule.batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, first))
-        (estimate, status), found = evaluate(statistic, *source.mean()), None
+        (estimate, status), found = evaluate(statistic, *source.mean()), (None, None)
         large = sum(leaf.size for leaf in jax.tree.leaves(estimate)) > _LARGE_RESULT
         if schedule.num_draws >= leverage.MAX_PROBES or not large:
             found = leverage.of_statistic(lambda *a: evaluate(statistic, *a)[0], source, size)
-        return map_batches(jax.vmap(draw), count, size), (estimate, status, found)
+        return map_batches(jax.vmap(draw), count, size), (estimate, status, *found)
 
     _require_weighted(lambda *measure: evaluate(statistic, *measure)[0], source)
-    return share_out(run, (statistic, source), schedule.num_draws, schedule.mesh)
+    drawn, (*estimate, parts) = share_out(
+        run, (statistic, source), schedule.num_draws, schedule.mesh
+    )
+    if parts is None:
+        return drawn, estimate
+    piles = tuple(
+        jax.tree.map(functools.partial(leverage.piled_on_a_row, side=side), drawn[0], parts)
+        for side in (-1, 1)
+    )
+    return drawn, (*estimate, piles)
 
 
 def _require_weighted(statistic: Callable[[Any, jax.Array], Any], source: Source) -> None:

@@ -12,6 +12,8 @@ The models live in higher layers, and every attribute is optional:
 - ``num_effective``: what clusters of unequal sizes are worth in equal ones.
 - ``leverage``: for each entry of a draw, one over the number of observations that decide it.
 - ``entry_rows``: ``(samples, entries)``: that number where it is notably small, and otherwise inf.
+- ``piles``: for each entry, the shares of its draws that sit on its least and its greatest row.
+- ``entry_piles``: ``(samples, entries, 2)``: the same for one variable.
 - ``share``: for entries that are twice a share of the rows plus a constant, that share.
 - ``family`` or ``parametric``: the model has a likelihood, so its posterior needs no correction.
 - ``concentration``: that of a Dirichlet-process prior.
@@ -31,6 +33,8 @@ from jaxrobust.results import STATIC, Array, Posterior, by_name
 # From 24 rows on, the draws' own 95% interval for a normal mean covers over 92%.
 _FEW_ROWS = 24
 _FEW_SHARE = 0.9
+_EXTREME_PILE = 0.3  # A quantile whose estimate is the last row has over 1/e of its draws there.
+_STRAY_PILE = 0.02  # Its other end may have this many by chance.
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +55,7 @@ class Evidence:
     like_quantile: Array | None = None
     num_effective: Array | None = None
     entry_rows: Array | None = None
+    entry_piles: Array | None = None
     share: Array | None = None
     parametric: bool = dataclasses.field(default=False, metadata=STATIC)
 
@@ -92,22 +97,30 @@ def evidence_of(posterior: Posterior, var: str) -> Evidence:
         like_quantile=part("like_quantile"),
         num_effective=part("num_effective"),
         entry_rows=part("entry_rows"),
+        entry_piles=part("entry_piles"),
         parametric=bool(part("parametric")) or part("family") is not None,
     )
     if (share := part("share")) is not None:
         evidence = dataclasses.replace(evidence, share=share.reshape(*evidence.effective.shape, -1))
     if part("leverage") is None:
         return evidence
-    rows = 1 / xp.maximum(_leverage(posterior, var), 1 / _FEW_ROWS)[..., None, :]
+    leverage = _of_entries(part("leverage"), posterior, var)
+    if part("piles") is not None:
+        piles = xp.stack([_of_entries(each, posterior, var) for each in part("piles")], axis=-1)
+        evidence = dataclasses.replace(evidence, entry_piles=piles[..., None, :, :])
+        # The estimate of an extreme quantile is one row, but all the rows bound its other end.
+        extreme = (piles.max(axis=-1) > _EXTREME_PILE) & (piles.min(axis=-1) < _STRAY_PILE)
+        leverage = xp.where(extreme, 0, leverage)
+    rows = 1 / xp.maximum(leverage, 1 / _FEW_ROWS)[..., None, :]
     few = (rows < _FEW_ROWS) & (rows < _FEW_SHARE * evidence.effective[..., None])
     return dataclasses.replace(evidence, entry_rows=xp.where(few, rows, xp.inf))
 
 
-def _leverage(posterior: Posterior, var: str) -> Array:
-    """That of a variable's entries. Draws derived from the fitted ones get the greatest of all."""
+def _of_entries(tree: Any, posterior: Posterior, var: str) -> Array:
+    """A variable's part of a tree like one draw. Derived draws get the greatest entry of all."""
     batch, draws = posterior.status.shape[:-1], posterior.variables()[var].draws
     size = math.prod(draws.shape[len(batch) + 1 :])
-    leaves = {name: a.reshape(*batch, -1) for name, a in by_name(posterior.model.leverage).items()}
+    leaves = {name: a.reshape(*batch, -1) for name, a in by_name(tree).items()}
     if var in leaves and leaves[var].shape[-1] == size:
         return leaves[var]
     xp = namespace(*leaves.values())

@@ -199,11 +199,23 @@ def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> A
         rows = xp.minimum(rows, own if own.shape[-1] == entries else own.min(-1, keepdims=True))
     share = xp.where(rows < _FEWEST_ROWS, 0, xp.ones_like(rows))
     found = Allowance(share, share, _student_stretch(rows, level), rows, xp.full_like(rows, 0.5))
+    if (piles := evidence.entry_piles) is not None:
+        fitted = piles.shape[-2] == entries
+        return _of_steps(found, piles if fitted else piles.max(-2, keepdims=True), level)
     if evidence.share is None:
         return found
     if evidence.share.shape[-1] != entries:  # A user has derived these draws.
         return found._replace(reach=(0 * share, 0 * share))
     return _wilson(found, xp.clip(evidence.share, 0, 1), level)
+
+
+def _of_steps(allowance: Allowance, piles: Array, level: float) -> Allowance:
+    """An end that sits on the last row bounds nothing, as for a quantile of the same ``piles``."""
+    xp, ends = namespace(piles, allowance.rows), piles > (1 - level) / 2
+    below, above = (xp.where(ends[..., i], 0, allowance.below) for i in (0, 1))
+    quantile = xp.maximum(piles.max(axis=-1), 1e-30) ** (1 / allowance.rows)
+    quantile = xp.where(ends.any(axis=-1) & (allowance.below > 0), quantile, 0.5)
+    return allowance._replace(below=below, above=above, quantile=quantile)
 
 
 def _wilson(allowance: Allowance, share: Array, level: float) -> Allowance:

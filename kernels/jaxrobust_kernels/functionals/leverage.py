@@ -25,12 +25,15 @@ MAX_PROBES = 2 * _MAX_BLOCKS + 3 + _MAX_BLOCKS // _PART_BLOCKS
 _COPIES = 15  # How many times a block is added to the data.
 _NUDGE = 2.0**-7  # A change of the weights that moves a smooth statistic, but seldom a stepped one.
 _ROUNDINGS = 32  # A smaller change of an entry is noise.
+_LEAST_PILE = 3  # Draws.
 _RARE_SHARE = 0.25  # About this share of 16 parts hold no row of a subgroup of 22.
 _SECANT_LENGTHS = (0.1, 2.0)  # In units of about three posterior standard deviations.
 
 
-def of_statistic(statistic: Callable[[Any, Array], Any], source: Source, batch_size: int) -> Any:
-    """Leverages with the structure of ``statistic(rows, weights)``, by a jackknife over blocks.
+def of_statistic(
+    statistic: Callable[[Any, Array], Any], source: Source, batch_size: int
+) -> tuple[Any, Any]:
+    """Leverages of ``statistic(rows, weights)`` by a jackknife over blocks, and its value in parts.
 
     Adding c copies of a row of leverage h moves a mean, a ratio of means or a least-squares fit
     c (1 - h) / (1 + c h) times as far as deleting the row does.
@@ -56,7 +59,22 @@ def of_statistic(statistic: Callable[[Any, Array], Any], source: Source, batch_s
 
     probed = lax.stop_gradient(map_batches(jax.vmap(probe), len(copies), batch_size))
     shares = jax.ops.segment_sum(single, blocks, num_blocks)
-    return jax.tree.map(lambda values: _from_probes(values, shares), probed)
+    found = jax.tree.map(lambda values: _from_probes(values, shares), probed)
+    return found, jax.tree.map(lambda values: values[first_part:], probed)
+
+
+def piled_on_a_row(draws: Array, parts: Array, side: int) -> Array:
+    """The share of the draws at their least or greatest value, if just one of ``parts`` has that.
+
+    So piles an extreme quantile on the last row. Ties pile up too, but are found in many parts.
+    """
+    dtype = jnp.result_type(draws.real, 1.0)
+    draws, parts = (side * lax.stop_gradient(a).real.astype(dtype) for a in (draws, parts))
+    end = draws.max(axis=0, keepdims=True)
+    rounding = _ROUNDINGS * jnp.finfo(dtype).eps * jnp.abs(end)
+    drawn, found = (jnp.sum(jnp.abs(a - end) <= rounding, axis=0) for a in (draws, parts))
+    piled = (found == 1) & (len(parts) > 1) & (drawn >= _LEAST_PILE)
+    return jnp.where(piled, drawn / len(draws), 0)
 
 
 def _from_probes(values: Array, shares: Array) -> Array:
