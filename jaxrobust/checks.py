@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.location.problem import dual_order
 
 Values: TypeAlias = NDArray[Any] | jax.Array
@@ -182,13 +183,6 @@ def constant_if_bad(x: Values, weights: Values | None, inputs: Any) -> Any:
     if weights is not None and is_traced(weights):
         good &= jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
     return constant_unless(good, inputs)
-
-
-def constant_unless(good: Any, inputs: Any) -> Any:
-    """``inputs``, whose traced parts get a gradient of zero unless ``good``."""
-    return jax.tree.map(
-        lambda a: jnp.where(good, a, jax.lax.stop_gradient(a)) if is_traced(a) else a, inputs
-    )
 
 
 def directions(value: Any, k: int, p: float) -> Values:

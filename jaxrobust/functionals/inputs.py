@@ -20,6 +20,7 @@ from jaxrobust import checks
 from jaxrobust.bootstrap import checked_process
 from jaxrobust.precision import atom_dtype, host_float64, too_coarse
 from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
+from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.functionals.measure import Source
 from jaxrobust_kernels.philox import seed_from
 
@@ -169,7 +170,7 @@ def prepare(key: Any, data: Any, counts: Any, clusters: Any, prior: Any, *others
             coarse |= too_coarse(table, narrowest, size)
     if not on_host:
         leaves = [_narrow(name, a, dtype) for (name, _), a in zip(paths, leaves, strict=True)]
-    leaves = checks.constant_unless(valid, leaves)
+    leaves = constant_unless(valid, leaves)
     source = Source(
         structure.unflatten(leaves),
         masses.astype(dtype),

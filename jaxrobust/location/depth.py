@@ -14,6 +14,7 @@ from jaxrobust.location.frame import condition
 from jaxrobust.precision import SPACINGS, atom_dtype, too_coarse
 from jaxrobust.regions.region import require_order
 from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, warn_of_failures
+from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.location import ranks
 from jaxrobust_kernels.location.ranks import Points
 from jaxrobust_kernels.plan import choose
@@ -164,9 +165,8 @@ def _place(x: Any, points: Any, p: float, weights: Any, role: str) -> _Placed:
     checks.require_size("The rows times the entries of points", n * points.size, MAX_WORK)
     x, weights, points = checks.constant_if_bad(x, weights, (x, weights, points))
     if checks.is_traced(points):
-        x, weights, points = checks.constant_unless(
-            jnp.isfinite(points).all(axis=1).any(), (x, weights, points)
-        )
+        some_finite = jnp.isfinite(points).all(axis=1).any()
+        x, weights, points = constant_unless(some_finite, (x, weights, points))
     on_host = isinstance(x, np.ndarray) and isinstance(points, np.ndarray)
     floats = [
         a.dtype for a in (x, points) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"

@@ -41,6 +41,15 @@ def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(choose, if_true, if_false)
 
 
+def constant_unless(good: Any, inputs: Tree) -> Tree:
+    """``inputs``, whose traced parts get a gradient of zero, and not NaN, unless ``good``."""
+
+    def hold(a: Any) -> Any:
+        return jnp.where(good, a, lax.stop_gradient(a)) if isinstance(a, jax.core.Tracer) else a
+
+    return jax.tree.map(hold, inputs)
+
+
 def for_each(function: Callable[..., Tree], *batches: Any) -> Tree:
     """``vmap(function)(*batches)``. A batch of one compiles faster without its axis."""
     if len(jax.tree.leaves(batches)[0]) > 1:

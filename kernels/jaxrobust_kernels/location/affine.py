@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels import programs
+from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location import subset, tyler
 from jaxrobust_kernels.location.chart import Chart, in_units
@@ -97,16 +98,11 @@ def _standardise(x: Array, weights: Array, resolution: Array) -> Charted:
     return Charted(chart, z / size, matmul(jnp.abs(inverse), rounding), blur <= _MAX_BLUR)
 
 
-def _constant_unless(regular: Array, x: Array) -> Array:
-    """``x``, whose gradient through a singular chart is zero, and not NaN."""
-    return jnp.where(regular, x, lax.stop_gradient(x))
-
-
 @programs.jit()
 def whiten(x: Array, weights: Array, resolution: Array, limit: float) -> Charted:
     """The chart for the Hettmansperger-Randles median. Derivatives need not see it move."""
     charted = _standardise(*lax.stop_gradient((x, weights, resolution)))
-    z = shorten(charted.chart.coordinates(_constant_unless(charted.regular, x)), 1.0, limit)
+    z = shorten(charted.chart.coordinates(constant_unless(charted.regular, x)), 1.0, limit)
     return charted._replace(z=jnp.where(charted.regular, z, jnp.nan))
 
 
@@ -144,7 +140,7 @@ def transform(x: Array, weights: Array, resolution: Array, rows: Array, limit: f
     errors = rounding[:, None] + eps * (jnp.abs(edges) + jnp.abs(in_units(x[:, rows[:1]], units)))
     regular = jnp.max(jnp.sum(jnp.abs(inverse) * errors.T, axis=1)) <= _MAX_BLUR
 
-    x = _constant_unless(regular, x)
+    x = constant_unless(regular, x)
     edges, inverse = axes(x)
     origin, d = _from_central_row(x, units, present)
     z = matmul(inverse, d)
