@@ -70,11 +70,13 @@ def measure(
         return map_batches(lambda i: jax.vmap(function)(directions[i]), len(directions), batch_size)
 
     def scatter(direction: Array) -> Array:
-        return norm(jnp.sqrt(weights) * slopes(direction), 2)
+        """The root mean square of the rows' slopes, and the largest row's part in it."""
+        terms = jnp.sqrt(weights) * slopes(direction)
+        return jnp.stack([norm(terms, 2), jnp.max(jnp.abs(terms))])
 
     # Far from a minimum the curvature can vanish. Where the rows pull the same way, the outer
     # product of their gradients adds enough of it to keep a step from overshooting a loss of zero.
-    spreads = along(scatter, identity)
+    spreads = along(scatter, identity)[:, 0]
     agreement = jnp.max(jnp.where(spreads > 0, jnp.abs(gradient) / spreads, 0))
     damping = jnp.where(magnitude > 0, 0.25 * agreement**2 / magnitude, 0)
 
@@ -97,10 +99,7 @@ def measure(
     factor = jnp.linalg.cholesky(scaled + (ridge - 2 * jnp.minimum(spectrum[0], 0)) * identity)
     axes = scales[:, None] * solve_triangular(factor, identity, lower=True).T
 
-    def parts(axis: Array) -> Array:
-        return jnp.stack([scatter(axis), jnp.max(jnp.sqrt(weights) * jnp.abs(slopes(axis)))])
-
-    deviations, largest = along(parts, axes.T).T / jnp.sqrt(size)
+    deviations, largest = along(scatter, axes.T).T / jnp.sqrt(size)
     widths = norm(axes * deviations[None], 2)  # About the posterior's, by parameter.
     # The gradient moves when the parameters are rounded, and is itself a rounded sum.
     spacings = eps * (jnp.abs(origin) + eps * jnp.abs(start))
