@@ -73,13 +73,14 @@ class Table:
     def holds_identifiers(self, name: str) -> bool:
         """Whether a column has whole numbers under a name such as "id", or just counts the rows."""
         column = self._find(name)
-        values = pandas.to_numeric(column, errors="coerce").dropna().astype(float).to_numpy()
-        commas = column.dtype == grids.TEXT and column.str.contains(",").any()
-        if commas or not len(values) or (values != values.round()).any():
-            return False
-        words = cells.fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
-        counts = len(values) >= _COUNTED and values[0] in (0, 1) and (np.diff(values) == 1).all()
-        return bool(counts or _IDENTIFIER.fullmatch(words))
+        named = _IDENTIFIER.fullmatch(cells.fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
+        for part in column.head(_HEAD), column:  # The first rows rule out nearly every column.
+            values = pandas.to_numeric(part, errors="coerce").dropna().astype(float).to_numpy()
+            commas = part.dtype == grids.TEXT and part.str.contains(",").any()
+            counts = np.isin(values[:1], (0, 1)).all() and (np.diff(values) == 1).all()
+            if commas or (values != values.round()).any() or not (named or counts):
+                return False
+        return len(values) >= (1 if named else _COUNTED)
 
     def select(self, kinds: Mapping[str, Kind]) -> Selection:
         """The columns under the names given, which may differ from the file's in case."""
