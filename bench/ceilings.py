@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.location.frame import condition
-from jaxrobust_kernels.linalg import matmul
+from jaxrobust.location.conditioning import condition
 from jaxrobust_kernels.location import gradient, secant
 from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem, lengths
+from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.plan import choose
 from measure import SHAPES, announce, data, seconds
 

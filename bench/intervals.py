@@ -20,11 +20,11 @@ import pandas as pd
 from scipy import stats
 
 import jaxrobust
-from jaxrobust import design
-from jaxrobust.functionals.inputs import FunctionalModel
-from jaxrobust.location.posteriors import LocationModel
+from jaxrobust.bootstrap.model import FunctionalModel
+from jaxrobust.core import design
+from jaxrobust.location.posterior import LocationModel
 from jaxrobust.quantile_regression.loadings import deciding_rows
-from jaxrobust.quantile_regression.posteriors import QuantileRegressionModel
+from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
 
 TARGET = 0.9
 LEVELS = np.array([0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.98, 0.99])
@@ -47,7 +47,14 @@ def quantile_draws(rng, law, n, level, shape):
 def column(rng, sets, draws):
     law = LAWS["lognormal"]
     for n, level in itertools.product((10, 20, 30, 50, 100, 200, 400, 1000), LEVELS):
-        model = LocationModel(0.0, 0, np.array([2 * level - 1]), float(n), 2.0, 0.0)
+        model = LocationModel(
+            estimate=0.0,
+            estimate_status=0,
+            u=np.array([2 * level - 1]),
+            num_observations=float(n),
+            p=2.0,
+            concentration=0.0,
+        )
         values = quantile_draws(rng, law, n, level, (sets, draws))[..., None]
         yield Cell(f"n = {n}", level, batch_of(values, model), law.ppf([level]))
 
@@ -58,7 +65,16 @@ def categories(rng, sets, draws):
     for m, n, level in itertools.product(sizes, (60, 1000), LEVELS[[0, 3, 4, 5, 6, 7, 10]]):
         x = design.whiten("x", 1.0 * (np.arange(n) < m)[:, None], None, True)
         rows = deciding_rows(x, None, np.eye(2))
-        model = QuantileRegressionModel(0.0, 0, np.array([level]), float(n), True, 0.0, *rows)
+        model = QuantileRegressionModel(
+            estimate=0.0,
+            estimate_status=0,
+            levels=np.array([level]),
+            num_observations=float(n),
+            intercept=True,
+            concentration=0.0,
+            deciding_rows=rows[0],
+            like_quantile=rows[1],
+        )
         base, own = (quantile_draws(rng, law, a, level, (sets, draws)) for a in (n - m, m))
         values = np.stack([base, own - base], axis=-1)[:, :, None]
         truth = np.array([[law.ppf(level), 0]])
@@ -71,7 +87,13 @@ def clusters(rng, sets, draws):
         sizes = np.full(count, 10) if equal else np.geomspace(2, 30, count).round()
         means = rng.normal(size=(sets, count, 2)) * np.sqrt(1 + 1 / sizes)[:, None]
         weights = rng.standard_exponential((sets, draws, count), np.float32) * sizes
-        model = FunctionalModel(0.0, 0, float(count), 0.0, sizes.sum() ** 2 / (sizes**2).sum())
+        model = FunctionalModel(
+            estimate=0.0,
+            estimate_status=0,
+            num_observations=float(count),
+            concentration=0.0,
+            num_effective=sizes.sum() ** 2 / (sizes**2).sum(),
+        )
         values = weights @ means / weights.sum(axis=-1, keepdims=True)
         yield Cell(f"{count} clusters", equal, batch_of(values, model), np.zeros(2))
 

@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = f"-m pytest -q -n {min(os.cpu_count(), 8)} --tb=short --continue-on-collection-errors"
 ANSWERS = (
-    "tests/test_plans.py tests/test_reference.py::test_float32 "
+    "tests/kernels/test_plans.py tests/location/test_reference.py::test_float32 "
     "tests/regression/test_exactness.py::test_reference_posteriors "
     "-k 'not reference_posteriors or school_linear'"
 )

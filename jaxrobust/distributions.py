@@ -11,8 +11,8 @@ from jax import lax
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
-from jaxrobust import checks
-from jaxrobust_kernels.philox import seed_from
+from jaxrobust.core import checks
+from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression import densities
 from jaxrobust_kernels.regression.noise import Noise, Slot
 

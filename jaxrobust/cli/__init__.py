@@ -183,10 +183,10 @@ def summary(
 ) -> None:
     """Print the table of a saved posterior."""
     with guarded():
-        from jaxrobust.cli.output import Fit
+        from jaxrobust.cli.output import Report
         from jaxrobust.io.saving import load
 
-        Output(saved, json, out, plot, level, hpd).deliver(Fit(load(saved)))
+        Output(saved, json, out, plot, level, hpd).deliver(Report(load(saved)))
 
 
 @app.command()

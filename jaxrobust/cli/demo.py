@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 
+from jaxrobust.analysis.summaries import summary
 from jaxrobust.cli.running import note
+from jaxrobust.core.results import Posterior
 from jaxrobust.datasets import iris, school
-from jaxrobust.diagnostics.table import summary
 from jaxrobust.location.contours import sample_contours
-from jaxrobust.location.posteriors import sample_median
+from jaxrobust.location.posterior import sample_median
 from jaxrobust.regression.posterior import sample_regression
 from jaxrobust.regression.predictive import outlier_weights
-from jaxrobust.results import Posterior
 
 
 def run(seed: int, folder: Path | None) -> None:

@@ -10,7 +10,7 @@ from jaxrobust.cli.running import note
 if TYPE_CHECKING:
     import pandas
 
-    from jaxrobust.io.tables import Kind, Table
+    from jaxrobust.cli.reader.tables import Kind, Table
 
 
 def read(
@@ -23,7 +23,7 @@ def read(
     na: list[str] | None,
 ) -> "Table":
     """The file's table. What was passed over is noted."""
-    from jaxrobust.io.tables import read_table
+    from jaxrobust.cli.reader.tables import read_table
 
     table = read_table(
         file,

@@ -7,23 +7,23 @@ import jax
 import numpy as np
 import pandas
 
-from jaxrobust import checks
 from jaxrobust.cli import inputs
-from jaxrobust.cli.output import Fit
+from jaxrobust.cli.output import Report
+from jaxrobust.cli.reader.cells import Column, fold
+from jaxrobust.cli.reader.tables import Kind, Table, listing
 from jaxrobust.cli.running import note, working
-from jaxrobust.comparisons.contrasts import worst
-from jaxrobust.comparisons.groups import combined_labels, sample_group_medians, suggest_affine
-from jaxrobust.io.cells import Column, fold
-from jaxrobust.io.tables import Kind, Table, listing
-from jaxrobust.location.posteriors import sample_median, sample_quantile
-from jaxrobust.results import Axis, Posterior
+from jaxrobust.core import checks
+from jaxrobust.core.results import Axis, Posterior
+from jaxrobust.core.status import worst
+from jaxrobust.location.groups import combined_labels, sample_group_medians, suggest_affine
+from jaxrobust.location.posterior import sample_median, sample_quantile
 
 _MAX_SEPARATE_FITS = 200  # Each size of group compiles a program of its own.
 
 
 def median(
     table: Table, columns: str | None, by: str | None, seed: int, p: float, affine: bool, draws: int
-) -> Fit:
+) -> Report:
     """The posterior of the median, or of each group's."""
     x, groups = _data(table, columns, by)
     key = jax.random.key(seed)
@@ -33,7 +33,7 @@ def median(
             posterior = sample_median(key, x, p=p, affine=affine, num_draws=draws)
         else:
             posterior = sample_group_medians(key, x, groups, p=p, affine=affine, num_draws=draws)
-    return Fit(posterior, (x, groups))
+    return Report(posterior, (x, groups))
 
 
 def quantile(
@@ -46,7 +46,7 @@ def quantile(
     p: float,
     affine: bool,
     draws: int,
-) -> Fit:
+) -> Report:
     """The joint posterior of quantiles, labelled by their directions or levels."""
     x, groups = _data(table, columns, by)
     u, labels = _directions(vectors, levels, list(x.columns))
@@ -60,7 +60,7 @@ def quantile(
 
     with working(f"Drawing {draws} quantiles of {len(x)} rows"):
         posterior = _by_group(sample, jax.random.key(seed), x, groups)
-    return Fit(posterior, (x,) if x.shape[1] > 1 and groups is None else ())
+    return Report(posterior, (x,) if x.shape[1] > 1 and groups is None else ())
 
 
 def _suggest_affine(x: pandas.DataFrame, groups: "Column | None", p: float, affine: bool) -> None:

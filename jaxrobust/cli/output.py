@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import typer
 
 from jaxrobust.cli.running import FAILED_FIT, note, reworded
-from jaxrobust.files import replacing
+from jaxrobust.core.files import replacing
 
 if TYPE_CHECKING:
-    from jaxrobust.diagnostics.table import Summary
-    from jaxrobust.results import Posterior
+    from jaxrobust.analysis.summaries import Summary
+    from jaxrobust.core.results import Posterior
 
 FORMAT = 1
 _STATISTICS = "median mode mean sd lower upper rhat nested_rhat ess_bulk ess_tail"
 
 
-class Fit(NamedTuple):
+class Report(NamedTuple):
     """A posterior, and the data to show in its picture: a frame, and any groups."""
 
     posterior: "Posterior"
@@ -56,10 +56,10 @@ class Output:
         if path.exists() and path.samefile(self.source):
             raise ValueError(f"{option} would overwrite the input, {path}; choose another name.")
 
-    def deliver(self, fit: Fit) -> None:
+    def deliver(self, fit: Report) -> None:
         """Print the table. Then write the files, unless a draw failed."""
-        from jaxrobust.diagnostics.table import summary
-        from jaxrobust.results import describe_failures
+        from jaxrobust.analysis.summaries import summary
+        from jaxrobust.core.results import describe_failures
 
         interval = "hpd" if self.hpd else "equal-tailed"
         table = summary(fit.posterior, level=self.level, interval=interval)
@@ -88,8 +88,8 @@ class Output:
 def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> None:
     import pandas
 
+    from jaxrobust.core.results import plain
     from jaxrobust.io.saving import save
-    from jaxrobust.results import plain
 
     if path.suffix.lower() == ".nc":
         return save(posterior, path)
@@ -105,7 +105,7 @@ def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> N
 
 
 def _heading(posterior: "Posterior") -> str:
-    from jaxrobust.results import plain
+    from jaxrobust.core.results import plain
 
     parts = []
     if formula := posterior.formula:
@@ -124,7 +124,7 @@ def _statistics(table: "Summary") -> dict[str, list[float]]:
 
 def _record(posterior: "Posterior", table: "Summary") -> dict[str, Any]:
     """The table as JSON has it, where a statistic that does not exist, or is infinite, is null."""
-    from jaxrobust.results import Status
+    from jaxrobust.core.status import Status
 
     columns, reasons = _statistics(table), table.reasons()
     flags = {"unbounded": table.unbounded, "widened": table.widened}

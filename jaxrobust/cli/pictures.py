@@ -9,8 +9,8 @@ from matplotlib import pyplot
 
 from jaxrobust import plots
 from jaxrobust.cli.running import note
-from jaxrobust.files import replacing
-from jaxrobust.results import Posterior
+from jaxrobust.core.files import replacing
+from jaxrobust.core.results import Posterior
 
 matplotlib.use("agg")  # No window, and no search for a display.
 

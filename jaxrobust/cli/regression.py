@@ -11,11 +11,11 @@ import numpy as np
 import pandas
 
 from jaxrobust.cli import inputs
-from jaxrobust.cli.output import Fit
+from jaxrobust.cli.output import Report
+from jaxrobust.cli.reader.cells import holds_times
+from jaxrobust.cli.reader.tables import Kind, Table, listing
 from jaxrobust.cli.running import note, working
 from jaxrobust.formulas import expressions, sample_formula, sample_quantile_formula, syntax
-from jaxrobust.io.cells import holds_times
-from jaxrobust.io.tables import Kind, Table, listing
 from jaxrobust.regression.families import ExponentialPower, Family, Normal, StudentT
 from jaxrobust.regression.predictive import outlier_weights
 
@@ -41,7 +41,7 @@ def regress(
     draws: int,
     chains: int,
     warmup: int,
-) -> Fit:
+) -> Report:
     """The posterior of a regression. Under Student-t, its outliers are noted."""
     frame = _data(table, formula, scale)
     with working(f"Running {chains} chains on {len(frame)} rows"), _rows_of_the_file():
@@ -61,16 +61,16 @@ def regress(
             rows = map("{} {:.2f}".format, table.describe(low.index[:100]), low)
             note(f"Outliers, with weights where the average is 1: {listing(rows, len(low))}.")
     names = table.row_names
-    return Fit(posterior, (frame if names is None else frame.set_axis(names.loc[frame.index]),))
+    return Report(posterior, (frame if names is None else frame.set_axis(names.loc[frame.index]),))
 
 
-def quantreg(table: Table, formula: str, levels: str, seed: int, draws: int) -> Fit:
+def quantreg(table: Table, formula: str, levels: str, seed: int, draws: int) -> Report:
     """The joint posterior of regression quantiles."""
     shares, frame = np.array(inputs.levels(levels)), _data(table, formula, None)
     with working(f"Drawing {draws} fits to {len(frame)} rows"), _rows_of_the_file():
         key = jax.random.key(seed)
         posterior = sample_quantile_formula(key, formula, frame, shares, num_draws=draws)
-    return Fit(posterior, (frame,))
+    return Report(posterior, (frame,))
 
 
 def _data(table: Table, formula: str, scale: str | None) -> pandas.DataFrame:

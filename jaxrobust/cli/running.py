@@ -39,7 +39,7 @@ def reworded(text: str) -> str:
 
 def note(text: str) -> None:
     """Write a line to standard error. Control characters are spelt out."""
-    from jaxrobust.results import plain
+    from jaxrobust.core.results import plain
 
     print("\r\x1b[K" * _is_terminal() + plain(text), file=sys.stderr, flush=True)
 
@@ -67,7 +67,7 @@ def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     _keep_compilations()
     with warnings.catch_warnings(), jax.enable_x64() if x64 else contextlib.nullcontext():
-        from jaxrobust.results import ReliabilityWarning
+        from jaxrobust.core.results import ReliabilityWarning
 
         warnings.showwarning = show
         warnings.simplefilter("default", ReliabilityWarning)

@@ -8,7 +8,7 @@ import jax
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from jaxrobust.files import replacing
+from jaxrobust.core.files import replacing
 from jaxrobust.study import cells, grid, plot, store
 
 _SECONDS_BETWEEN_LINES = 20

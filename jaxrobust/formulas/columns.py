@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.results import Array
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
+from jaxrobust_kernels.numerics.arrays import Array
 
 
 class Categories(NamedTuple):
@@ -33,12 +34,12 @@ def categories(values: Any) -> Categories:
     return Categories(merged[codes], tuple(levels))
 
 
-class Table:
+class Columns:
     """A frame whose columns are checked as they are asked for."""
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, Mapping):
-            if checks.is_traced(dict(data)):
+            if is_traced(dict(data)):
                 raise TypeError("A formula needs concrete data; fit traced arrays without one.")
             import pandas
 

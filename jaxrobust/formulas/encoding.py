@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.design import MAX_COEFFICIENTS
+from jaxrobust.core import checks
+from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
-from jaxrobust.formulas.columns import Categories, Table
+from jaxrobust.formulas.columns import Categories, Columns
 from jaxrobust.formulas.expressions import Evaluator, State
-from jaxrobust.results import Array
+from jaxrobust_kernels.numerics.arrays import Array
 
 Product = tuple[tuple[int, bool], ...]
 """The number of each factor in a block of columns, and whether it leaves out its baseline."""
@@ -39,7 +39,7 @@ class Factor:
     width: int | None = None
 
     @classmethod
-    def learn(cls, source: syntax.Source, table: Table) -> "Factor":
+    def learn(cls, source: syntax.Source, table: Columns) -> "Factor":
         """The factor as the fitted rows define it."""
         evaluator = Evaluator(table)
         values = evaluator.value(expressions.parse(source.code))
@@ -57,7 +57,7 @@ class Factor:
         checks.require_size(f"The number of columns of {self.name}", self.width, MAX_COEFFICIENTS)
         return [f"{self.name}[{j + 1}]" for j in range(self.width)]
 
-    def columns(self, table: Table) -> Array:
+    def columns(self, table: Columns) -> Array:
         """``(rows, columns)`` numbers, or an indicator of each level."""
         evaluator, tree = Evaluator(table, self.state), expressions.parse(self.code)
         if self.levels is None:
@@ -109,7 +109,7 @@ class Predictors:
         pairs = zip((self.factors[i] for i in crossed), cell, strict=True)
         return " and ".join(f"{a.name} is {(a.levels or ())[level]!r}" for a, level in pairs)
 
-    def frame(self, table: Table) -> Any:
+    def frame(self, table: Columns) -> Any:
         """The columns as a pandas frame, or None if there are none."""
         import pandas
 
@@ -124,7 +124,7 @@ class Predictors:
         frame = pandas.DataFrame(np.hstack(blocks, dtype=np.float64), columns=names, copy=False)
         return frame.drop(columns=list(self.left_out))
 
-    def _refuse_empty_cells(self, values: Mapping[int, Array], table: Table) -> None:
+    def _refuse_empty_cells(self, values: Mapping[int, Array], table: Columns) -> None:
         for crossed, empty in self.empty_cells:
             codes = np.column_stack([values[i].argmax(axis=1) for i in crossed])
             for cell, row in zip(*np.unique(codes, axis=0, return_index=True), strict=True):
@@ -169,9 +169,18 @@ class Formula:
 
     def arguments(self, data: Any, responses: bool = True) -> tuple[Any, Array, Any]:
         """``x``, ``y`` and ``scale_x`` for a frame. Without ``responses``, ``y`` is zero."""
-        table = Table(data)
+        table = Columns(data)
         y = self.response.columns(table)[:, 0] if responses else np.zeros(len(table))
         return self.predictors.frame(table), y, self.scale.frame(table)
+
+    def meaning(self, var: str) -> dict[str, Any]:
+        """What the rows decided about a variable, which must agree if two fits are compared."""
+        facts: dict[str, Any] = {}
+        for name, predictors in ("coef", self.predictors), ("scale_slope", self.scale):
+            for factor in predictors.factors if name == var else ():
+                facts[f"categories of {factor.name}"] = factor.levels
+                facts[f"constants that {factor.name} took from the rows"] = factor.state
+        return facts
 
     def __repr__(self) -> str:
         scale = f", scale={self.scale_text!r}" if self.scale_text else ""

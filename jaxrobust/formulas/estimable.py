@@ -5,12 +5,12 @@ import itertools
 
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.design import MAX_COEFFICIENTS
+from jaxrobust.core import checks
+from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
-from jaxrobust.formulas.columns import Table
+from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Predictors, Product, block
-from jaxrobust.results import Array
+from jaxrobust_kernels.numerics.arrays import Array
 
 _ROUNDING = 1e-12
 
@@ -18,7 +18,7 @@ Numbered = list[tuple[int, ...]]
 """Terms, by the numbers of their factors."""
 
 
-def learn_predictors(terms: syntax.Terms, table: Table) -> Predictors:
+def learn_predictors(terms: syntax.Terms, table: Columns) -> Predictors:
     """The encoding of ``terms`` that the fitted rows define."""
     checks.require_size("The number of terms", len(terms), MAX_COEFFICIENTS)
     places = {source: i for i, source in enumerate(dict.fromkeys(itertools.chain(*terms)))}
@@ -31,13 +31,13 @@ def learn_predictors(terms: syntax.Terms, table: Table) -> Predictors:
     return _split_booleans(_encode(factors, numbered, table), numbered, table)
 
 
-def _encode(factors: tuple[Factor, ...], terms: Numbered, table: Table) -> Predictors:
+def _encode(factors: tuple[Factor, ...], terms: Numbered, table: Columns) -> Predictors:
     categorical = [factor.levels is not None for factor in factors]
     products = syntax.full_rank(terms, categorical) if factors else ()
     return _without_empty_cells(Predictors(factors, products), () in terms, table)
 
 
-def _split_booleans(predictors: Predictors, terms: Numbered, table: Table) -> Predictors:
+def _split_booleans(predictors: Predictors, terms: Numbered, table: Columns) -> Predictors:
     """Turn a boolean from a column of zeros and ones into two categories, where that fits more.
 
     In ``f:x`` it gives the False rows a slope. In ``f * x``, or in a full set of dummies, other
@@ -70,7 +70,7 @@ def _split_booleans(predictors: Predictors, terms: Numbered, table: Table) -> Pr
     return predictors
 
 
-def _without_empty_cells(predictors: Predictors, intercept: bool, table: Table) -> Predictors:
+def _without_empty_cells(predictors: Predictors, intercept: bool, table: Columns) -> Predictors:
     """Leave out the last columns of an interaction that its empty cells make redundant, as R does.
 
     Columns that are redundant for any other reason stay, and the fit refuses them.

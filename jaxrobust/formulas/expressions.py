@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.formulas.columns import Categories, Table, categories, label
+from jaxrobust.formulas.columns import Categories, Columns, categories, label
 from jaxrobust.formulas.transforms import TRANSFORMS
-from jaxrobust.results import Array
+from jaxrobust_kernels.numerics.arrays import Array
 
 MAX_LENGTH = 5000
 MAX_DEPTH = 60
@@ -84,7 +84,7 @@ def category_column(code: str) -> str | None:
     )
 
 
-def as_condition(code: str, table: Table) -> str | None:
+def as_condition(code: str, table: Columns) -> str | None:
     """An expression without its ``I()``, if it is a comparison or a column of booleans."""
     import pandas
 
@@ -113,7 +113,7 @@ def columns_in(node: ast.AST) -> Iterator[str]:
 class Evaluator:
     """Evaluates one expression on a table. Without a ``state``, its transforms learn one."""
 
-    def __init__(self, table: Table, state: State | None = None) -> None:
+    def __init__(self, table: Columns, state: State | None = None) -> None:
         self.table, self.learning = table, state is None
         self.state, self.used = list(state or ()), 0
 
@@ -203,7 +203,7 @@ class Evaluator:
             raise ValueError(f"In {ast.unparse(node)}: {error}") from None
 
 
-def require_finite(name: str, values: Array, table: Table) -> None:
+def require_finite(name: str, values: Array, table: Columns) -> None:
     """Refuse a term that has no value in some row."""
     if not (finite := np.isfinite(values).reshape(len(table), -1).all(axis=1)).all():
         raise ValueError(

@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from jaxrobust import checks
+from jaxrobust.core import checks
+from jaxrobust.core.results import Posterior, warn
 from jaxrobust.formulas import syntax
-from jaxrobust.formulas.columns import Table
+from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
-from jaxrobust.quantile_regression import sample_quantile_regression
+from jaxrobust.quantile_regression.posterior import sample_quantile_regression
 from jaxrobust.regression.posterior import sample_regression
-from jaxrobust.results import Posterior, warn
 
 _LISTED = 5
 _REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
@@ -50,7 +50,7 @@ def sample_formula(
         posterior = sample_regression(key, x, y, intercept=intercept, scale_x=z, **options)
     except ValueError as error:
         # The sampler knows the rows off an exact fit only by position.
-        row = Table(data).row
+        row = Columns(data).row
         error.args = (re.sub(r"row (\d+)(?= has y)", lambda m: row(int(m[1])), str(error)),)
         raise
     return dataclasses.replace(posterior, formula=fitted)
@@ -76,7 +76,7 @@ def _refuse_replaced(options: dict[str, Any]) -> None:
 
 def learn(text: str, scale: str | None, data: Any) -> tuple[Formula, bool]:
     """The formula as ``data`` define it, and whether it has an intercept."""
-    table = Table(data)
+    table = Columns(data)
     source, terms = syntax.parse(text, table.names)
     if source is None:
         raise ValueError(f'The formula {text!r} has no response; write it as "y ~ x".')

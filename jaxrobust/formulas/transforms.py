@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.design import MAX_COEFFICIENTS
-from jaxrobust.results import Array
+from jaxrobust.core import checks
+from jaxrobust.core.design import MAX_COEFFICIENTS
+from jaxrobust_kernels.numerics.arrays import Array
 
 MAX_DEGREE = 30
 

@@ -13,16 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust.results import Array, warn
+from jaxrobust.core.results import warn
+from jaxrobust_kernels.numerics.arrays import Array
 
 CLASSES = {
-    "posterior": "results.Posterior",
-    "axis": "results.Axis",
-    "location": "location.posteriors.LocationModel",
+    "posterior": "core.results.Posterior",
+    "axis": "core.results.Axis",
+    "location": "location.posterior.LocationModel",
     "depth": "location.depth.DepthModel",
-    "difference": "comparisons.contrasts.DifferenceModel",
-    "functional": "functionals.inputs.FunctionalModel",
-    "quantile regression": "quantile_regression.posteriors.QuantileRegressionModel",
+    "difference": "analysis.contrasts.DifferenceModel",
+    "functional": "bootstrap.model.FunctionalModel",
+    "quantile regression": "quantile_regression.posterior.QuantileRegressionModel",
     "regression": "regression.problem.RegressionModel",
     "fingerprint": "regression.fingerprint.Fingerprint",
     "student t": "regression.families.StudentT",

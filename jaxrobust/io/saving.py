@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxrobust
-from jaxrobust import checks, files
+from jaxrobust.core import checks, files
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import Posterior
 from jaxrobust.io import codec
 from jaxrobust.regression.problem import RegressionModel
-from jaxrobust.results import Array, Posterior
+from jaxrobust_kernels.numerics.arrays import Array
 
 FORMAT = 2
 _VERSION, _GROUP = "jaxrobust_format", "jaxrobust"
@@ -33,7 +35,7 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
 
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must be a Posterior, not {type(posterior).__name__}.")
-    if checks.is_traced(posterior):
+    if is_traced(posterior):
         raise TypeError("The posterior is traced; return it from jit or vmap, and save it there.")
     if not (folder := Path(path).parent).is_dir():
         raise FileNotFoundError(f"There is no folder {str(folder)!r} to save into.")

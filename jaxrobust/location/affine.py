@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.checks import Values, is_traced
-from jaxrobust.location.frame import Frame, condition, rescale
-from jaxrobust.precision import host_float64
-from jaxrobust.results import Array
+from jaxrobust.core import checks
+from jaxrobust.core.backend import host_float64, is_traced
+from jaxrobust.core.checks import Values
+from jaxrobust.location.conditioning import Conditioned, condition, rescale
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.location import affine as kernels
-from jaxrobust_kernels.location.chart import Chart
+from jaxrobust_kernels.location.affine_map import AffineMap
 from jaxrobust_kernels.location.measures import Directions
-from jaxrobust_kernels.location.problem import reach
+from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.norms import reach
 
 Tree = TypeVar("Tree")
 
 
 def frame_for(
     x: Values, weights: Values | None, p: float, affine: Any, *, counted: bool = False
-) -> tuple[Frame, Values | None]:
+) -> tuple[Conditioned, Values | None]:
     """The frame that the option ``affine`` asks for, and what it leaves of the weights.
 
     The subset's rows lose their weight or, if the weights are ``counted`` frequencies, one
@@ -58,19 +58,19 @@ def frame_for(
                 f"give at least {len(rows) + 1} rows a positive weight."
             )
         scaled = rescale(xp, left)
-        charted = _run(
+        mapped = _run(
             kernels.transform, precise, frame.x, scaled, frame.resolution, rows, reach(dtype)
         )
-        if not is_traced(charted.regular) and not charted.regular:
+        if not is_traced(mapped.regular) and not mapped.regular:
             raise ValueError(
                 f"affine names rows {rows.tolist()}, which lie in one hyperplane to within the "
                 f"rounding of {x.dtype}; choose others, or pass affine=True."
             )
-        frame = _in_chart(frame._replace(weights=scaled, subset=rows), charted, dtype)
+        frame = _with_map(frame._replace(weights=scaled, subset=rows), mapped, dtype)
         return frame, others if weights is None else left
 
 
-def whitened_frame(x: Values, weights: Values | None) -> Frame:
+def whitened_frame(x: Values, weights: Values | None) -> Conditioned:
     """A frame in which the Hettmansperger-Randles median is about zero, and its shape round."""
     checks.require_size("The number of columns of x", x.shape[1], checks.MAX_LINKED_COLUMNS)
     if len(x) <= x.shape[1]:
@@ -82,24 +82,24 @@ def whitened_frame(x: Values, weights: Values | None) -> Frame:
     with _eagerly(x, weights) as precise:
         frame = condition(x, weights)
         dtype = dtype if precise else frame.x.dtype
-        charted = _run(
+        mapped = _run(
             kernels.whiten, precise, frame.x, frame.weights, frame.resolution, reach(dtype)
         )
-        _require_span(charted.regular, x, weights)
-        return _in_chart(frame, charted, dtype)
+        _require_span(mapped.regular, x, weights)
+        return _with_map(frame, mapped, dtype)
 
 
-def problems(frame: Frame, u: Values, p: float) -> Directions:
+def problems(frame: Conditioned, u: Values, p: float) -> Directions:
     """The problems of a frame at directions ``u`` in the data's coordinates."""
-    chart = frame.chart
-    if chart is None or (not is_traced(u) and not np.asarray(u).any()):
+    affine_map = frame.affine_map
+    if affine_map is None or (not is_traced(u) and not np.asarray(u).any()):
         return frame.directions(u)
     u = u if is_traced(u) else np.asarray(u, np.float64)
-    with _eagerly(chart.axes, u) as precise:
-        return frame.directions(_run(_turn, precise, chart, u.reshape(-1, u.shape[-1]), p))
+    with _eagerly(affine_map.axes, u) as precise:
+        return frame.directions(_run(_turn, precise, affine_map, u.reshape(-1, u.shape[-1]), p))
 
 
-_turn = programs.jit("p")(Chart.directions)
+_turn = programs.jit("p")(AffineMap.directions)
 
 
 @contextlib.contextmanager
@@ -120,9 +120,13 @@ def _run(kernel: Callable[..., Tree], precise: bool, *arguments: Any) -> Tree:
     return jax.device_get(kernel(*arguments)) if precise else kernel(*arguments)
 
 
-def _in_chart(frame: Frame, charted: kernels.Charted, dtype: Any) -> Frame:
-    z, weights, blur = (a.astype(dtype) for a in (charted.z, frame.weights, charted.resolution))
-    return frame._replace(x=z, weights=weights, resolution=blur, chart=charted.chart)
+def _with_map(frame: Conditioned, mapped: kernels.Mapped, dtype: Any) -> Conditioned:
+    z, weights, rounding_error = (
+        a.astype(dtype) for a in (mapped.z, frame.weights, mapped.resolution)
+    )
+    return frame._replace(
+        x=z, weights=weights, resolution=rounding_error, affine_map=mapped.affine_map
+    )
 
 
 def _require_span(spanned: Array, x: Values, weights: Values | None) -> None:

@@ -9,15 +9,19 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess
+from jaxrobust.analysis import failures
+from jaxrobust.analysis.intervals import allowance_for
+from jaxrobust.analysis.moments import holding
+from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import STATIC, Axis, Posterior
+from jaxrobust.core.status import Status
 from jaxrobust.location.depth import spatial_depth
 from jaxrobust.location.estimates import quantile
-from jaxrobust.location.posteriors import sample_quantile
-from jaxrobust.regions import failures
-from jaxrobust.regions.cloud import dual_norm, holding, namespace
-from jaxrobust.regions.intervals import allowance_for
-from jaxrobust.results import STATIC, Array, Axis, Posterior, Status
+from jaxrobust.location.posterior import sample_quantile
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.norms import dual_norm
 
 _DEFAULT_DIRECTIONS = 32
 
@@ -58,7 +62,7 @@ class Contours:
 
     def __repr__(self) -> str:
         text = f"shape={np.shape(self.estimate)}, level={self.level}, ok={self.ok}"
-        if not checks.is_traced(self) and self.unbounded.any():
+        if not is_traced(self) and self.unbounded.any():
             text += f", unbounded={self.unbounded} (too few rows)"
         return f"Contours({text})"
 
@@ -139,7 +143,7 @@ def sample_contours(
         u=flat.model.u.reshape(shape),
     )
     status = xp.maximum(edges.status.reshape(2, *shape[:2]).max(axis=0), model.estimate_status)
-    labels = None if checks.is_traced(radii) else tuple(f"{r:.7g}" for r in np.asarray(radii))
+    labels = None if is_traced(radii) else tuple(f"{r:.7g}" for r in np.asarray(radii))
     axes = Axis("radius", labels), Axis("direction"), Axis("column", flat.names)
     return Contours(
         estimate=model.estimate,
@@ -172,7 +176,7 @@ def _checked_radii(value: Any) -> checks.Values:
     radii = checks.numbers("radii", value)
     if radii.ndim > 1 or radii.size == 0:
         raise ValueError(f"radii must be a number or a vector of them, not shape {radii.shape}.")
-    if checks.is_traced(radii):
+    if is_traced(radii):
         return jnp.where(radii > 0, radii, jnp.nan).reshape(-1)
     host = np.asarray(radii, np.float64).reshape(-1)
     if (bad := ~((host > 0) & (host < 1))).any():
@@ -196,7 +200,7 @@ def _unit_directions(value: Any, k: int, p: float) -> checks.Values:
     rays = checks.numbers("directions", value)
     if rays.ndim != 2 or rays.shape[1] != k or not len(rays):
         raise ValueError(f"directions must have shape (m, {k}) with m >= 1, not {rays.shape}.")
-    if not checks.is_traced(rays):
+    if not is_traced(rays):
         rays = np.asarray(rays, np.float64)
         if (bad := ~(np.isfinite(rays).all(axis=1) & rays.any(axis=1))).any():
             raise ValueError(f"directions is zero or not finite in row {bad.argmax()}; drop it.")

@@ -8,15 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrobust import checks
-from jaxrobust.bootstrap import DirichletProcess, checked_process, checked_schedule, on_mesh
-from jaxrobust.location.frame import condition
-from jaxrobust.precision import SPACINGS, atom_dtype, too_coarse
-from jaxrobust.regions.region import require_order
-from jaxrobust.results import STATIC, Array, Axis, Posterior, Status, warn_of_failures
+from jaxrobust.analysis.regions import require_order
+from jaxrobust.bootstrap.prior import DirichletProcess, checked_process, checked_schedule
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced, on_mesh
+from jaxrobust.core.model import BootstrapModel, Evidence
+from jaxrobust.core.precision import SPACINGS, atom_dtype, too_coarse
+from jaxrobust.core.results import STATIC, Axis, Posterior, warn_of_failures
+from jaxrobust.core.status import Status
+from jaxrobust.location.conditioning import condition
 from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.location import ranks
 from jaxrobust_kernels.location.ranks import Points
+from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.plan import choose
 
 MAX_WORK = 10**13
@@ -26,24 +30,33 @@ _MAX_EXPONENT = 100  # Points further out than this power of two carry an expone
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class DepthModel:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DepthModel(BootstrapModel):
     """What a posterior of ranks or depths was fitted to.
 
     Attributes:
-        estimate: The sample's own ranks or depths.
-        num_observations: The sum of the counts, or the number of rows.
         order: The order p of the norm.
-        concentration: The prior's; 0 for the Bayesian bootstrap.
         share: The share of the rows that lie below the point, for a rank, or beyond it, for a
             depth. None where many rows each add more than a sign, as at p = 2 in several columns.
     """
 
-    estimate: Array
-    num_observations: Array
     order: float = dataclasses.field(metadata=STATIC)
-    concentration: float = dataclasses.field(metadata=STATIC)
-    share: Array = None
+    share: Array | None = None
+
+    def evidence(self, posterior: Posterior, var: str) -> Evidence:
+        """The sizes, and the share of the rows behind each entry."""
+        sizes = super().evidence(posterior, var)
+        if self.share is None:
+            return sizes
+        return dataclasses.replace(sizes, share=self.share.reshape(*sizes.effective.shape, -1))
+
+    def meaning(self, posterior: Posterior, var: str) -> dict[str, Any]:
+        """Depths and ranks share this model, and depths have no axis of columns."""
+        return {"p": self.order, "variable": var, "columns": posterior.names}
+
+    def sample_depths(self, posterior: Posterior) -> Array | None:
+        """``estimate``, unless the draws are ranks or a user has replaced them."""
+        return self.estimate if list(posterior.variables()) == ["depth"] else None
 
 
 def spatial_rank(x: Any, points: Any = None, *, weights: Any = None, p: float = 2.0) -> Array:
@@ -164,7 +177,7 @@ def _place(x: Any, points: Any, p: float, weights: Any, role: str) -> _Placed:
     points, shape = (x, (n,)) if points is None else _checked_points(points, names, k)
     checks.require_size("The rows times the entries of points", n * points.size, MAX_WORK)
     x, weights, points = checks.constant_if_bad(x, weights, (x, weights, points))
-    if checks.is_traced(points):
+    if is_traced(points):
         some_finite = jnp.isfinite(points).all(axis=1).any()
         x, weights, points = constant_unless(some_finite, (x, weights, points))
     on_host = isinstance(x, np.ndarray) and isinstance(points, np.ndarray)
@@ -175,13 +188,13 @@ def _place(x: Any, points: Any, p: float, weights: Any, role: str) -> _Placed:
 
     centre, scale = np.zeros(k), np.float64(1)
     if on_host:
-        frame = condition(x, None if checks.is_traced(weights) else weights)
+        frame = condition(x, None if is_traced(weights) else weights)
         centre, scale = frame.centre, frame.scale
     rows, targets = _split(x, centre, scale, dtype), _split(points, centre, scale, dtype)
     if not any(isinstance(a.exponent, np.ndarray) and a.exponent.any() for a in (rows, targets)):
         rows, targets = rows._replace(exponent=None), targets._replace(exponent=None)
     scaled = np.ones(n) if weights is None else weights
-    scaled = np.asarray(scaled, float) if not checks.is_traced(scaled) else scaled
+    scaled = np.asarray(scaled, float) if not is_traced(scaled) else scaled
     scaled = (scaled / abs(scaled).max()).astype(dtype)
     return _Placed(x, names, weights, rows, targets, scaled, centre, scale, shape, p, on_host)
 
@@ -221,7 +234,7 @@ def _split(values: checks.Values, centre: Array, scale: Array, dtype: Any) -> Po
 def _deliver(placed: _Placed, values: jax.Array, axis: int) -> Array:
     """``values``, whose ``axis`` runs over the points, as the caller should get them."""
     values = values.reshape(values.shape[:axis] + placed.shape + values.shape[axis + 1 :])
-    if placed.on_host and not checks.is_traced(values):
+    if placed.on_host and not is_traced(values):
         return np.asarray(values, np.float64)[()]
     return values
 
@@ -278,8 +291,8 @@ def _sample(
     estimate = xp.asarray(_estimate(placed, depth=depth))
     smooth = k > 1 and n >= _SMOOTH_ROWS and _SMOOTH_ORDERS[0] <= placed.p <= _SMOOTH_ORDERS[1]
     model = DepthModel(
-        estimate,
-        xp.asarray(size, values.dtype),
+        estimate=estimate,
+        num_observations=xp.asarray(size, values.dtype),
         order=placed.p,
         concentration=0.0 if process is None else process.concentration,
         share=None if smooth else (estimate + (not depth)) / 2,

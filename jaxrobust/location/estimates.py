@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust import checks
+from jaxrobust.core import checks
+from jaxrobust.core.results import Solution, warn_of_failures
 from jaxrobust.location.affine import frame_for, problems
-from jaxrobust.location.frame import Frame
+from jaxrobust.location.conditioning import Conditioned
 from jaxrobust.location.restore import restore
-from jaxrobust.results import Array, Solution, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
 from jaxrobust_kernels.location.solve import Result
+from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.plan import choose
 
 
@@ -71,7 +72,7 @@ def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float, affine: A
     return report(frame, result, spreads, u)
 
 
-def report(frame: Frame, result: Result, spreads: Array, u: checks.Values) -> Solution:
+def report(frame: Conditioned, result: Result, spreads: Array, u: checks.Values) -> Solution:
     """Solves at ``u`` as a ``Solution`` in the data's units. Warns of failures."""
     value, status = restore(frame, result, spreads)
     warn_of_failures(status, "solves")

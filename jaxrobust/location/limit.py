@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.location.frame import condition
+from jaxrobust.analysis.tails import is_unbounded
+from jaxrobust.core import checks
+from jaxrobust.core.results import warn_of_failures
+from jaxrobust.core.status import Status
+from jaxrobust.location.conditioning import condition
 from jaxrobust.location.restore import restore
-from jaxrobust.regions.cloud import dual_norm
-from jaxrobust.regions.tails import is_unbounded
-from jaxrobust.results import Array, Status, warn_of_failures
 from jaxrobust_kernels.location.estimate import estimate
-from jaxrobust_kernels.location.problem import is_polyhedral
 from jaxrobust_kernels.location.sandwich import sandwich
+from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.norms import dual_norm, is_polyhedral
 from jaxrobust_kernels.plan import choose
 
 _LEVEL = 0.95  # Rows too few for an interval at this level are too few for a limit.

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrobust import arrays
-from jaxrobust.checks import is_traced
-from jaxrobust.location.frame import Frame
-from jaxrobust.results import Array, Status
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.status import Status
+from jaxrobust.location.conditioning import Conditioned
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.chart import Chart
+from jaxrobust_kernels.location.affine_map import AffineMap
 from jaxrobust_kernels.location.newton import NO_ROW
-from jaxrobust_kernels.location.problem import reach
 from jaxrobust_kernels.location.solve import Result
+from jaxrobust_kernels.numerics import arrays
+from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.norms import reach
 
 _SPACINGS = 100  # A spread must span this many steps of the dtype.
 _NOISE_SPACINGS = 4
@@ -26,7 +27,7 @@ _MIN_DRAWS = 10  # Fewer do not show a posterior's spread.
 
 
 def restore(
-    frame: Frame,
+    frame: Conditioned,
     result: Result,
     spreads: Array,
     size: Array | None = None,
@@ -39,7 +40,7 @@ def restore(
     Args:
         frame: The frame that ``result`` was solved in.
         result: Solutions, with draws first if they are draws.
-        spreads: The data's column spreads in that frame. A chart has its own.
+        spreads: The data's column spreads in that frame. An affine map has its own.
         size: The number of observations, if ``result`` holds posterior draws.
         atom_spacing: The relative spacing of the dtype of a base measure's atoms.
         vertices: Whether draws can pile up on points between the rows, as for a polyhedral norm.
@@ -57,7 +58,7 @@ def restore(
 
 def _restore(
     xp: Any,
-    frame: Frame,
+    frame: Conditioned,
     result: Result,
     spreads: Array,
     size: Array | None,
@@ -65,9 +66,9 @@ def _restore(
     vertices: Array,
 ) -> tuple[Array, Array]:
     hold = (lambda a: a) if xp is np else lax.stop_gradient
-    if frame.chart is not None:
+    if frame.affine_map is not None:
         extent = 1 + xp.abs(hold(result.value))
-        result, spreads = _leave_chart(xp, frame.chart, result), hold(frame.chart.units)
+        result, spreads = _unmapped(xp, frame.affine_map, result), hold(frame.affine_map.units)
     t = result.value.astype(frame.rows.dtype)
     scale, pair = xp.broadcast_to(frame.scale, t.shape), result.rows.reshape(*t.shape[:-1], 2, -1)
     value = xp.broadcast_to(frame.centre, t.shape) + scale * t
@@ -97,13 +98,13 @@ def _restore(
             place = (fixed[:1] + middle)[0]
             coarse |= _collapsed(xp, frame, place, drawn[0], window, vertices)[None]
     coarse |= varies & ~(_SPACINGS * spacing < spread)
-    if frame.chart is None and xp.ndim(frame.scale) == 0:
+    if frame.affine_map is None and xp.ndim(frame.scale) == 0:
         coarse &= ~(xp.isfinite(fixed) & _immaterial(xp, frame.scale * spreads, spacing, size))
-    if frame.chart is not None:
+    if frame.affine_map is not None:
         # Correlated columns have a thin direction, which no one column's spread shows.
         rounding = (spacing / scale) / xp.broadcast_to(spreads, t.shape) + xp.finfo(t.dtype).eps / 2
-        blur = _dot(xp)(rounding, xp.abs(frame.chart.inverse).T)
-        coarse |= ~(_SPACINGS * blur < extent / (1 if size is None else xp.sqrt(size)))
+        rounding_error = _dot(xp)(rounding, xp.abs(frame.affine_map.inverse).T)
+        coarse |= ~(_SPACINGS * rounding_error < extent / (1 if size is None else xp.sqrt(size)))
     coarse = coarse.any(axis=-1) & (result.status == Status.OK)
     return value, xp.where(coarse, np.int32(Status.LOW_PRECISION), result.status)
 
@@ -131,13 +132,17 @@ def _dot(xp: Any) -> Any:
     return np.matmul if xp is np else matmul
 
 
-def _leave_chart(xp: Any, chart: Chart, result: Result) -> Result:
-    """Solutions in a chart's coordinates, in those of its frame."""
+def _unmapped(xp: Any, affine_map: AffineMap, result: Result) -> Result:
+    """Solutions in an affine map's coordinates, in those of its frame."""
     # NaN goes round the product, or it would spoil the gradient of the axes.
     failed = xp.isnan(result.value).any(axis=-1, keepdims=True)
-    offsets = _dot(xp)(xp.where(failed, 0, result.value).astype(chart.axes.dtype), chart.axes.T)
+    offsets = _dot(xp)(
+        xp.where(failed, 0, result.value).astype(affine_map.axes.dtype), affine_map.axes.T
+    )
     offsets = xp.where(failed, xp.nan, offsets)
-    origin, units = (xp.broadcast_to(a, offsets.shape) for a in (chart.origin, chart.units))
+    origin, units = (
+        xp.broadcast_to(a, offsets.shape) for a in (affine_map.origin, affine_map.units)
+    )
     remote = xp.abs(offsets).max(axis=-1) > 1e-8 * reach(offsets.dtype)
     # At p = 1 each axis picks rows of its own, and those say nothing of the columns.
     rows = result.rows if result.rows.shape[-1] == 2 else xp.full_like(result.rows, NO_ROW)
@@ -146,7 +151,7 @@ def _leave_chart(xp: Any, chart: Chart, result: Result) -> Result:
 
 
 def _collapsed(
-    xp: Any, frame: Frame, middle: Array, spread: Array, window: Array, vertices: Array
+    xp: Any, frame: Conditioned, middle: Array, spread: Array, window: Array, vertices: Array
 ) -> Array:
     """Where draws lie within a ``window``, and not because the rows there share one value."""
 

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrobust import arrays, checks
-from jaxrobust.bootstrap import DirichletProcess
+from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.core import checks
+from jaxrobust.core.results import Posterior, Solution
 from jaxrobust.location.affine import whitened_frame
 from jaxrobust.location.estimates import median, report
-from jaxrobust.location.posteriors import sample_location
-from jaxrobust.results import Array, Posterior, Solution
+from jaxrobust.location.posterior import sample_location
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location import tyler
-from jaxrobust_kernels.location.chart import Chart
+from jaxrobust_kernels.location.affine_map import AffineMap
+from jaxrobust_kernels.numerics import arrays
+from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.plan import choose
 
 
@@ -56,29 +58,29 @@ def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
     frame, u = whitened_frame(x, weights), np.zeros(x.shape[1])
     result, root = tyler.estimate(frame.directions(u), frame.resolution, choose(x, weights))
     solution = report(frame, result, None, u)
-    assert frame.chart is not None
+    assert frame.affine_map is not None
     if isinstance(solution.value, np.ndarray):
         with np.errstate(all="ignore"):
-            shape = _shape(np, np.matmul, frame.chart, np.asarray(root, np.float64))
+            shape = _shape(np, np.matmul, frame.affine_map, np.asarray(root, np.float64))
     else:
-        shape = _shape_on_device(frame.chart, root)
+        shape = _shape_on_device(frame.affine_map, root)
     return ShapeSolution(**vars(solution), shape=shape)
 
 
-def _shape(xp: Any, dot: Any, chart: Chart, root: Array) -> Array:
-    factor = dot(chart.axes, arrays.linalg(xp).inv(root))
+def _shape(xp: Any, dot: Any, affine_map: AffineMap, root: Array) -> Array:
+    factor = matmul(affine_map.axes, arrays.linalg(xp).inv(root))
     # The units are powers of two, so dividing by a middle one is exact and keeps products in range.
-    units = chart.units / xp.sort(chart.units)[len(root) // 2]
+    units = affine_map.units / xp.sort(affine_map.units)[len(root) // 2]
     log_det = (
-        arrays.linalg(xp).slogdet(chart.axes)[1]
+        arrays.linalg(xp).slogdet(affine_map.axes)[1]
         - arrays.linalg(xp).slogdet(root)[1]
         + xp.log(units).sum()
     )
     factor = (units * xp.exp(-log_det / len(root)))[:, None] * factor
-    return dot(factor, factor.T)
+    return matmul(factor, factor.T)
 
 
-_shape_on_device = programs.jit()(lambda chart, root: _shape(jnp, matmul, chart, root))
+_shape_on_device = programs.jit()(lambda affine_map, root: _shape(jnp, matmul, affine_map, root))
 
 
 def sample_hr_median(

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrobust import checks, design
-from jaxrobust.diagnostics.table import summary
+from jaxrobust.analysis.summaries import summary
+from jaxrobust.core import checks, design
+from jaxrobust.core.results import Posterior
 from jaxrobust.formulas import columns, expressions
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.plots.laws import standard_law
 from jaxrobust.quantile_regression.loadings import deciding_rows
-from jaxrobust.quantile_regression.posteriors import QuantileRegressionModel
+from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
 from jaxrobust.regression import predictive
 from jaxrobust.regression.problem import RegressionModel
-from jaxrobust.results import Array, Posterior
+from jaxrobust_kernels.numerics.arrays import Array
 
 _NUM_POINTS = 100
 _MAX_CURVES = 7
@@ -124,7 +125,7 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
 
     if (formula := posterior.formula) is not None:
         _, responses, _ = predictive.from_frame(posterior, x, y, scale_x)
-        table, factors = columns.Table(x), formula.predictors.factors + formula.scale.factors
+        table, factors = columns.Columns(x), formula.predictors.factors + formula.scale.factors
         frame = pandas.DataFrame(index=range(len(table)))
         categorical = {expressions.category_column(a.code) for a in factors if a.levels}
         for name in formula.variables:

@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.results import Array, Posterior, Status, plain
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import Posterior, plain
+from jaxrobust.core.status import Status
+from jaxrobust_kernels.numerics.arrays import Array
 
 Axes = Any
 """Matplotlib's axes, or an array of them for a picture with several panels."""
@@ -51,7 +53,7 @@ def on_host(posterior: Any) -> Posterior:
     """One concrete posterior with finite draws, in NumPy."""
     if not isinstance(posterior, Posterior):
         raise TypeError(f"posterior must be a Posterior, not {type(posterior).__name__}.")
-    if checks.is_traced(posterior) or posterior.status.ndim > 1:
+    if is_traced(posterior) or posterior.status.ndim > 1:
         raise ValueError("A picture needs one untraced posterior, not a batch or a tracer.")
     if not all(np.isfinite(a).all() for a in jax.tree.leaves(posterior.draws)):
         raise ValueError("Some draws are not finite, so there is no picture; see the summary.")

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust.diagnostics.table import Summary, summary
+from jaxrobust.analysis.summaries import Summary, summary
+from jaxrobust.core.results import Posterior
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.results import Array, Posterior
+from jaxrobust_kernels.numerics.arrays import Array
 
 MAX_PANELS = 24
 _MAX_CHAINS = 7

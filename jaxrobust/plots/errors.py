@@ -4,19 +4,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxrobust.core.results import Posterior
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.plots.laws import NAMES, standard_law
 from jaxrobust.regression import predictive
 from jaxrobust.regression.families import is_free
-from jaxrobust.results import Array, Posterior
+from jaxrobust_kernels.numerics.arrays import Array
 
 _LEVELS = np.array([0.95, 0.8, 0.5])
 _SIDE = 48
 _NUM_NAMED = 5
 
 
-def _rows(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> predictive.Rows:
+def _rows(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> predictive.ScoredRows:
     return predictive.checked_rows(posterior, *canvas.fetched(x, y, scale_x))
 
 
@@ -96,7 +97,7 @@ def residuals(
     return ax
 
 
-def _central(rows: predictive.Rows) -> dict[str, Array]:
+def _central(rows: predictive.ScoredRows) -> dict[str, Array]:
     """One central draw. Coefficients get their mean, which respects how they covary."""
     return {
         name: a.mean(axis=0, keepdims=True) if a.ndim > 1 else np.median(a, keepdims=True)
@@ -160,7 +161,7 @@ def likelihood(
     return axes
 
 
-def _log_likelihood(rows: predictive.Rows, law: str, scales: Array, shapes: Array) -> Array:
+def _log_likelihood(rows: predictive.ScoredRows, law: str, scales: Array, shapes: Array) -> Array:
     """The log likelihood on a grid, at the central coefficients."""
     draws = {name: np.repeat(a, scales.size, axis=0) for name, a in _central(rows).items()}
     grid = rows._replace(draws={**draws, "scale": scales.ravel()}, shape=shapes.ravel())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust import checks
+from jaxrobust.core import checks
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.regression import theory
@@ -19,7 +19,7 @@ from jaxrobust.regression.families import (
     is_free,
     is_jeffreys_rule,
 )
-from jaxrobust.results import Array
+from jaxrobust_kernels.numerics.arrays import Array
 
 _PRIORS = StudentT(), StudentT(prior="jeffreys-rule")
 _LAWS = Normal(), ExponentialPower(1.5), ExponentialPower(1.0), StudentT(10), StudentT(3)

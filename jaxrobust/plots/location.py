@@ -7,15 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.comparisons.groups import combined_labels, take_groups
+from jaxrobust.analysis.regions import confidence_region, credible_region
+from jaxrobust.core import checks
+from jaxrobust.core.results import Posterior
 from jaxrobust.location.contours import Contours
-from jaxrobust.location.posteriors import LocationModel
+from jaxrobust.location.groups import combined_labels, take_groups
+from jaxrobust.location.posterior import LocationModel
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.regions import confidence_region, credible_region
 from jaxrobust.regression.predictive import matched_columns
-from jaxrobust.results import Array, Posterior
+from jaxrobust_kernels.numerics.arrays import Array
 
 _MARKERS = "osD^v"
 

@@ -7,9 +7,9 @@ it acts as a quantile of the rows with positive loadings, less one of those with
 
 import numpy as np
 
-from jaxrobust.arrays import anywhere, linalg, namespace
-from jaxrobust.design import Design
-from jaxrobust.results import Array
+from jaxrobust.core.design import Design
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
 
 # All three were chosen by simulation; bench/intervals.py measures the outcome.
 _NEGLIGIBLE = 0.1  # A loading below this share of the typical one does not count its row.
@@ -24,8 +24,8 @@ def deciding_rows(design: Design, counts: Array | None, combinations: Array) -> 
         Two ``(m, 2)`` arrays, for the rows that raise each combination and those that lower it:
         their effective number, and whether the combination is like an ordinary quantile of them.
     """
-    dot, k = namespace(design.mixing)[1], len(design.mixing)
-    directions = dot(design.coefficients(np.eye(k, dtype=design.mixing.dtype)), combinations.T)
+    k = len(design.mixing)
+    directions = matmul(design.coefficients(np.eye(k, dtype=design.mixing.dtype)), combinations.T)
     with np.errstate(all="ignore"):
         directions = directions / abs(directions).max(axis=0, keepdims=True)
     return _count(design.basis, counts, directions)
@@ -33,18 +33,18 @@ def deciding_rows(design: Design, counts: Array | None, combinations: Array) -> 
 
 @anywhere()
 def _count(basis: Array, counts: Array | None, directions: Array) -> tuple[Array, Array]:
-    xp, dot = namespace(basis, counts, directions)
+    xp = namespace(basis, counts, directions)
     weights = xp.ones(len(basis), basis.dtype)
     if counts is not None:
         weights = counts.astype(basis.dtype)
-        gram = dot(basis.T * (weights / weights.sum())[None], basis)
-        directions = dot(linalg(xp).inv(gram), directions)
-    loadings = dot(basis, directions)
+        gram = matmul(basis.T * (weights / weights.sum())[None], basis)
+        directions = matmul(linalg(xp).inv(gram), directions)
+    loadings = matmul(basis, directions)
     loadings = loadings / xp.abs(loadings).max(axis=0, keepdims=True)
 
     def side(a: Array) -> tuple[Array, Array, Array]:
-        first, second, third = (dot(weights, b) for b in (a, a * a, a * a * a))
-        counted = dot(weights, (a > _NEGLIGIBLE * (third / second)[None]).astype(a.dtype))
+        first, second, third = (matmul(weights, b) for b in (a, a * a, a * a * a))
+        counted = matmul(weights, (a > _NEGLIGIBLE * (third / second)[None]).astype(a.dtype))
         return second, first**2 / second, counted
 
     sides = zip(side(xp.maximum(loadings, 0)), side(xp.maximum(-loadings, 0)), strict=True)

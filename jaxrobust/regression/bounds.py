@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.arrays import namespace
-from jaxrobust.checks import is_traced
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import warn
 from jaxrobust.regression.families import (
     ExponentialPower,
     Family,
@@ -16,7 +16,7 @@ from jaxrobust.regression.families import (
     is_jeffreys_rule,
 )
 from jaxrobust.regression.ties import Ties
-from jaxrobust.results import Array, warn
+from jaxrobust_kernels.numerics.arrays import Array, namespace
 
 # The samplers' coordinates need finite ends. The posterior mass beyond these is negligible.
 LEAST_DF = 1e-3
@@ -37,7 +37,7 @@ class Bounds(NamedTuple):
         """The lower and upper end in the kernels' coordinate."""
         if law == "normal":
             return 0.0, 0.0
-        xp, order = namespace(self)[0], 1 if law == "t" else 2
+        xp, order = namespace(self), 1 if law == "t" else 2
         ends = xp.clip(xp.asarray([self.most, self.least]), LEAST_DF, MOST_SHAPE**order)
         lower, upper = ends ** (-1 / order)
         return lower, upper
@@ -111,7 +111,7 @@ def _has_range(name: str, prior: Any, least: Array, most: Array) -> Array:
 
 def _critical_df(family: StudentT, n: int, k: int, ties: Array) -> Array:
     """The df at and below which the posterior does not exist, unless this is zero."""
-    return (ties - k * (not is_jeffreys_rule(family))) / namespace(ties)[0].maximum(n - ties, 1)
+    return (ties - k * (not is_jeffreys_rule(family))) / namespace(ties).maximum(n - ties, 1)
 
 
 def ties_raise_df_min(family: StudentT, n: int, k: int, ties: Array) -> Array:
@@ -124,7 +124,7 @@ def ties_raise_df_min(family: StudentT, n: int, k: int, ties: Array) -> Array:
 
 def _df_bounds(family: StudentT, n: int, k: int, ties: Array, found: Ties | None) -> Bounds:
     low, most = _support(family.prior)
-    xp = namespace(ties, family.df, family.df_min, low, most)[0]
+    xp = namespace(ties, family.df, family.df_min, low, most)
     critical = _critical_df(family, n, k, ties)
     # No bound that keeps the posterior proper lets the fit set aside all the rows off the ties.
     resistant = (ties == k) | ((2 * critical <= MOST_DF_MIN) & (n - ties > 1))
@@ -184,7 +184,7 @@ def _power_bounds(family: ExponentialPower) -> Bounds:
             'as 10, makes it exist; prior="reference" needs none.'
         )
     low, high = _support(family.prior)
-    xp = namespace(cap, low, high)[0]
+    xp = namespace(cap, low, high)
     least, most = xp.maximum(low, 1), xp.minimum(high, cap)
     return Bounds(least, most, _has_range("power", family.prior, least, most))
 
@@ -193,7 +193,7 @@ def likelihood_bounds(
     family: Family, n: int, ties: Array, least: Array, most: Array, cap: float
 ) -> Bounds:
     """Narrow the prior's range to one on which the likelihood has a maximum."""
-    xp, valid = namespace(family, ties, least, most)[0], np.True_
+    xp, valid = namespace(family, ties, least, most), np.True_
     if isinstance(family, StudentT):
         critical = ties / xp.maximum(n - ties, 1)
         if family.df is None and family.df_min is None:

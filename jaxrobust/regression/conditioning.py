@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.arrays import anywhere, linalg, namespace, running_max
-from jaxrobust.design import Design
-from jaxrobust.regression import pilot
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.design import Design
 from jaxrobust.regression.families import Family
-from jaxrobust.regression.modes import Mode, Modes, root_weights
-from jaxrobust.results import Array
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace, running_max
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import pilot
+from jaxrobust_kernels.regression.modes import Mode, Modes, root_weights
 from jaxrobust_kernels.regression.target import Parameters
 
 REACH = 1e12
 """Rows further than this many scales from the pilot fit are shortened along their direction."""
 
 
-class Frame(NamedTuple):
+class Standardised(NamedTuple):
     """Data without offsets and units, and the way back.
 
     Attributes:
@@ -49,22 +49,22 @@ class Units(NamedTuple):
     coef: Array
     mixing: Array
     scale: Array
-    tilt: Array
+    scale_coef: Array
     rotation: Array
 
 
 def frame(
     data: tuple[Any, Any, Any], eps: tuple[Any, Any], family: Family, intercept: bool, dtype: Any
-) -> Frame:
+) -> Standardised:
     """Standardise x, y and z, in float64 unless traced. ``eps`` is the rounding of x and of y."""
-    x, y, z = (a.astype(dtype) if checks.is_traced(a) else np.asarray(a, np.float64) for a in data)
+    x, y, z = (a.astype(dtype) if is_traced(a) else np.asarray(a, np.float64) for a in data)
     x_eps, y_eps = (
         np.maximum(e, jnp.finfo(a.dtype).eps).astype(a.dtype)
         for e, a in zip(eps, (x, y), strict=True)
     )
     step = getattr(family, "rounding", None)
-    traced = checks.is_traced(x, y, z, step)
-    columns, x_error = _predictors(x, x_eps, intercept, rotate=traced and not checks.is_traced(x))
+    traced = is_traced(x, y, z, step)
+    columns, x_error = _predictors(x, x_eps, intercept, rotate=traced and not is_traced(x))
     standard, centre, size, y_error, num_equal = _responses(y, y_eps, intercept, family.law == "t")
     z, rotation, mean, sd = _scale_predictors(z)
     half = 0.0 if step is None else step / 2 / size
@@ -73,12 +73,14 @@ def frame(
         rows = pilot.Rows(*(jnp.asarray(a, dtype) for a in rows))
         ulp = jnp.finfo(dtype).eps
         rows = rows._replace(y_error=rows.y_error + ulp, x_error=rows.x_error + ulp * abs(rows.x))
-    return Frame(rows, columns._replace(basis=None), centre, size, rotation, mean, sd, num_equal)
+    return Standardised(
+        rows, columns._replace(basis=None), centre, size, rotation, mean, sd, num_equal
+    )
 
 
 def standardise(a: Array, centred: bool) -> tuple[Array, Array, Array]:
     """``a`` less its median if ``centred``, over its typical size; with that centre and size."""
-    xp = namespace(a)[0]
+    xp = namespace(a)
     centre = xp.sort(a, axis=0)[(len(a) - 1) // 2] * centred
     size = pilot.nonzero_median(xp.abs(a - centre[None]), 0, 1)
     return (a - centre[None]) / size[None], centre, size
@@ -90,7 +92,7 @@ def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[De
 
     A rotation protects nearly collinear columns that are about to be rounded to JAX's dtype.
     """
-    xp, dot = namespace(x)
+    xp = namespace(x)
     columns, centre, size = standardise(x, intercept)
     ones = xp.ones((len(x), int(intercept)), x.dtype)
     columns = xp.concatenate([ones, columns], axis=1)
@@ -100,9 +102,9 @@ def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[De
         capped = columns / xp.maximum(1, abs(columns).max(axis=1, keepdims=True))
         inverse = linalg(xp).inv(linalg(xp).qr(capped, mode="r")) * len(x) ** 0.5
         columns, error, mixing = (
-            dot(columns, inverse),
-            dot(error, abs(inverse)),
-            dot(mixing, inverse),
+            matmul(columns, inverse),
+            matmul(error, abs(inverse)),
+            matmul(mixing, inverse),
         )
     return Design(columns, xp.concatenate([0 * ones[0], centre]), mixing, True), error
 
@@ -110,7 +112,7 @@ def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[De
 @anywhere("intercept", "robust")
 def _responses(y: Array, eps: Array, intercept: bool, robust: bool) -> tuple[Array, ...]:
     """Standardised responses, their centre, size and rounding, and how many of them are equal."""
-    xp = namespace(y)[0]
+    xp = namespace(y)
     standard, centre, size = standardise(y, intercept)
     if robust:  # The dtype's largest number is a common stand-in for a missing value.
         limit = xp.finfo(y.dtype).max / 1e8
@@ -124,51 +126,51 @@ def _responses(y: Array, eps: Array, intercept: bool, robust: bool) -> tuple[Arr
 @anywhere()
 def _scale_predictors(z: Array) -> tuple[Array, Array, Array, Array]:
     """The principal components of the standardised columns, their axes, the means and the sds."""
-    xp, dot = namespace(z)
+    xp = namespace(z)
     rough, centre, size = standardise(z, True)
     mean, largest = rough.mean(axis=0), xp.abs(rough).max(axis=0)
     sd = largest * (rough / largest[None]).std(axis=0)
     standard = (rough - mean[None]) / sd[None]
-    axes = linalg(xp).eigh(dot(standard.T, standard))[1]
-    return dot(standard, axes), axes, centre + size * mean, size * sd
+    axes = linalg(xp).eigh(matmul(standard.T, standard))[1]
+    return matmul(standard, axes), axes, centre + size * mean, size * sd
 
 
 @anywhere()
-def around(frame: Frame, found: Modes) -> tuple[dict[str, Any], Units, Array]:
+def around(frame: Standardised, found: Modes) -> tuple[dict[str, Any], Units, Array]:
     """The arrays of a ``Target`` centred on the best mode, the way back, and if that collapsed.
 
     The array ``half`` is for a rounding step of one.
     """
     rows, modes, best = frame.rows, found.pair, Mode(*(a[0] for a in found.pair))
-    xp, dot = namespace(rows)
+    xp = namespace(rows)
     roots, _, logs = root_weights(rows, best)
     factor = rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
     inverse, scale = linalg(xp).inv(factor), xp.exp(best.log_scale)
-    residuals, scales = rows.y - dot(rows.x, best.coef), scale * xp.exp(logs)
+    residuals, scales = rows.y - matmul(rows.x, best.coef), scale * xp.exp(logs)
     excess = xp.maximum(0, xp.log(abs(residuals) / REACH) - xp.log(scales))
     divisors = scales * xp.exp(excess)
     starts = Parameters(
-        dot(modes.coef - best.coef[None], factor.T) / scale,
-        modes.tilt - best.tilt[None],
+        matmul(modes.coef - best.coef[None], factor.T) / scale,
+        modes.scale_coef - best.scale_coef[None],
         modes.log_scale - best.log_scale,
         modes.shape,
     )
     data = {
-        "w": dot(inverse.T, rows.x.T * (scale / divisors)[None]),
+        "w": matmul(inverse.T, rows.x.T * (scale / divisors)[None]),
         "y": residuals / divisors,
         "z": rows.z.T,
-        "tilt_mean": -best.tilt,
+        "scale_coef_mean": -best.scale_coef,
         "half": 0.5 / divisors / frame.size,
         "excess": excess.sum(),
         "starts": starts,
-        "leaps": dot(found.leaps, factor.T) / scale,
+        "leaps": matmul(found.leaps, factor.T) / scale,
     }
     offset = frame.centre * (xp.arange(len(best.coef)) == 0)
     units = Units(
         offset + frame.size * frame.columns.coefficients(best.coef[None])[0],
         frame.size * scale * frame.columns.coefficients(inverse.T).T,
         frame.size * scale,
-        best.tilt,
+        best.scale_coef,
         frame.rotation,
     )
     return data, units, ((scales < rows.tolerance(best.coef) / 4) & (roots > 0.5)).any()

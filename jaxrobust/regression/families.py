@@ -7,7 +7,8 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxrobust import checks
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -128,9 +129,9 @@ def checked(family: Any) -> tuple[Family, Any]:
     for name, (least, closed, remedy) in _RANGES.items():
         if (value := getattr(family, name, None)) is None:
             continue
-        if checks.is_traced(value) and np.ndim(value):
+        if is_traced(value) and np.ndim(value):
             raise TypeError(f"{name} must be one real number; use jax.vmap for many.")
-        numbers[name] = value = value * 1.0 if checks.is_traced(value) else checks.real(name, value)
+        numbers[name] = value = value * 1.0 if is_traced(value) else checks.real(name, value)
         good = ((value >= least) if closed else (value > least)) & (value < math.inf)
         if good is False:
             raise ValueError(
@@ -158,5 +159,5 @@ def _check_distribution(family: Family) -> None:
     if math.prod(prior.shape()) != 1 or prior.support.is_discrete:
         raise ValueError(f"prior must be a continuous distribution of one {family.shape_name}.")
     for leaf in jax.tree.leaves(prior):
-        if not checks.is_traced(leaf) and np.isnan(np.asarray(leaf)).any():
+        if not is_traced(leaf) and np.isnan(np.asarray(leaf)).any():
             raise ValueError("prior has a NaN parameter.")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.arrays import anywhere, namespace
-from jaxrobust.checks import is_traced
+from jaxrobust.core.backend import is_traced
 from jaxrobust.regression.conditioning import standardise
-from jaxrobust.results import Array
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
 
 _NUM_WAVES = 4
 
@@ -57,13 +57,13 @@ def _take(table: Array) -> Fingerprint:
 
 @anywhere()
 def _waves(table: Array, centre: Array, size: Array) -> tuple[Array, Array]:
-    (xp, dot), width = namespace(table, centre), table.shape[1]
+    xp, width = namespace(table, centre), table.shape[1]
     standard = xp.clip((table - centre[None]) / size[None], -1e18, 1e18)
     numbers = np.outer(np.arange(1, width + 1), np.arange(1, _NUM_WAVES + 1))
     slopes = xp.asarray(np.cos(numbers**2.0) / width**0.5, standard.dtype)
-    means = xp.sin(dot(xp.arcsinh(standard), slopes) + 1).mean(axis=0)
+    means = xp.sin(matmul(xp.arcsinh(standard), slopes) + 1).mean(axis=0)
     # A column whose values are all float32 numbers may have been rounded to them.
     single = (table == table.astype(np.float32)).all(axis=0)
     eps = xp.where(single, np.finfo(np.float32).eps, max(1e-13, float(jnp.finfo(centre.dtype).eps)))
-    blur = xp.fmin(abs(table) / size[None] / xp.hypot(1, standard), 1e18).mean(axis=0)
-    return means, dot(eps * (blur + 32), abs(slopes))
+    rounding_error = xp.fmin(abs(table) / size[None] / xp.hypot(1, standard), 1e18).mean(axis=0)
+    return means, matmul(eps * (rounding_error + 32), abs(slopes))

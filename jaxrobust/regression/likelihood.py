@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.arrays import is_coarse, namespace
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import STATIC, warn_of_failures
+from jaxrobust.core.status import Status
 from jaxrobust.regression import families, theory
 from jaxrobust.regression.bounds import likelihood_bounds
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import prepare_regression
-from jaxrobust.results import STATIC, Array, Status, warn_of_failures
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.linalg import invert, matmul
-from jaxrobust_kernels.regression.maximum import Fit, maximise
+from jaxrobust_kernels.numerics.arrays import Array, is_coarse, namespace
+from jaxrobust_kernels.numerics.linalg import invert, matmul
+from jaxrobust_kernels.regression.maximum import Profile, maximise
 from jaxrobust_kernels.regression.target import Target
 
 
@@ -88,17 +90,17 @@ def fit_regression(
     lower, upper = (jnp.asarray(a, dtype) for a in bounds.coordinates(family.law))
     target = dataclasses.replace(problem.target, lower=lower, upper=upper)
     found = _fit(target, scale_form if family.law == "ep" else "moment"), lower, upper
-    if isinstance(problem.units.coef, np.ndarray) and not checks.is_traced(found):
+    if isinstance(problem.units.coef, np.ndarray) and not is_traced(found):
         found = jax.device_get(found)
     (fit, root, errors), lower, upper = found
 
-    xp, dot = namespace(fit, problem.units)
+    xp = namespace(fit, problem.units)
     estimate, shape = problem.draws(fit.parameters), fit.parameters.shape
     at_floor, at_cap = target.free & (shape >= upper), target.free & (shape <= lower)
     if target.free:
         value = xp.where(at_floor, bounds.least, estimate[family.shape_name])
         estimate[family.shape_name] = xp.where(at_cap, bounds.most, value)
-    coef_errors = dot(problem.units.mixing / problem.units.scale, root)
+    coef_errors = matmul(problem.units.mixing / problem.units.scale, root)
     largest = xp.abs(coef_errors).max(axis=1)
     coef_errors = largest * xp.sqrt(((coef_errors / largest[:, None]) ** 2).sum(axis=1))
     estimate["scale"] = estimate["scale"] * errors["ratio"]
@@ -125,7 +127,7 @@ def fit_regression(
 
 
 @programs.jit("scale_form")
-def _fit(target: Target, scale_form: str) -> tuple[Fit, jax.Array, dict[str, jax.Array]]:
+def _fit(target: Target, scale_form: str) -> tuple[Profile, jax.Array, dict[str, jax.Array]]:
     """The fit, a root of the coefficients' covariance at scale one, and the other errors.
 
     The scale's error is relative, and "ratio" is the reported scale over the moment one.

@@ -7,14 +7,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrobust import checks
-from jaxrobust.arrays import anywhere, is_coarse, namespace
-from jaxrobust.bootstrap import on_mesh
-from jaxrobust.diagnostics.convergence import have_mixed
+from jaxrobust.analysis.convergence import have_mixed
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced, on_mesh
+from jaxrobust.core.results import Axis, Posterior, warn_of_failures
+from jaxrobust.core.status import Status
 from jaxrobust.regression.conditioning import REACH
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import RegressionProblem, prepare_regression
-from jaxrobust.results import Array, Axis, Posterior, Status, warn_of_failures
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, is_coarse, namespace
 from jaxrobust_kernels.plan import choose
 from jaxrobust_kernels.regression import chains
 from jaxrobust_kernels.regression.target import Parameters
@@ -91,7 +92,7 @@ def sample_regression(
         batch_size=batch_size,
         mesh=mesh,
     )
-    on_host = isinstance(problem.units.coef, np.ndarray) and not checks.is_traced(run)
+    on_host = isinstance(problem.units.coef, np.ndarray) and not is_traced(run)
     problem, run = jax.device_get((problem, run)) if on_host else (on_mesh(mesh, problem), run)
     draws, status = _judge(problem, *run)
     warn_of_failures(status, "draws")
@@ -119,7 +120,7 @@ def _judge(
     problem: RegressionProblem, parameters: Parameters, diverging: Array
 ) -> tuple[dict[str, Array], Array]:
     """The ``(chain, draw)`` parameters in the data's units, and a status for each draw."""
-    xp, target, shape = namespace(problem, parameters)[0], problem.target, diverging.shape
+    xp, target, shape = namespace(problem, parameters), problem.target, diverging.shape
     draws = {name: a.reshape(-1, *a.shape[2:]) for name, a in problem.draws(parameters).items()}
     table = xp.concatenate([a.reshape(len(a), -1).T for a in draws.values()])
     deviations = table - table[:, :1]
@@ -127,7 +128,9 @@ def _judge(
     coarse = is_coarse(table[:, 0], spread)[: len(target.w)].any() & (len(table.T) > 9)
     # Past a few million rows, the rounding of a float32 log likelihood decides acceptances.
     coarse |= len(target.y) * xp.finfo(target.y.dtype).eps > 0.5
-    reach = (xp.abs(parameters.tilt) * xp.abs(target.z).max(axis=1)[None, None]).max(-1, initial=0)
+    reach = (xp.abs(parameters.scale_coef) * xp.abs(target.z).max(axis=1)[None, None]).max(
+        -1, initial=0
+    )
     fallen = (parameters.log_scale < _COLLAPSE) | (reach > -2 * _COLLAPSE)
     faults = {
         Status.NOT_MIXED: ~have_mixed(table.reshape(-1, *shape)),

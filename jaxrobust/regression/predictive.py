@@ -9,21 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks, design
-from jaxrobust.arrays import Tree, in_batches, namespace
+from jaxrobust.core import checks, design
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import Posterior, warn
 from jaxrobust.regression.families import fixed_shape
 from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
-from jaxrobust.results import Array, Posterior, warn
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.numerics.arrays import Array, Tree, in_batches, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression import cells, densities
 from jaxrobust_kernels.regression.noise import Noise
 
 _BATCH_ENTRIES = 2**21
 
 
-class Rows(NamedTuple):
+class ScoredRows(NamedTuple):
     """Checked rows and the draws to judge them by; NumPy float64 if both allow it.
 
     Attributes:
@@ -42,20 +44,20 @@ class Rows(NamedTuple):
     @property
     def xp(self) -> Any:
         """NumPy or ``jax.numpy``."""
-        return namespace(self)[0]
+        return namespace(self)
 
     def errors(self, index: Array, observed: bool = True) -> tuple[Array, Array]:
         """Residuals and scales of some rows, as ``(rows, draws)``. NaN if rounding spoils them.
 
         The residual of a remote response needs fewer digits, if the response was ``observed``.
         """
-        (xp, dot), coef = namespace(self), self.draws["coef"]
-        residuals = self.y[index, None] - dot(self.x[index], coef.T)
+        xp, coef = namespace(self), self.draws["coef"]
+        residuals = self.y[index, None] - matmul(self.x[index], coef.T)
         scales = xp.broadcast_to(self.draws["scale"], residuals.shape)
         if self.z.size:
-            scales = scales * xp.exp(dot(self.z[index], self.draws["scale_slope"].T))
-        blur = xp.finfo(coef.dtype).eps * dot(abs(self.x[index]), abs(coef[0]))
-        spoilt = blur > 0.05 * (scales + observed * abs(residuals)).mean(axis=1)
+            scales = scales * xp.exp(matmul(self.z[index], self.draws["scale_slope"].T))
+        rounding_error = xp.finfo(coef.dtype).eps * matmul(abs(self.x[index]), abs(coef[0]))
+        spoilt = rounding_error > 0.05 * (scales + observed * abs(residuals)).mean(axis=1)
         return xp.where(spoilt[:, None], xp.nan, residuals), scales
 
     def map(self, function: Callable[[Array], Tree]) -> Tree:
@@ -65,13 +67,13 @@ class Rows(NamedTuple):
 
     def settle(self, values: Array) -> Array:
         """``values`` in the dtype and place of the draws, with a warning if any is NaN."""
-        if checks.is_traced(values):
+        if is_traced(values):
             return values
         return self.xp.asarray(_warned(values), self.shape.dtype)
 
 
 def _warned(values: Array) -> Array:
-    if not checks.is_traced(values) and np.isnan(values).any():
+    if not is_traced(values) and np.isnan(values).any():
         warn(
             "Some results are NaN: either draws failed, or their dtype is too coarse for the "
             "fitted values. Centre x and y, or fit them as NumPy arrays outside jit."
@@ -120,7 +122,7 @@ def from_frame(
 
 def _with_intercept(x: Array, y: Any, intercept: bool) -> Array:
     x, _ = design.predictors("x", x, len(y))
-    return namespace(x)[0].concatenate([np.ones((len(y), int(intercept)), x.dtype), x], axis=1)
+    return namespace(x).concatenate([np.ones((len(y), int(intercept)), x.dtype), x], axis=1)
 
 
 def _response(y: Any, *predictors: Any) -> Array:
@@ -138,7 +140,7 @@ def checked_rows(
     *,
     responses: bool = True,
     fitted: bool = False,
-) -> Rows:
+) -> ScoredRows:
     """Rows that suit ``posterior``. Without ``responses``, ``y`` is None and becomes zero.
 
     If they must be the ``fitted`` ones, and traced ones are not, ``y`` becomes NaN.
@@ -157,10 +159,10 @@ def checked_rows(
         y = _fitted_responses(posterior, x[:, model.intercept :], y, z)
     family, draws = model.family, posterior.draws
     shape = draws.get(family.shape_name, fixed_shape(family))
-    xp = namespace(x, y, z, draws, family if checks.is_traced(shape) else None)[0]
+    xp = namespace(x, y, z, draws, family if is_traced(shape) else None)
     z = z - model.scale_centre[None]
     shape = xp.broadcast_to(math.inf if shape is None else shape, draws["scale"].shape)
-    rows = Rows(x, y, z, draws, shape, getattr(family, "rounding", None))
+    rows = ScoredRows(x, y, z, draws, shape, getattr(family, "rounding", None))
     dtype = np.float64 if xp is np else jnp.result_type(draws["scale"])
     return jax.tree.map(lambda a: xp.asarray(a, dtype), rows)
 
@@ -173,7 +175,7 @@ def _fitted_responses(posterior: Posterior, x: Array, y: Array, z: Array) -> Arr
         )
     if (known := posterior.model.fingerprint) is None:
         return y
-    if checks.is_traced(same := matches(known, x, y, z)):
+    if is_traced(same := matches(known, x, y, z)):
         return jnp.where(same, y, jnp.nan)
     if not same:
         raise ValueError(
@@ -207,7 +209,7 @@ def predict(
         if not noise:
             return -residuals
         errors = _errors(key, index, rows.shape, law)
-        return scales * (errors if checks.is_traced(errors) else np.asarray(errors)) - residuals
+        return scales * (errors if is_traced(errors) else np.asarray(errors)) - residuals
 
     return rows.settle(rows.map(some).T)
 
@@ -219,14 +221,16 @@ def _quantiles(posterior: Posterior, x: Any, scale_x: Any) -> Array:
     x = matched_columns("x", x, posterior.names, coef.shape[-1] - intercept)
     x = _with_intercept(x, _response(y, x), intercept)
     checks.require_size("The number of draws times levels and rows", coef[..., 0].size * len(x))
-    xp, dot = namespace(x, coef)
-    fitted = dot(coef.reshape(-1, x.shape[1]), xp.asarray(x, coef.dtype).T)
+    xp = namespace(x, coef)
+    fitted = matmul(coef.reshape(-1, x.shape[1]), xp.asarray(x, coef.dtype).T)
     fitted = fitted.reshape(*coef.shape[:2], len(x))
     if xp is np:
         return fitted
     # Terms that cancel can leave less than their rounding.
-    blur = xp.finfo(coef.dtype).eps * dot(abs(coef[0]), abs(xp.asarray(x, coef.dtype)).T)
-    spoilt = blur > xp.maximum(0.1 * fitted.std(axis=0), 1e-6 * abs(fitted[0]))
+    rounding_error = xp.finfo(coef.dtype).eps * matmul(
+        abs(coef[0]), abs(xp.asarray(x, coef.dtype)).T
+    )
+    spoilt = rounding_error > xp.maximum(0.1 * fitted.std(axis=0), 1e-6 * abs(fitted[0]))
     return _warned(xp.where(spoilt[None], xp.nan, fitted))
 
 
@@ -239,7 +243,7 @@ def _errors(key: jax.Array, index: jax.Array, shape: jax.Array, law: str) -> jax
     return jax.vmap(row)(index)
 
 
-def pointwise(rows: Rows, law: str, index: Array) -> Array:
+def pointwise(rows: ScoredRows, law: str, index: Array) -> Array:
     """The log likelihood of some rows, as ``(rows, draws)``."""
     (residuals, scales), xp = rows.errors(index), rows.xp
     z = residuals / scales
@@ -248,7 +252,7 @@ def pointwise(rows: Rows, law: str, index: Array) -> Array:
         half = rows.rounding / 2 / scales
         return _log_mass(xp.clip(z, -1e30, 1e30), log_z, half, rows.shape, law)
     density = _log_density(log_z, rows.shape, law)
-    return (density if checks.is_traced(density) else np.asarray(density)) - xp.log(scales)
+    return (density if is_traced(density) else np.asarray(density)) - xp.log(scales)
 
 
 @programs.jit("law")

@@ -7,18 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks, design
-from jaxrobust.arrays import namespace
-from jaxrobust.bootstrap import refuse_derivatives
-from jaxrobust.regression import conditioning, families, pilot
+from jaxrobust.core import checks, design
+from jaxrobust.core.backend import is_traced, refuse_derivatives
+from jaxrobust.core.model import Evidence, Model
+from jaxrobust.core.results import STATIC, Posterior, warn
+from jaxrobust.core.status import Status
+from jaxrobust.regression import conditioning, families
 from jaxrobust.regression.bounds import Bounds, shape_bounds, ties_raise_df_min
-from jaxrobust.regression.conditioning import Frame, Units
+from jaxrobust.regression.conditioning import Standardised, Units
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.fingerprint import Fingerprint, fingerprint
-from jaxrobust.regression.modes import Modes, search
 from jaxrobust.regression.ties import Ties, fits_all_cells
-from jaxrobust.results import STATIC, Array, Status, warn
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import pilot
 from jaxrobust_kernels.regression.chains import SAMPLERS
+from jaxrobust_kernels.regression.modes import Modes, search
 from jaxrobust_kernels.regression.target import Parameters, Target
 
 MAX_SCALE_COLUMNS = 200
@@ -26,7 +30,7 @@ MAX_SCALE_COLUMNS = 200
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class RegressionModel:
+class RegressionModel(Model):
     """What a regression was fitted with.
 
     Attributes:
@@ -54,6 +58,14 @@ class RegressionModel:
     scale_names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
     fingerprint: Fingerprint | None = None
 
+    def evidence(self, posterior: Posterior, var: str) -> Evidence:
+        """The likelihood, which needs no correction."""
+        return dataclasses.replace(super().evidence(posterior, var), parametric=True)
+
+    def meaning(self, posterior: Posterior, var: str) -> dict[str, Any]:
+        """The law of the errors, for their scale."""
+        return {"family, which defines the scale": self.family.law} if var == "scale" else {}
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -76,20 +88,20 @@ class RegressionProblem:
         The result is NumPy float64 if the data were on the host and nothing is traced.
         """
         units, family = self.units, self.model.family
-        if isinstance(units.coef, np.ndarray) and not checks.is_traced(parameters):
+        if isinstance(units.coef, np.ndarray) and not is_traced(parameters):
             parameters = jax.tree.map(lambda a: np.asarray(a, np.float64), parameters)
-        coef, tilt, log_scale, shape = parameters
-        xp, dot = namespace(parameters, units)
-        draws = {"coef": xp.broadcast_to(units.coef, coef.shape) + dot(coef, units.mixing.T)}
+        coef, scale_coef, log_scale, shape = parameters
+        xp = namespace(parameters, units)
+        draws = {"coef": xp.broadcast_to(units.coef, coef.shape) + matmul(coef, units.mixing.T)}
         if family.law == "ep":
             log_scale = log_scale + 2 * shape**2 * xp.log(shape)
         draws["scale"] = units.scale * xp.exp(log_scale)
         if self.target.free:
             shape = shape ** (-1 if family.law == "t" else -2)
             draws[family.shape_name] = xp.clip(shape, self.model.shape_min, self.model.shape_max)
-        if tilt.shape[-1]:
-            tilt = xp.broadcast_to(units.tilt, tilt.shape) + tilt
-            draws["scale_slope"] = dot(tilt, units.rotation.T / self.model.scale_sd[None])
+        if scale_coef.shape[-1]:
+            scale_coef = xp.broadcast_to(units.scale_coef, scale_coef.shape) + scale_coef
+            draws["scale_slope"] = matmul(scale_coef, units.rotation.T / self.model.scale_sd[None])
         invalid = self.status == Status.INVALID_INPUT
         return {name: xp.where(invalid, xp.nan, a) for name, a in draws.items()}
 
@@ -145,7 +157,7 @@ def prepare_regression(
     rounding = _rounding(family)
     bounds, modes = _survey(frame, family, starts, ties if rounding is None else np.int64(k), found)
     data, units, collapsed = conditioning.around(frame, modes)
-    if not checks.is_traced(collapsed):
+    if not is_traced(collapsed):
         _require_resolved(data, collapsed, bool(z.size))
 
     lower, upper = bounds.coordinates(family.law)
@@ -154,7 +166,7 @@ def prepare_regression(
     numbers["starts"] = _start_shapes(data["starts"], lower, upper, family.law)
     target = Target(
         **jax.tree.map(
-            lambda a: a.astype(dtype) if checks.is_traced(a) else np.asarray(a, dtype), numbers
+            lambda a: a.astype(dtype) if is_traced(a) else np.asarray(a, dtype), numbers
         ),
         prior=None if isinstance(family.prior, str) else family.prior,
         law=family.law,
@@ -167,7 +179,7 @@ def prepare_regression(
         units, facts, known = jax.tree.map(lambda a: jnp.asarray(a, dtype), (units, facts, known))
     model = RegressionModel(family, *facts, ties, intercept, labels, names, scale_names, known)
     valid &= bounds.valid & ~exact
-    xp = namespace(valid, collapsed)[0]
+    xp = namespace(valid, collapsed)
     valid &= xp.isfinite(data["y"]).all() & xp.isfinite(data["w"]).all()
     status = xp.where(valid, xp.where(collapsed, Status.COLLAPSED, Status.OK), Status.INVALID_INPUT)
     return RegressionProblem(target, units, model, status.astype("int32"))
@@ -180,7 +192,7 @@ def _rounding(family: Family) -> Array | None:
 def _least_squares(rows: pilot.Rows, family: Family) -> tuple[Array, Array]:
     """The least-squares fit, and whether traced data leave the errors no scale."""
     fit, exact = pilot.least_squares(rows)
-    on_host = namespace(rows)[0] is np
+    on_host = namespace(rows) is np
     if on_host and exact:
         raise ValueError(
             "The fit is exact: y is constant or a linear function of x, to within rounding, so "
@@ -195,10 +207,10 @@ def _least_squares(rows: pilot.Rows, family: Family) -> tuple[Array, Array]:
 
 
 def _count_ties(
-    frame: Frame, y: Array, eps: Array, labels: tuple[str, ...], coef: Array, on_fit: Array
+    frame: Standardised, y: Array, eps: Array, labels: tuple[str, ...], coef: Array, on_fit: Array
 ) -> tuple[Array, Ties | None]:
     """The most rows on one fit, and that fit if they are concrete and more than any fit meets."""
-    xp = namespace(on_fit)[0]
+    xp = namespace(on_fit)
     ties = xp.maximum(xp.maximum(on_fit.sum(), frame.num_equal), len(coef))
     if xp is not np or ties == len(coef):
         return ties, None
@@ -207,12 +219,12 @@ def _count_ties(
 
 
 def _with_rounding(
-    family: StudentT, frame: Frame, ties: Array, found: Ties
-) -> tuple[StudentT, Frame]:
+    family: StudentT, frame: Standardised, ties: Array, found: Ties
+) -> tuple[StudentT, Standardised]:
     """Take the responses as rounded, if that explains ties which would otherwise raise df_min."""
     n, k = frame.rows.x.shape
     raised = ties_raise_df_min(family, n, k, ties)
-    if checks.is_traced(raised) or families.is_jeffreys_rule(family):
+    if is_traced(raised) or families.is_jeffreys_rule(family):
         return family, frame
     if not raised or found.step is None:
         return family, frame
@@ -225,15 +237,15 @@ def _with_rounding(
 
 
 def _survey(
-    frame: Frame, family: Family, starts: list[Array], ties: Array, found: Ties | None
+    frame: Standardised, family: Family, starts: list[Array], ties: Array, found: Ties | None
 ) -> tuple[Bounds, Modes]:
     """The shapes at which the posterior exists, and its modes."""
     rows, (n, k) = frame.rows, frame.rows.x.shape
-    xp, shapes = namespace(rows)[0], [0.0]
+    xp, shapes = namespace(rows), [0.0]
     bounds = shape_bounds(family, n, k, ties, found)
     if family.law == "t":
         lower, upper = bounds.coordinates("t")
-        if xp is np and checks.is_traced(bounds):  # The data stay on the host all the same.
+        if xp is np and is_traced(bounds):  # The data stay on the host all the same.
             lower, upper = 0.0, (n - ties) / (2 * ties)
         shapes = [xp.clip(x, lower, upper) for x in (1.0, 0.1)[: 1 + families.is_free(family)]]
     df = n - k * (not families.is_jeffreys_rule(family))
@@ -257,7 +269,7 @@ def _require_resolved(data: dict[str, Any], collapsed: Array, heteroscedastic: b
 
 def _start_shapes(starts: Parameters, lower: Array, upper: Array, law: str) -> Parameters:
     """Put the starts well inside the shape's bounds. An EP chain starts at the normal law."""
-    xp = namespace(starts, lower, upper)[0]
+    xp = namespace(starts, lower, upper)
     margin = 0.2 * xp.minimum(upper - lower, 1)
     shape = starts.shape + 0.7 * (law == "ep")
     return starts._replace(shape=xp.clip(shape, lower + margin, upper - margin))

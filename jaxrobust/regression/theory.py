@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.arrays import namespace, special
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
 from jaxrobust.regression import families
 from jaxrobust.regression.families import Family
-from jaxrobust.results import Array
+from jaxrobust_kernels.numerics.arrays import Array, namespace, special
 from jaxrobust_kernels.regression import densities
 
 SCALE_FORMS = ("moment", "zzw", "sd", "tau")
@@ -24,15 +24,15 @@ def _shape(family: Family) -> Array:
         name = family.shape_name
         raise ValueError(f"{name} must be given, as in {type(family).__name__}({name}=3).")
     shape = families.fixed_shape(family)
-    return namespace(shape, valid)[0].where(valid, 2.0 if shape is None else shape, math.nan)
+    return namespace(shape, valid).where(valid, 2.0 if shape is None else shape, math.nan)
 
 
 def _positive(name: str, value: Any) -> Array:
     array = checks.numbers(name, value) * 1.0
     good = (array > 0) & (array < math.inf)
-    if not checks.is_traced(good) and not good.all():
+    if not is_traced(good) and not good.all():
         raise ValueError(f"{name} must be positive and finite, not {array[~good].ravel()[0]}.")
-    return namespace(array)[0].where(good, array, math.nan)
+    return namespace(array).where(good, array, math.nan)
 
 
 def influence(family: Family, z: Any) -> Array:
@@ -44,7 +44,7 @@ def influence(family: Family, z: Any) -> Array:
         array([1.  , 1.25, 0.05])
     """
     shape, z = _shape(family), checks.numbers("z", z)
-    xp = namespace(shape, z)[0]
+    xp = namespace(shape, z)
     if family.law == "t":
         length = xp.hypot(z, xp.sqrt(shape))
         return (shape + 1) / length * (z / length)
@@ -55,9 +55,9 @@ def mixture_influence(z: Any, weight: Any, ratio: Any) -> Array:
     """The influence under ``weight * Normal(0, 1) + (1 - weight) * Normal(0, ratio ** 2)``."""
     z, ratio = checks.numbers("z", z), _positive("ratio", ratio)
     weight = checks.numbers("weight", weight)
-    if not checks.is_traced(weight) and not ((weight >= 0) & (weight <= 1)).all():
+    if not is_traced(weight) and not ((weight >= 0) & (weight <= 1)).all():
         raise ValueError(f"weight must lie between 0 and 1, not {weight}.")
-    xp = namespace(z, weight, ratio)[0]
+    xp = namespace(z, weight, ratio)
     with np.errstate(divide="ignore"):
         odds = xp.log(weight * ratio) - xp.log1p(-weight)
     odds = odds - xp.clip(z, -1e15, 1e15) ** 2 / 2 * (1 - ratio**-2)
@@ -67,7 +67,7 @@ def mixture_influence(z: Any, weight: Any, ratio: Any) -> Array:
 def kurtosis(family: Family) -> Array:
     """The fourth standardised moment: 3 for the normal law, and infinite for df up to 4."""
     shape = _shape(family)
-    xp = namespace(shape)[0]
+    xp = namespace(shape)
     if family.law == "t":
         return xp.where(shape <= 4, math.inf, 3 + 6 / xp.where(shape <= 4, 1, shape - 4))
     first, third, fifth = (special(xp).gammaln(1 + j / shape) for j in (1, 3, 5))
@@ -77,7 +77,7 @@ def kurtosis(family: Family) -> Array:
 def _log_ratio(form: str, power: Array) -> Array:
     """The log of an EP scale over tau."""
     checks.require_choice("The form of the scale", form, SCALE_FORMS)
-    xp = namespace(power)[0]
+    xp = namespace(power)
     zzw = special(xp).gammaln(1 + 1 / power)
     sd = (special(xp).gammaln(1 + 3 / power) - zzw - math.log(3)) / 2
     return {"moment": -xp.log(power) / power, "zzw": zzw, "sd": sd, "tau": 0 * power}[form]
@@ -96,7 +96,7 @@ def convert_scale(scale: Any, power: Any, to: str, *, source: str = "moment") ->
         array([1.414, 1.   ])
     """
     scale, power = _positive("scale", scale), _positive("power", power)
-    return scale * namespace(scale, power)[0].exp(_log_ratio(to, power) - _log_ratio(source, power))
+    return scale * namespace(scale, power).exp(_log_ratio(to, power) - _log_ratio(source, power))
 
 
 class Information(NamedTuple):

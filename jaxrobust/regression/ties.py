@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust.regression.conditioning import Frame
-from jaxrobust.regression.pilot import Rows, least_squares
-from jaxrobust.results import Array
+from jaxrobust.regression.conditioning import Standardised
+from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.regression.pilot import Rows, least_squares
 
 _NUM_LISTED = 5
 _REMOTE = 10  # Steps from the tied fit, beyond which it does not matter if a row is off the grid.
@@ -32,7 +32,13 @@ class Ties(NamedTuple):
 
     @classmethod
     def of(
-        cls, y: Array, eps: float, frame: Frame, coef: Array, on_fit: Array, labels: tuple[str, ...]
+        cls,
+        y: Array,
+        eps: float,
+        frame: Standardised,
+        coef: Array,
+        on_fit: Array,
+        labels: tuple[str, ...],
     ) -> "Ties":
         """From the pilot's exact fit, unless more rows share one response. ``eps`` is that of y."""
         y, rows = np.asarray(y, np.float64) + 0.0, frame.rows  # Adding zero turns -0 into 0.

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.arrays import namespace
-from jaxrobust.regression.predictive import Rows, checked_rows, pointwise
-from jaxrobust.results import STATIC, Array, Posterior, Status, warn_of_failures
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import STATIC, Posterior, warn_of_failures
+from jaxrobust.core.status import Status
+from jaxrobust.regression.predictive import ScoredRows, checked_rows, pointwise
+from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.regression.smoothing import leave_out
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Loo:
     p_loo: Array
     pareto_k: Array
     status: Array
-    rows: Rows
+    rows: ScoredRows
     law: str = dataclasses.field(metadata=STATIC)
 
     @property
@@ -58,7 +59,7 @@ class Loo:
         return self.status == Status.OK
 
     def __repr__(self) -> str:
-        if checks.is_traced(self) or np.ndim(self.pointwise) != 1:
+        if is_traced(self) or np.ndim(self.pointwise) != 1:
             return f"Loo(pointwise={np.shape(self.pointwise)})"
         return (
             f"Loo(elpd={self.elpd:.1f}, se={self.se:.1f}, p_loo={self.p_loo:.1f}, "
@@ -77,7 +78,7 @@ def loo(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> 
         raise ValueError(f"loo needs at least {MIN_DRAWS} draws, not {num_draws}.")
     law = posterior.model.family.law
     without, p_loo, k = _scores(rows, law)
-    xp = namespace(without)[0]
+    xp = namespace(without)
     status = xp.where(k <= min(0.7, 1 - 1 / math.log10(num_draws)), Status.OK, Status.INFLUENTIAL)
     status = xp.where(posterior.ok.all(), status, posterior.status.max())
     status = xp.where(xp.isnan(rows.y), Status.INVALID_INPUT, status).astype("int32")
@@ -85,7 +86,7 @@ def loo(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> 
     return Loo(without, p_loo, xp.asarray(k, without.dtype), status, rows, law)
 
 
-def _scores(rows: Rows, law: str, step: float | None = None) -> tuple[Array, Array, Array]:
+def _scores(rows: ScoredRows, law: str, step: float | None = None) -> tuple[Array, Array, Array]:
     """``pointwise``, ``p_loo`` and ``pareto_k``; with a ``step``, for cells of that width."""
 
     def some(index: Array) -> tuple[Array, Array, Array]:
@@ -121,7 +122,7 @@ def compare(fits: Mapping[str, Loo]) -> "pandas.DataFrame":
 
     if not (isinstance(fits, Mapping) and fits and all(isinstance(a, Loo) for a in fits.values())):
         raise TypeError('fits must map names to results of loo, as in {"t": loo(posterior, x, y)}.')
-    if checks.is_traced(dict(fits)) or any(a.pointwise.ndim > 1 for a in fits.values()):
+    if is_traced(dict(fits)) or any(a.pointwise.ndim > 1 for a in fits.values()):
         raise ValueError(
             "compare makes a table of single, untraced fits; subtract their pointwise."
         )

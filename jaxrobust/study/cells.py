@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrobust import checks
-from jaxrobust.diagnostics.marginals import INTERVALS
-from jaxrobust.regions.region import least_draws
+from jaxrobust.analysis.marginals import INTERVALS
+from jaxrobust.analysis.regions import least_draws
+from jaxrobust.core import checks
 from jaxrobust.regression.families import PRIORS
 from jaxrobust.regression.theory import SCALE_FORMS
 

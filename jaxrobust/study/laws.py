@@ -16,7 +16,7 @@ from jaxrobust.location.tyler import hr_median
 from jaxrobust.regression.theory import convert_scale
 from jaxrobust.study.cells import LOCATION_LAWS, Cell
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 
 _NUM_SAMPLES = 16

@@ -10,9 +10,9 @@ import numpy as np
 from jax.tree_util import Partial
 from scipy import special
 
-from jaxrobust.bootstrap import DirichletProcess
+from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.location.limit import normal_limit
-from jaxrobust.location.posteriors import sample_median, sample_quantile
+from jaxrobust.location.posterior import sample_median, sample_quantile
 from jaxrobust.location.tyler import sample_hr_median
 from jaxrobust.regression.families import ExponentialPower, Family, Normal, StudentT
 from jaxrobust.regression.likelihood import fit_regression
@@ -21,7 +21,7 @@ from jaxrobust.regression.theory import convert_scale
 from jaxrobust.study.cells import Cell
 from jaxrobust.study.laws import data_settings
 from jaxrobust.study.scoring import REGIONS, Inference, infer
-from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.numerics.linalg import matmul
 
 
 def method(cell: Cell) -> Partial:

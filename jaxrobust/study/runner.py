@@ -20,16 +20,16 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxrobust import checks
-from jaxrobust.bootstrap import on_mesh
-from jaxrobust.results import Posterior, warn
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced, on_mesh
+from jaxrobust.core.results import Posterior, warn
 from jaxrobust.study.scoring import Inference, Scores, infer, score
 from jaxrobust.study.totals import Study, total
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_side_by_side, share_out
-from jaxrobust_kernels.linalg import BATCHES_CAN_DEADLOCK
-from jaxrobust_kernels.philox import key_from, seed_from
+from jaxrobust_kernels.numerics.linalg import BATCHES_CAN_DEADLOCK
 from jaxrobust_kernels.plan import Kernel, Plan, choose, device_for
+from jaxrobust_kernels.random.philox import key_from, seed_from
 
 MAX_REPLICATES = 10**9
 _MAX_THREADS = 8
@@ -101,13 +101,13 @@ def run_block(
 ) -> Study:
     """The block of replicates that starts at number ``first``, without any from ``end`` on."""
     inputs, turn = (seed_from(key), first, experiment), False
-    if not checks.is_traced(inputs):
+    if not is_traced(inputs):
         inputs = jax.device_get(inputs)  # Host values count as the same on every process.
         leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: inputs))
         turn = BATCHES_CAN_DEADLOCK and _has_large_batches(structure, tuple(leaves), layout)
     with _TURN if turn else contextlib.nullcontext():
         scores = _block(*inputs, layout)
-        scores = scores if checks.is_traced(scores) else jax.device_get(scores)
+        scores = scores if is_traced(scores) else jax.device_get(scores)
     return total(scores, first + np.arange(layout.block_size) < end)
 
 
@@ -189,7 +189,7 @@ def coverage_study(
         return run_block(key, experiment, first, count, layout)
 
     study = block(np.int32(0))
-    if checks.is_traced(study):
+    if is_traced(study):
         return lax.fori_loop(1, -(-count // size), lambda i, s: s + block(i * size), study)
     study = sum(concurrently(block, map(np.int32, range(size, count, size)), mesh), study)
     if study.num_failed:
@@ -218,7 +218,7 @@ def _inspect(key: jax.Array, simulate: Any, fit: Any, plan: Plan) -> tuple[Exper
 
     program, shapes = jax.make_jaxpr(replicate, return_shape=True)(key)
     digest = object()
-    if not checks.is_traced(key, program.consts):
+    if not is_traced(key, program.consts):
         lowered = jax.jit(jax.extend.core.jaxpr_as_fun(program)).lower(key)
         digest = hashlib.sha256(lowered.as_text().encode()).digest(), jax.tree.structure(shapes)
     versions = (jax.tree_util.Partial(_Version.call, _Version(f, digest)) for f in (simulate, fit))

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrobust import checks
-from jaxrobust.diagnostics import marginals
-from jaxrobust.regions import confidence_region, credible_region
-from jaxrobust.regions.intervals import allowance_for
+from jaxrobust.analysis import marginals
+from jaxrobust.analysis.intervals import allowance_for
+from jaxrobust.analysis.regions import confidence_region, credible_region
+from jaxrobust.core import checks
+from jaxrobust.core.results import STATIC, Posterior, by_name
 from jaxrobust.regression.likelihood import RegressionFit
-from jaxrobust.results import STATIC, Array, Posterior, by_name
+from jaxrobust_kernels.numerics.arrays import Array
 
 REGIONS = {"credible": credible_region, "confidence": confidence_region}
 

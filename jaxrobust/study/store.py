@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import jaxrobust
-from jaxrobust.files import replacing
+from jaxrobust.core.files import replacing
 from jaxrobust.study.cells import Config
 from jaxrobust.study.totals import Study
 

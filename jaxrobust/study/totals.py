@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from jaxrobust import checks
-from jaxrobust.arrays import anywhere, namespace
-from jaxrobust.results import STATIC, Array
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import STATIC
 from jaxrobust.study.scoring import Scores
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
 
 if TYPE_CHECKING:
     import pandas
@@ -102,7 +102,7 @@ class Study:
         """The mean of the estimate less the truth; NaN for a joint region."""
         joint = np.array([label != "interval" for _, label in self.rows])
         mean = self._mean("error")
-        return namespace(mean)[0].where(np.broadcast_to(joint, mean.shape), np.nan, mean)
+        return namespace(mean).where(np.broadcast_to(joint, mean.shape), np.nan, mean)
 
     @property
     def rmse(self) -> Array:
@@ -132,7 +132,7 @@ class Study:
         return labels.assign(**statistics, **host.extras)
 
     def __repr__(self) -> str:
-        if checks.is_traced(self) or np.ndim(self.num_replicates):
+        if is_traced(self) or np.ndim(self.num_replicates):
             return f"Study(rows={self.rows})"
         return self.to_frame().to_string(index=False, float_format="{:.4g}".format, na_rep="-")
 
@@ -140,7 +140,7 @@ class Study:
 @anywhere()
 def total(scores: Scores, counted: Array) -> Study:
     """Add up the stacked ``scores`` of the replicates that are ``counted``."""
-    xp = namespace(scores)[0]
+    xp = namespace(scores)
     dtype = np.float64 if xp is np else scores.error.dtype
     log_size, error, truth = (
         a.astype(dtype) for a in (scores.log_size, scores.error, scores.truth)

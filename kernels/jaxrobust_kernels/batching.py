@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrobust_kernels.reductions import count, over_vmaps
+from jaxrobust_kernels.numerics.reductions import count, over_vmaps
 
 
 class Iterate(Protocol):

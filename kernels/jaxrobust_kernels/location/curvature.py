@@ -4,33 +4,18 @@ Each ``|d_j|`` in the norm becomes ``hypot(d_j, smoothing)``. That keeps the obj
 and rounds off both its cusps at the rows and, for p < 2, its creases at tied coordinates.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
+from jaxrobust_kernels.numerics.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 
-_MAX_UNROLLED = 16
 # Above this order, a norm is close enough to the maximum norm to have ridges.
 MAX_ROUND_ORDER = 16
 _LEAST_LOG_SCORE = -30.0
-
-
-def column_sum(a: Array) -> Array:
-    """Sum ``(k, n)`` to ``(1, n)``. Written out for small k, where it then fuses."""
-    return _fold(lax.add, a) if len(a) <= _MAX_UNROLLED else a.sum(0)[None]
-
-
-def column_max(a: Array) -> Array:
-    """The maximum of ``(k, n)`` as ``(1, n)``."""
-    return _fold(lax.max, a) if len(a) <= _MAX_UNROLLED else a.max(0)[None]
-
-
-def _fold(combine: Callable[[Array, Array], Array], a: Array) -> Array:
-    return functools.reduce(combine, lax.split(a, [1] * len(a)))
 
 
 class Terms(NamedTuple):
@@ -78,7 +63,7 @@ def row_terms(
     order: Array | float = p if softness is None else 1 / (1 / p + softness)
     longer = jnp.maximum(jnp.abs(d), smoothing)
     size = longer * jnp.sqrt(1 + (jnp.minimum(jnp.abs(d), smoothing) / longer) ** 2)
-    cosine, blur = d / size, (smoothing / size) ** 2
+    cosine, smoothed = d / size, (smoothing / size) ** 2
 
     largest = column_max(size)
     leads = size == largest
@@ -97,18 +82,22 @@ def row_terms(
         log_slope = jnp.minimum(log_slope + lax.stop_gradient(lift)[:, None], 0)
     slope = jnp.exp(log_slope)
     score = slope * cosine
-    drift = (order - 2) * blur - (order - 1) * column_sum(power * blur) / (1 + rest)
+    drift = (order - 2) * smoothed - (order - 1) * column_sum(power * smoothed) / (1 + rest)
     if softness is not None:
         log_size = log_ratio - log_norm
         mean_log = column_sum(power * log_size) / (1 + rest)
         drift -= softness * order * (order * log_size - (order - 1) * mean_log)
     return Terms(
         score=score,
-        shortfall=slope * blur / (1 + jnp.abs(cosine)) - jnp.expm1(log_slope),
-        diagonal=weights * (unit / size) * slope * ((order - 1) * cosine**2 * complement + blur),
+        shortfall=slope * smoothed / (1 + jnp.abs(cosine)) - jnp.expm1(log_slope),
+        diagonal=weights
+        * (unit / size)
+        * slope
+        * ((order - 1) * cosine**2 * complement + smoothed),
         coupling=(order - 1) * weights * (unit / distance),
         drift=score * drift,
-        roughness=(jnp.abs(order - 2) + blur) * (smoothing / size) + order * (smoothing / distance),
+        roughness=(jnp.abs(order - 2) + smoothed) * (smoothing / size)
+        + order * (smoothing / distance),
         distance=distance,
     )
 
@@ -117,11 +106,11 @@ def _euclidean_terms(d: Array, weights: Array, smoothing: Array, unit: Array | f
     """The same at p = 2, without logarithms."""
     smoothing = jnp.broadcast_to(smoothing, d.shape)
     largest = lax.stop_gradient(column_max(jnp.maximum(jnp.abs(d), smoothing)))
-    ratio, blur = d * (1 / largest), (smoothing * (1 / largest)) ** 2
+    ratio, smoothed = d * (1 / largest), (smoothing * (1 / largest)) ** 2
     squares, leads = ratio**2, jnp.abs(ratio) > 0.9
     major, minor = jnp.where(leads, squares, 0), jnp.where(leads, 0, squares)
-    others = column_sum(blur) + (column_sum(minor) - minor) + (column_sum(major) - major)
-    inverse = lax.rsqrt(column_sum(squares + blur))
+    others = column_sum(smoothed) + (column_sum(minor) - minor) + (column_sum(major) - major)
+    inverse = lax.rsqrt(column_sum(squares + smoothed))
     score, complement = ratio * inverse, others * inverse**2
     coupling = weights * (unit * (1 / largest)) * inverse
     return Terms(
@@ -129,7 +118,7 @@ def _euclidean_terms(d: Array, weights: Array, smoothing: Array, unit: Array | f
         shortfall=complement / (1 + jnp.abs(score)),
         diagonal=coupling * complement,
         coupling=coupling,
-        drift=-score * column_sum(blur) * inverse**2,
+        drift=-score * column_sum(smoothed) * inverse**2,
         roughness=2 * smoothing * (1 / largest) * inverse,
         distance=largest / inverse,
     )

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxrobust_kernels.batching import map_batches
 from jaxrobust_kernels.location import face
 from jaxrobust_kernels.location.curvature import hessian_product, hessian_solver, row_terms
-from jaxrobust_kernels.location.problem import Problem, Source
+from jaxrobust_kernels.location.problem import Problem, Problems
 from jaxrobust_kernels.location.solve import entries
 from jaxrobust_kernels.plan import Kernel, Plan
 
@@ -21,7 +21,7 @@ Rule = Callable[[Problem, Problem, Array, Array, Any], Array]
 
 
 def attach(
-    source: Source, values: Array, rows: Array, lengths: Array, p: float, plan: Plan
+    source: Problems, values: Array, rows: Array, lengths: Array, p: float, plan: Plan
 ) -> Array:
     """Return ``values``, the quantiles of a source's problems, with their derivatives in it."""
     return attach_rule(source, values, rows, lengths, functools.partial(_follow, p=p), plan)
@@ -29,7 +29,7 @@ def attach(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
 def attach_rule(
-    source: Source, values: Array, rows: Array, shared: Any, rule: Rule, plan: Plan
+    source: Problems, values: Array, rows: Array, shared: Any, rule: Rule, plan: Plan
 ) -> Array:
     """The same for any solutions that move as ``rule`` says."""
     return values
@@ -37,7 +37,10 @@ def attach_rule(
 
 @attach_rule.defjvp
 def _attach_jvp(
-    rule: Rule, plan: Plan, primals: tuple[Source, Array, Array, Any], tangents: tuple[Source, ...]
+    rule: Rule,
+    plan: Plan,
+    primals: tuple[Problems, Array, Array, Any],
+    tangents: tuple[Problems, ...],
 ) -> tuple[Array, Array]:
     source, _, rows, shared = primals
     values = attach_rule(*primals, rule, plan)  # So that higher derivatives see it move.

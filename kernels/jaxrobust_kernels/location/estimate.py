@@ -12,14 +12,7 @@ from jaxrobust_kernels.batching import for_each, map_batches, select
 from jaxrobust_kernels.location import interior
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.measures import Directions
-from jaxrobust_kernels.location.problem import (
-    Problem,
-    Source,
-    column_spreads,
-    is_polyhedral,
-    is_valid,
-    lengths,
-)
+from jaxrobust_kernels.location.problem import Problem, Problems, column_spreads, is_valid, lengths
 from jaxrobust_kernels.location.solve import (
     Result,
     begin,
@@ -29,6 +22,7 @@ from jaxrobust_kernels.location.solve import (
     flag,
     on_line,
 )
+from jaxrobust_kernels.numerics.norms import is_polyhedral
 from jaxrobust_kernels.plan import Kernel, Plan
 
 
@@ -54,7 +48,7 @@ def estimate(source: Directions, resolution: Array, p: float, plan: Plan) -> Est
 
 
 def polyhedral(
-    source: Source, total: int, units: Array, p: float, plan: Plan, batch_size: int | None = None
+    source: Problems, total: int, units: Array, p: float, plan: Plan, batch_size: int | None = None
 ) -> Result:
     """The first ``total`` problems of a source at p = 1 or infinity, in plain batches."""
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.linalg import invert, matmul
-from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.newton import NO_ROW, tolerance
 from jaxrobust_kernels.location.problem import Problem
+from jaxrobust_kernels.numerics.linalg import invert, matmul
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 
 _MAX_STEPS = 30
 

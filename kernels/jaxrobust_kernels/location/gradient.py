@@ -9,19 +9,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import for_each
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.vectors import Vectors
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum, sums_in_one_kernel
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.reductions import sums_in_one_kernel
-from jaxrobust_kernels.weights import Order, deal
+from jaxrobust_kernels.random.weights import Order, interleave
 
 STRAGGLER_SHARE = 8  # One draw in this many, the slowest of a batch, finishes apart.
 _MAX_UNROLLED = 16
 _MAX_DIFFERENCED = _MAX_APART = 4
 _MAX_UNSCALED_ORDER = 4
-_MIN_DEALT = 400  # From this many rows on, ``weights.deal`` pays.
+_MIN_INTERLEAVED = 400  # From this many rows on, ``weights.interleave`` pays.
 _STATE_COPIES = 4  # Beside its rows, a draw counts for this many vectors.
 
 
@@ -60,14 +59,20 @@ def default_batch_size(draws: Draws, p: float, plan: Plan, num_directions: int) 
 def tile(draws: Draws, local: Callable[[Array], Array], p: float, plan: Plan) -> Tiles:
     """Split the rows, moved by ``local`` to where the draws lie around the origin."""
     n = draws.x.shape[1]
-    order = Order.BLOCKS if plan.accelerator else Order.ANY if n < _MIN_DEALT else Order.DEALT
+    order = (
+        Order.BLOCKS
+        if plan.accelerator
+        else Order.ANY
+        if n < _MIN_INTERLEAVED
+        else Order.INTERLEAVED
+    )
     size = plan.tile_size(n)
     size += 0 if order is Order.ANY else -size % 4
 
     def split(a: Array) -> Array:
         padded = jnp.pad(a, ((0, 0), (0, -n % size)), mode="edge")
         parts = padded.reshape(len(a), -1, size).swapaxes(0, 1)
-        return deal(parts) if order is Order.DEALT else parts
+        return interleave(parts) if order is Order.INTERLEAVED else parts
 
     x, counts = local(draws.x), None if draws.counts is None else split(draws.counts[None])
     return Tiles(split(x), counts, split(_scores_and_ones(x, p)), order, plan.accelerator)
@@ -90,7 +95,7 @@ class Batch(NamedTuple):
 
 def _weights(draws: Draws, tiles: Tiles, indices: Array) -> Array:
     n, rows = draws.x.shape[1], jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
-    rows = deal(rows) if tiles.order is Order.DEALT else rows
+    rows = interleave(rows) if tiles.order is Order.INTERLEAVED else rows
     # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
     weights = -draws.weigh((draws.first + indices)[None, :, None], rows, tiles.counts, tiles.order)
     weights = weights if rows.size == n else jnp.where(rows < n, weights, 0)
@@ -109,7 +114,7 @@ def take(draws: Draws, tiles: Tiles, batch: Batch, indices: Array, chosen: Array
 def load(
     draws: Draws, tiles: Tiles, local: Callable[[Array], Array], indices: Array, p: float
 ) -> tuple[Batch, Vectors]:
-    """Make a batch's measures. Also returns their ``pull`` at the origin, which is cheaper."""
+    """Make a batch's measures. Also returns their negative gradient at the origin."""
     k, weights = len(draws.x), _weights(draws, tiles, indices)
     if tiles.fused:
         sums = for_each(_products, tiles.scores, weights).sum(0)
@@ -121,20 +126,20 @@ def load(
         atoms, sticks = jax.vmap(local)(atoms), -sticks
         sums += _atom_sums(atoms, sticks, p)
     batch, apart = Batch(weights, atoms, sticks, sums[k:]), tiles.fused and k <= _MAX_APART
-    return batch, _mean_pull(Vectors.of(sums[:k], apart), batch, draws.u)
+    return batch, _mean_gradient(Vectors.of(sums[:k], apart), batch, draws.u)
 
 
-def pull(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float) -> Vectors:
+def negative_gradient(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float) -> Vectors:
     """The negative gradient of each draw's mean objective at ``t``."""
     tile_sums = functools.partial(_tile_sums, t=t, p=p, fused=tiles.fused)
     sums = (for_each if tiles.fused else _in_turn)(tile_sums, tiles.x, batch.weights)
     sums = sums.map(lambda part: part.sum(0))
     if batch.atoms is not None and batch.sticks is not None:
         sums += t.like(_atom_sums(batch.atoms - t.array().T[:, :, None], batch.sticks, p)[:-1])
-    return _mean_pull(sums, batch, u)
+    return _mean_gradient(sums, batch, u)
 
 
-def _mean_pull(sums: Vectors, batch: Batch, u: Array) -> Vectors:
+def _mean_gradient(sums: Vectors, batch: Batch, u: Array) -> Vectors:
     return sums.map(lambda part: part / batch.total) + sums.like(u[:, None])
 
 

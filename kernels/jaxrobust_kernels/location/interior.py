@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
-from jaxrobust_kernels.linalg import matmul
 from jaxrobust_kernels.location import face
-from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.face import both_signs, difference
 from jaxrobust_kernels.location.problem import Problem, is_valid
 from jaxrobust_kernels.location.solve import Result
-from jaxrobust_kernels.order import lower_quantile
-from jaxrobust_kernels.status import Status
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.order import lower_quantile
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum
+from jaxrobust_kernels.status import Outcome
 
 MAX_STEPS = 1000
 _BOLD_STEPS = 20  # Mehrotra's rules can cycle, so later steps follow the central path.
@@ -53,8 +53,8 @@ def solve(problem: Problem, lengths: Array) -> Result:
         State(origin, slack, shares, widest * 0, jnp.array(False), jnp.int32(0)),
     )
     value, row = face.centre(problem, face.descend(problem, state.value, lengths), lengths)
-    status = jnp.where(state.converged, Status.OK, Status.NOT_CONVERGED)
-    status = jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32)
+    status = jnp.where(state.converged, Outcome.OK, Outcome.NOT_CONVERGED)
+    status = jnp.where(valid, status, Outcome.INVALID_INPUT).astype(jnp.int32)
     return Result(value, jnp.stack([row, row]), status, state.num_steps, state.residual)
 
 

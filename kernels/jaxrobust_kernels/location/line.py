@@ -5,9 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust_kernels.location.problem import Problem, norm
-from jaxrobust_kernels.order import excess_above, lower_quantile
-from jaxrobust_kernels.reductions import every, greatest, some
+from jaxrobust_kernels.location.problem import Problem
+from jaxrobust_kernels.numerics.norms import norm
+from jaxrobust_kernels.numerics.order import excess_above, lower_quantile
+from jaxrobust_kernels.numerics.reductions import every, greatest, some
 
 
 def segment(positions: Array, weights: Array, u: Array) -> Array:
@@ -26,7 +27,7 @@ def segment(positions: Array, weights: Array, u: Array) -> Array:
 def solve(problem: Problem, resolution: Array, p: float) -> tuple[Array, Array]:
     """The rows whose midpoint solves the problem, and whether the problem is one of a line.
 
-    It is if the rows are collinear and ``u`` does not pull off their line, both to within
+    It is if the rows are collinear and ``u`` does not point off their line, both to within
     rounding. ``resolution`` is how far rounding had moved each column before it was centred.
     """
     x, weights, u = problem

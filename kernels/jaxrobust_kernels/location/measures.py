@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust_kernels.location.chart import Chart
-from jaxrobust_kernels.location.problem import Problem, reach, shorten
-from jaxrobust_kernels.process import sample_atoms
-from jaxrobust_kernels.weights import Order, row_weights, stick_weights
+from jaxrobust_kernels.location.affine_map import AffineMap
+from jaxrobust_kernels.location.problem import Problem
+from jaxrobust_kernels.numerics.norms import reach, shorten
+from jaxrobust_kernels.random.process import sample_atoms
+from jaxrobust_kernels.random.weights import Order, row_weights, stick_weights
 
 _NEGLIGIBLE_MASS = 1e-7
 
@@ -47,7 +48,7 @@ class Prior:
         base: A pytree with NumPyro's ``sample(key, shape)``.
         centre: ``(2, k)``: the data's centre, and what rounding it to this dtype left out.
         scale: The data's scale.
-        chart: The affine map that came after those, if any.
+        affine_map: The affine map that came after those, if any.
     """
 
     base: Any
@@ -55,7 +56,7 @@ class Prior:
     scale: Array
     concentration: float = dataclasses.field(metadata={"static": True})
     num_atoms: int = dataclasses.field(metadata={"static": True})
-    chart: Chart | None = None
+    affine_map: AffineMap | None = None
 
     def sample(self, seed: Array, draw: Array) -> Array:
         """One draw's atoms as the base measure gives them, ``(k, num_atoms)``."""
@@ -68,7 +69,7 @@ class Prior:
         atoms = (atoms - self.centre[1, :, None]).astype(dtype)
         weights = stick_weights(seed, draw, self.concentration, self.num_atoms, dtype)
         atoms = shorten(atoms, self.scale, reach(dtype))
-        return atoms if self.chart is None else self.chart.coordinates(atoms), weights
+        return atoms if self.affine_map is None else self.affine_map.coordinates(atoms), weights
 
 
 class Draws(NamedTuple):

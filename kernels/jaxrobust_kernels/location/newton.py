@@ -15,13 +15,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxrobust_kernels.batching import select
-from jaxrobust_kernels.location.curvature import (
-    MAX_ROUND_ORDER,
-    column_max,
-    hessian_solver,
-    row_terms,
-)
-from jaxrobust_kernels.location.problem import Problem, dual_norm, reach
+from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER, hessian_solver, row_terms
+from jaxrobust_kernels.location.problem import Problem
+from jaxrobust_kernels.numerics.norms import dual_norm, reach
+from jaxrobust_kernels.numerics.reductions import column_max
 
 MAX_STEPS = 1000
 NO_ROW = -1
@@ -153,7 +150,7 @@ def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     centred = jnp.abs(local.newton) <= 0.5 * local.trusted
     sharp = jnp.maximum(smoothing, jnp.abs(local.bias)) <= allowed
     sharp |= smoothing <= least_smoothing
-    settled = (jnp.abs(local.newton) <= allowed) & (jnp.abs(local.pull) <= level)
+    settled = (jnp.abs(local.newton) <= allowed) & (jnp.abs(local.neg_gradient) <= level)
     centred, sharp, settled = jnp.all(jnp.stack([centred, sharp, settled]), axis=1)
     converged = centred & sharp & settled
 
@@ -162,18 +159,18 @@ def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     shrink = jnp.where(sharpen, jnp.clip((smoothing / jnp.min(local.trusted)) ** 2, 1e-4, 0.1), 1)
     direction = local.newton - (1 - shrink) * local.bias
     stride = jnp.max(jnp.abs(direction))
-    tempting = (local.nearest != state.row) & (local.gap <= 4 * (stride + smoothing))
+    within_step = (local.nearest != state.row) & (local.gap <= 4 * (stride + smoothing))
     moved = state._replace(
         value=jnp.where(converged, value + (remainder + local.polish), value),
         remainder=remainder,
         direction=direction,
-        search=_new_search(jnp.where(sharpen, 0, jnp.sum(local.pull * direction)), stride),
+        search=_new_search(jnp.where(sharpen, 0, jnp.sum(local.neg_gradient * direction)), stride),
         smoothing=smoothing * shrink,
-        row=jnp.where(tempting, local.nearest, state.row),
-        mode=jnp.where(converged, Mode.CONVERGED, jnp.where(tempting, Mode.PROBING, state.mode)),
+        row=jnp.where(within_step, local.nearest, state.row),
+        mode=jnp.where(converged, Mode.CONVERGED, jnp.where(within_step, Mode.PROBING, state.mode)),
         residual=local.residual,
     )
-    narrowed, accepted = _advance(search, jnp.sum(local.pull * state.direction))
+    narrowed, accepted = _advance(search, jnp.sum(local.neg_gradient * state.direction))
     searched = select(accepted, moved, state._replace(search=narrowed))
 
     found = state._replace(value=value, mode=jnp.int32(Mode.AT_ROW), residual=jnp.zeros((), dtype))
@@ -189,18 +186,18 @@ class _Local(NamedTuple):
     """The problem as seen from one point.
 
     Attributes:
-        pull: The mean of the negative gradient, with components that are all rounding zeroed:
+        neg_gradient: Its mean over the rows, with components that are all rounding zeroed:
             they would mislead a search about the narrower columns.
         residual: The dual norm of that mean before zeroing.
-        held: Whether rows at the point outweigh the pull of the others, by more than rounding.
-        newton: The damped Newton step for ``pull``.
+        held: Whether rows at the point outweigh the gradient of the others, by more than rounding.
+        newton: The damped Newton step for ``neg_gradient``.
         polish: The same before zeroing, where the Hessian can be trusted that far.
         bias: How far the smoothing has moved the minimum, to first order.
         trusted: For each column, the distance over which the Hessian changes little.
         nearest: The nearest row with weight, and ``gap`` the distance to it.
     """
 
-    pull: Array
+    neg_gradient: Array
     residual: Array
     held: Array
     newton: Array
@@ -238,18 +235,18 @@ def _evaluate(
 
     raw = (whole + total * (u - jnp.round(u))) + fraction
     noise = roundings * info.eps * magnitude
-    pull = jnp.where(jnp.abs(raw) > noise, raw, 0)
+    neg_gradient = jnp.where(jnp.abs(raw) > noise, raw, 0)
     # This damping keeps each column's step near its length, and vanishes with the gradient.
-    solve = hessian_solver(terms, diagonal + jnp.abs(pull) * (unit / lengths))
-    newton, polish, bias = unit * jax.vmap(solve)(jnp.stack([pull, raw, drift]))
+    solve = hessian_solver(terms, diagonal + jnp.abs(neg_gradient) * (unit / lengths))
+    newton, polish, bias = unit * jax.vmap(solve)(jnp.stack([neg_gradient, raw, drift]))
     trusted = smoothing * ((diagonal + info.tiny) / roughness)
-    strength, doubt = dual_norm(jnp.stack([raw, info.eps * max(p, 2) * magnitude]), p)
+    strength, error_bound = dual_norm(jnp.stack([raw, info.eps * max(p, 2) * magnitude]), p)
     distances = jnp.where(weights > 0, terms.distance[0], jnp.inf)
     nearest = jnp.argmin(distances).astype(jnp.int32)
     return _Local(
-        pull=pull / total,
+        neg_gradient=neg_gradient / total,
         residual=strength / total,
-        held=strength <= coincident[0] - 4 * (info.eps * total + doubt),
+        held=strength <= coincident[0] - 4 * (info.eps * total + error_bound),
         newton=newton,
         polish=jnp.where(jnp.all(jnp.abs(polish) <= jnp.minimum(trusted, lengths)), polish, newton),
         bias=bias,

@@ -16,13 +16,7 @@ from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.estimate import Estimate, estimate, polyhedral, settle
 from jaxrobust_kernels.location.measures import Directions, Draws, Measure, Prior
 from jaxrobust_kernels.location.newton import Packed
-from jaxrobust_kernels.location.problem import (
-    Problem,
-    column_spreads,
-    is_polyhedral,
-    is_valid,
-    lengths,
-)
+from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
 from jaxrobust_kernels.location.solve import (
     Result,
     begin,
@@ -31,8 +25,9 @@ from jaxrobust_kernels.location.solve import (
     flag,
     on_line,
 )
-from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.numerics.norms import is_polyhedral
 from jaxrobust_kernels.plan import Kernel, Plan
+from jaxrobust_kernels.random.philox import seed_from
 
 
 @programs.jit("p", "num_draws", "plan", "batch_size", "mesh")

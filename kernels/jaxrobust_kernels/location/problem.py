@@ -1,15 +1,13 @@
 """One weighted problem, and the lengths that its tolerances are measured in."""
 
-import math
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.typing import DTypeLike
+from jax import Array
 
-from jaxrobust_kernels.order import typical_size
-from jaxrobust_kernels.reductions import every, some
+from jaxrobust_kernels.numerics.norms import dual_norm, reach
+from jaxrobust_kernels.numerics.order import typical_size
+from jaxrobust_kernels.numerics.reductions import every, some
 
 
 class Problem(NamedTuple):
@@ -26,49 +24,11 @@ class Problem(NamedTuple):
     u: Array
 
 
-class Source(Protocol):
+class Problems(Protocol):
     """A pytree that builds problems by number, so that they need not all be in memory."""
 
     def problem(self, index: Array) -> Problem:
         """Problem number ``index``."""
-
-
-def norm(a: Array, p: float) -> Array:
-    """The p-norm along the last axis, free of overflow and underflow."""
-    largest = jnp.max(jnp.abs(a), axis=-1, keepdims=True)
-    if p == math.inf:
-        return largest[..., 0]
-    ratios = jnp.where(jnp.abs(a) == largest, 1, jnp.abs(a) / largest)
-    return largest[..., 0] * jnp.sum(ratios**p, axis=-1) ** (1 / p)
-
-
-def dual_order(p: float) -> float:
-    """The q for which 1/p + 1/q = 1."""
-    return math.inf if p == 1 else 1.0 if p == math.inf else p / (p - 1)
-
-
-def is_polyhedral(p: float) -> bool:
-    """Whether the norm has flat faces, so that the objective has no curvature."""
-    return p in (1, math.inf)
-
-
-def dual_norm(a: Array, p: float) -> Array:
-    """The q-norm along the last axis, where 1/p + 1/q = 1."""
-    return norm(a, dual_order(p))
-
-
-def reach(dtype: DTypeLike) -> float:
-    """The distance, in spreads, past which rows are pulled in along their direction."""
-    return float(np.finfo(dtype).max) / 2**20
-
-
-def shorten(x: Array, scale: Array | float, limit: float) -> Array:
-    """``x / scale``, with no entry above ``limit`` and the direction of each column kept.
-
-    A ``(k,)`` scale stands for k separate problems, and each is shortened alone.
-    """
-    sizes = jnp.abs(x) if jnp.ndim(scale) else jnp.max(jnp.abs(x), axis=0, keepdims=True)
-    return x / lax.stop_gradient(jnp.maximum(jnp.reshape(scale, (-1, 1)), sizes / limit))
 
 
 def column_spreads(x: Array, weights: Array) -> Array:

@@ -11,13 +11,13 @@ from jax.sharding import Mesh
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side, share_out
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.curvature import column_max, column_sum
-from jaxrobust_kernels.location.problem import norm
-from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.norms import norm
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.process import Process
-from jaxrobust_kernels.weights import row_weights
+from jaxrobust_kernels.random.philox import seed_from
+from jaxrobust_kernels.random.process import Process
+from jaxrobust_kernels.random.weights import row_weights
 
 _BLOCK_ROWS = 2**11
 

@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.curvature import column_max, hessian, row_terms
+from jaxrobust_kernels.location.curvature import hessian, row_terms
 from jaxrobust_kernels.location.newton import tolerance
 from jaxrobust_kernels.location.problem import lengths
-from jaxrobust_kernels.order import lower_quantile
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.order import lower_quantile
+from jaxrobust_kernels.numerics.reductions import column_max
 
 
 @programs.jit("p")
@@ -35,11 +36,11 @@ def sandwich(
         scores *= jnp.sqrt(lax.stop_gradient(weights))[None]
         # With one column the Hessian is twice the density, and smoothing is its kernel estimate.
         width = units * size ** (-1 / 3 if len(x) == 1 else -1 / 2)
-        blurred = hessian(row_terms(d, weights, width, p))
+        averaged = hessian(row_terms(d, weights, width, p))
         if len(x) == 1:
-            plug_in, other = blurred, _secant(x[0], weights, direction[0], size)
+            plug_in, other = averaged, _secant(x[0], weights, direction[0], size)
         else:
-            plug_in, other = hessian(terms), blurred
+            plug_in, other = hessian(terms), averaged
         influence, other = (_solve(a, scores, spreads, direction) for a in (plug_in, other))
         errors, others = (jnp.linalg.norm(a / units, axis=1) for a in (influence, other))
         return influence / units, jnp.all((errors <= 2 * others) & (others <= 2 * errors))

@@ -14,12 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import map_batches, select, step_until
-from jaxrobust_kernels.linalg import invert
 from jaxrobust_kernels.location import gradient
-from jaxrobust_kernels.location.curvature import column_sum, hessian, row_terms
+from jaxrobust_kernels.location.curvature import hessian, row_terms
 from jaxrobust_kernels.location.measures import Draws
-from jaxrobust_kernels.location.problem import Problem, shorten
+from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.location.vectors import Vectors
+from jaxrobust_kernels.numerics.linalg import invert
+from jaxrobust_kernels.numerics.norms import shorten
+from jaxrobust_kernels.numerics.reductions import column_sum
 from jaxrobust_kernels.plan import Plan
 
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
@@ -53,14 +55,14 @@ class State(NamedTuple):
 
     Attributes:
         value: The next point to try, or the answer.
-        direction: The step to ``value`` from the last point tried, where ``pull`` was taken.
-        shaped: The preconditioner times ``pull``.
+        direction: The step to ``value`` from the last point tried, the place of ``neg_gradient``.
+        shaped: The preconditioner times ``neg_gradient``.
         progress: ``(1, batch)``: the steps taken, and ``MAX_STEPS`` more once certified.
     """
 
     value: Vectors
     direction: Vectors
-    pull: Vectors
+    neg_gradient: Vectors
     shaped: Vectors
     progress: Array
 
@@ -106,14 +108,17 @@ def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
     return Guide(origin, unit, preconditioner, sensitivity, radius, tolerance * lengths - rounding)
 
 
-def step(state: State, pull_at: Callable[[Vectors], Vectors], guide: Guide) -> State:
+def step(state: State, gradient_at: Callable[[Vectors], Vectors], guide: Guide) -> State:
     """One pass over the data: try the point, then step on by a one-pair BFGS update."""
     taken, value = state.direction, state.value
-    pull = pull_at(value)
-    shaped, bound = pull.transformed(guide.preconditioner), pull.transformed(guide.sensitivity)
-    change, shaped_change = state.pull - pull, state.shaped - shaped
+    neg_gradient = gradient_at(value)
+    shaped, bound = (
+        neg_gradient.transformed(guide.preconditioner),
+        neg_gradient.transformed(guide.sensitivity),
+    )
+    change, shaped_change = state.neg_gradient - neg_gradient, state.shaped - shaped
     curvature = taken.dot(change)
-    along, scale = taken.dot(pull) / curvature, 1 / change.dot(shaped_change)
+    along, scale = taken.dot(neg_gradient) / curvature, 1 / change.dot(shaped_change)
     across = (shaped - shaped_change * along) * scale
     direction = across * curvature + taken * (along - change.dot(across))
     direction = select(curvature > 0, direction, shaped)
@@ -122,12 +127,12 @@ def step(state: State, pull_at: Callable[[Vectors], Vectors], guide: Guide) -> S
     bound *= outside * jnp.sqrt(outside)
     certified = bound.within(guide.allowed) & direction.within(guide.allowed)
     progress = state.progress + jnp.where(certified, 1 + MAX_STEPS, 1)
-    # Far out, the powers of the distances overflow and leave a pull of zero.
+    # Far out, the powers of the distances overflow and leave a gradient of zero.
     lost = jnp.isnan(direction.parts[0][:1]) | ~(outside <= _MAX_RADII**2)
     progress = jnp.where(state.done[None], state.progress, jnp.where(lost, MAX_STEPS, progress))
     # Nothing else of a finished draw is read again.
     value = select(state.done[None] | lost, value, value + direction)
-    return State(value, direction, pull, shaped, progress)
+    return State(value, direction, neg_gradient, shaped, progress)
 
 
 def solve(
@@ -140,16 +145,18 @@ def solve(
     tiles = gradient.tile(draws, guide.local, p, plan)
 
     def iterate(batch: gradient.Batch, state: State, stragglers: int) -> State:
-        pull_at = functools.partial(gradient.pull, tiles, batch, draws.u, p=p)
-        return step_until(lambda s: step(s, pull_at, guide), state, stragglers)
+        gradient_at = functools.partial(gradient.negative_gradient, tiles, batch, draws.u, p=p)
+        return step_until(lambda s: step(s, gradient_at, guide), state, stragglers)
 
     def run(indices: Array) -> tuple[Array, Array]:
-        batch, pull = gradient.load(draws, tiles, guide.local, indices, p)
-        shaped = pull.transformed(guide.preconditioner)
+        batch, neg_gradient = gradient.load(draws, tiles, guide.local, indices, p)
+        shaped = neg_gradient.transformed(guide.preconditioner)
         progress = jnp.zeros_like(batch.total) + jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS)
         stragglers = len(indices) // gradient.STRAGGLER_SHARE
         with jax.named_scope("secant_passes"):
-            state = iterate(batch, State(shaped, shaped, pull, shaped, progress), stragglers)
+            state = iterate(
+                batch, State(shaped, shaped, neg_gradient, shaped, progress), stragglers
+            )
         outcome = state.outcome
         if stragglers:
             _, slow = lax.top_k(-state.progress[0], stragglers)

@@ -9,10 +9,11 @@ from jax import Array
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain_pooled
 from jaxrobust_kernels.location import line, newton
-from jaxrobust_kernels.location.problem import Problem, Source, dual_norm, is_valid, reach
+from jaxrobust_kernels.location.problem import Problem, Problems, is_valid
+from jaxrobust_kernels.numerics.norms import dual_norm, reach
+from jaxrobust_kernels.numerics.reductions import some
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.reductions import some
-from jaxrobust_kernels.status import Status
+from jaxrobust_kernels.status import Outcome
 
 
 class Result(NamedTuple):
@@ -34,13 +35,15 @@ class Result(NamedTuple):
         """The outcome of finished Newton solves."""
         states = packed.unpack()
         row = jnp.where(states.mode == newton.Mode.AT_ROW, states.row, newton.NO_ROW)
-        failure = jnp.where(jnp.isnan(states.residual), Status.INVALID_INPUT, Status.NOT_CONVERGED)
-        status = jnp.where(states.converged, Status.OK, failure).astype(jnp.int32)
+        failure = jnp.where(
+            jnp.isnan(states.residual), Outcome.INVALID_INPUT, Outcome.NOT_CONVERGED
+        )
+        status = jnp.where(states.converged, Outcome.OK, failure).astype(jnp.int32)
         rows = jnp.stack([row, row], axis=-1)
         return Result(states.value, rows, status, states.num_steps, states.residual)
 
 
-def entries(source: Source) -> int:
+def entries(source: Problems) -> int:
     """What one of a source's problems counts for in a batch."""
     return jax.eval_shape(source.problem, jnp.int32(0)).x.size
 
@@ -58,7 +61,7 @@ def begin(
 
 
 def finish(
-    source: Source,
+    source: Problems,
     states: newton.Packed,
     lengths: Array,
     p: float,
@@ -82,7 +85,7 @@ def _step(state: newton.Packed, problem: Problem, lengths: Array, p: float) -> n
     return newton.step(state.unpack(), problem, lengths, p).pack()
 
 
-def on_line(source: Source, index: Array, resolution: Array, p: float) -> tuple[Result, Array]:
+def on_line(source: Problems, index: Array, resolution: Array, p: float) -> tuple[Result, Array]:
     """A problem's answer if it is the problem of a line, and whether it is."""
     problem = source.problem(index)
     rows, applies = line.solve(problem, resolution, p)
@@ -97,22 +100,22 @@ def by_column(problem: Problem) -> Result:
 
 
 def _exact(problem: Problem, value: Array, rows: Array, p: float) -> Result:
-    status = jnp.where(is_valid(problem, p), Status.OK, Status.INVALID_INPUT).astype(jnp.int32)
+    status = jnp.where(is_valid(problem, p), Outcome.OK, Outcome.INVALID_INPUT).astype(jnp.int32)
     return Result(value, rows, status, jnp.int32(0), jnp.zeros((), value.dtype))
 
 
 def flag(result: Result, valid: Array, x: Array, u: Array, p: float) -> Result:
     """Mark answers to invalid problems with NaN, and those that the dtype cannot vouch for."""
     dtype = result.value.dtype
-    invalid = ~valid | (result.status == Status.INVALID_INPUT)
+    invalid = ~valid | (result.status == Outcome.INVALID_INPUT)
     # Shortening a row turns it, as seen from the answer, by their ratio of distances.
     horizon = reach(dtype) * jnp.where(some(jnp.abs(x) > reach(dtype) / 2), 1e-5, 0.1)
     remote = jnp.max(jnp.abs(result.value), axis=-1) > horizon
     # The answer runs off to infinity as u nears the sphere, and takes u's rounding with it.
     grazing = (1 - dual_norm(u, p) < 1000 * jnp.finfo(dtype).eps) & (result.rows[..., 0] < 0)
-    status = jnp.where(grazing, Status.LOW_PRECISION, result.status)
-    status = jnp.where(remote, Status.OUT_OF_RANGE, status)
-    status = jnp.where(invalid, Status.INVALID_INPUT, status)
+    status = jnp.where(grazing, Outcome.LOW_PRECISION, result.status)
+    status = jnp.where(remote, Outcome.OUT_OF_RANGE, status)
+    status = jnp.where(invalid, Outcome.INVALID_INPUT, status)
     return result._replace(
         value=jnp.where(invalid[..., None], jnp.nan, result.value),
         rows=jnp.where(invalid[..., None], newton.NO_ROW, result.rows),

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.curvature import column_max, column_sum
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 
 _NUM_GROUPS = 16
 _TIE = 2e-4  # Criteria this close are equal, and the first wins. Rounding then breaks no ties.

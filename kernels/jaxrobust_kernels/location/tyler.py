@@ -16,22 +16,21 @@ from jax.sharding import Mesh
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain_pooled
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.curvature import column_max, column_sum
 from jaxrobust_kernels.location.derivative import attach_rule
 from jaxrobust_kernels.location.estimate import Estimate
 from jaxrobust_kernels.location.measures import Directions, Draws, Prior
 from jaxrobust_kernels.location.newton import NO_ROW
 from jaxrobust_kernels.location.posterior import share_draws
-from jaxrobust_kernels.location.problem import Problem, Source, is_valid
+from jaxrobust_kernels.location.problem import Problem, Problems, is_valid
 from jaxrobust_kernels.location.solve import Result, entries, flag
-from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.status import Status
+from jaxrobust_kernels.random.philox import seed_from
+from jaxrobust_kernels.status import PENDING, Outcome
 
 MAX_STEPS = 2000
-_PENDING = -1
-_MAX_BLUR = 0.02  # Of the rows' directions, by rounding. A shape that needs more has collapsed.
+_MAX_ROUNDING = 0.02  # Of the rows' directions, by rounding. A shape that needs more has collapsed.
 # In spreads. Whitening magnifies rounding, and a matrix product may round equal rows differently.
 _SAME_ROW = 5e-7
 
@@ -49,12 +48,12 @@ class State(NamedTuple):
     @property
     def done(self) -> Array:
         """Whether the solve has ended, well or badly."""
-        return self.status != _PENDING
+        return self.status != PENDING
 
 
 def init(value: Array, root: Array) -> State:
     """Begin at a point, and at a matrix that roughly whitens the rows."""
-    facts = jnp.int32(NO_ROW), jnp.int32(_PENDING), jnp.int32(0), jnp.zeros((), value.dtype)
+    facts = jnp.int32(NO_ROW), jnp.int32(PENDING), jnp.int32(0), jnp.zeros((), value.dtype)
     return State(value, root / jnp.linalg.norm(root), *facts)
 
 
@@ -65,7 +64,7 @@ class _Update(NamedTuple):
         value: The next point.
         excess: The second moment of the unit vectors, relative to the identity, less the identity.
         row: The row that ``value`` is, or ``NO_ROW``.
-        pull: The length of the mean unit vector.
+        neg_gradient: The length of the mean unit vector.
         gain: The mean factor by which ``root`` magnifies errors in the rows' directions.
         stiffness: The mean reciprocal distance of the rows, but for the nearest.
     """
@@ -73,7 +72,7 @@ class _Update(NamedTuple):
     value: Array
     excess: Array
     row: Array
-    pull: Array
+    neg_gradient: Array
     gain: Array
     stiffness: Array
 
@@ -95,21 +94,21 @@ def _update(problem: Problem, value: Array, root: Array) -> _Update:
 
     stiffness = jnp.sum(others * inverse / jnp.where(copies | (size == 0), 1, size))
     stiffness = jnp.where(stiffness > 0, stiffness, 1) * k / (k + 1)
-    pull = jnp.sum((others * inverse) * bounded, axis=1)
-    force = pull + stiffness * (value - anchor)
+    neg_gradient = jnp.sum((others * inverse) * bounded, axis=1)
+    force = neg_gradient + stiffness * (value - anchor)
     strength = jnp.sum(matmul(root, force) ** 2)
     on_row = strength <= held**2
     sign = force * lax.rsqrt(jnp.where(on_row, held**2, strength))
-    pull -= held * sign
+    neg_gradient -= held * sign
 
     own = matmul(root, sign)
     moment = matmul((others * inverse**2) * turned, turned.T) + held * jnp.outer(own, own)
     mass = jnp.trace(moment)
     return _Update(
-        value=jnp.where(on_row, anchor, value + pull / stiffness),
+        value=jnp.where(on_row, anchor, value + neg_gradient / stiffness),
         excess=k * moment / jnp.where(mass > 0, mass, 1) - jnp.eye(k, dtype=x.dtype),
         row=jnp.where(on_row, nearest, NO_ROW),
-        pull=jnp.linalg.norm(matmul(root, pull)),
+        neg_gradient=jnp.linalg.norm(matmul(root, neg_gradient)),
         gain=jnp.sum(others * inverse) / k**0.5,
         stiffness=stiffness,
     )
@@ -120,46 +119,50 @@ def _rate(k: int) -> float:
     return min(1 + 2 / k, 1.5) / 2
 
 
-def step(state: State, problem: Problem, blur: Array, max_steps: int = MAX_STEPS) -> State:
-    """Advance a solve; ``blur`` is the rounding that the rows already carry, in spreads."""
+def step(
+    state: State, problem: Problem, rounding_error: Array, max_steps: int = MAX_STEPS
+) -> State:
+    """Advance a solve; ``rounding_error`` is what the rows already carry, in spreads."""
     eps, k = jnp.finfo(state.value.dtype).eps, len(state.value)
     update = _update(problem, state.value, state.root)
     excess = jnp.linalg.norm(update.excess)
     root = state.root - _rate(k) / jnp.maximum(excess, 1) * matmul(update.excess, state.root)
 
-    residual = jnp.maximum(update.pull, excess / k**0.5)
+    residual = jnp.maximum(update.neg_gradient, excess / k**0.5)
     noise = eps * (update.gain + update.stiffness * jnp.max(jnp.abs(state.value)))
     num_steps = state.num_steps + 1
-    status = jnp.where(num_steps < max_steps, _PENDING, Status.NO_SHAPE)
-    status = jnp.where(residual <= jnp.minimum(eps**0.8 + 4 * noise, 1e-3), Status.OK, status)
-    collapsed = ~(update.gain * jnp.maximum(blur, eps) <= _MAX_BLUR) | jnp.isnan(residual)
-    status = jnp.where(collapsed, Status.NO_SHAPE, status).astype(jnp.int32)
+    status = jnp.where(num_steps < max_steps, PENDING, Outcome.NO_SHAPE)
+    status = jnp.where(residual <= jnp.minimum(eps**0.8 + 4 * noise, 1e-3), Outcome.OK, status)
+    collapsed = ~(update.gain * jnp.maximum(rounding_error, eps) <= _MAX_ROUNDING) | jnp.isnan(
+        residual
+    )
+    status = jnp.where(collapsed, Outcome.NO_SHAPE, status).astype(jnp.int32)
     return State(
         update.value, root / jnp.linalg.norm(root), update.row, status, num_steps, residual
     )
 
 
 def _solve(
-    source: Source, total: int, blur: Array, plan: Plan, batch_size: int | None
+    source: Problems, total: int, rounding_error: Array, plan: Plan, batch_size: int | None
 ) -> tuple[Result, Array]:
     """The first ``total`` problems of whitened data, and their roots, with derivatives."""
-    fixed, blur = lax.stop_gradient((source, blur))
+    fixed, rounding_error = lax.stop_gradient((source, rounding_error))
     u, size = jax.eval_shape(fixed.problem, jnp.int32(0)).u, entries(fixed)
 
-    def load(inputs: tuple[Source, Array], index: Array) -> tuple[Problem, Array, Array]:
+    def load(inputs: tuple[Problems, Array], index: Array) -> tuple[Problem, Array, Array]:
         problem = inputs[0].problem(index)
         return problem, inputs[1], is_valid(problem, 2)
 
     def advance(state: State, job: tuple[Problem, Array, Array]) -> State:
-        problem, blur, valid = job
-        state = step(state, problem, blur)
-        return state._replace(status=jnp.where(valid, state.status, Status.INVALID_INPUT))
+        problem, rounding_error, valid = job
+        state = step(state, problem, rounding_error)
+        return state._replace(status=jnp.where(valid, state.status, Outcome.INVALID_INPUT))
 
     k = u.size
     start = init(jnp.zeros(k, u.dtype), jnp.eye(k, dtype=u.dtype))
     states = jax.tree.map(lambda a: jnp.broadcast_to(a, (total, *a.shape)), start)
     widths = functools.partial(plan.widths, Kernel.TYLER, size, batch_size=batch_size)
-    states = drain_pooled(load, advance, (fixed, blur), states, widths)
+    states = drain_pooled(load, advance, (fixed, rounding_error), states, widths)
     rows = jnp.stack([states.row, states.row], axis=1)
     result = Result(states.value, rows, states.status, states.num_steps, states.residual)
     result = flag(result, jnp.array(True), fixed.problem(jnp.int32(0)).x, start.value, 2)
@@ -191,8 +194,8 @@ def sample(
     """Posterior draws of the median, stacked as ``(num_draws, 1)``, and the sample estimate."""
     draws = Draws(data.x, lax.stop_gradient(counts), data.u[0], prior, seed_from(key), jnp.int32(0))
 
-    def run(draws: Draws, share: int, blur: Array) -> tuple[Result, None]:
-        result, _ = _solve(draws, share, blur, plan, batch_size)
+    def run(draws: Draws, share: int, rounding_error: Array) -> tuple[Result, None]:
+        result, _ = _solve(draws, share, rounding_error, plan, batch_size)
         return jax.tree.map(lambda a: a[:, None], result), None
 
     pilot = Estimate(estimate(data, resolution, plan)[0], jnp.ones_like(resolution))

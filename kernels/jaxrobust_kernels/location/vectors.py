@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.curvature import column_sum
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.reductions import column_sum
 
 
 @jax.tree_util.register_dataclass

@@ -11,18 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.linalg import matmul
-from jaxrobust_kernels.location.problem import reach
-from jaxrobust_kernels.pairs import Pair, add_products
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.norms import reach
+from jaxrobust_kernels.numerics.pairs import Pair, add_products
 from jaxrobust_kernels.quantile_regression import simplex
-from jaxrobust_kernels.status import Status
+from jaxrobust_kernels.status import PENDING, Outcome
 
-PENDING = -1
 _MAX_POLISHES = 6
 _PATIENCE = 30  # Times the usual number of steps.
 
 
-class Rows(NamedTuple):
+class UnitRows(NamedTuple):
     """Conditioned rows, along the last axis.
 
     Attributes:
@@ -38,7 +37,7 @@ class Rows(NamedTuple):
     lengths: Array
 
     @staticmethod
-    def of(columns: Pair, y: Pair, mixing: Pair) -> "Rows":
+    def of(columns: Pair, y: Pair, mixing: Pair) -> "UnitRows":
         """Rows whose whitened predictors are ``mixing.T @ columns``."""
         zeros = jnp.zeros_like(columns.high)
         left, right = (
@@ -47,7 +46,7 @@ class Rows(NamedTuple):
         )
         whitened = add_products(Pair(zeros, zeros), left, right).high
         lengths = simplex.length(whitened)
-        return Rows(columns, y, whitened / jnp.where(lengths > 0, lengths, 1)[None], lengths)
+        return UnitRows(columns, y, whitened / jnp.where(lengths > 0, lengths, 1)[None], lengths)
 
     def residuals(self, coef: Pair) -> tuple[Array, Array]:
         """Residuals and a bound on their rounding, both over the rows' lengths."""
@@ -61,16 +60,16 @@ class Fit(NamedTuple):
     """What is kept of a fit between rounds.
 
     Attributes:
-        coef: The coefficients of ``Rows.columns``.
+        coef: The coefficients of ``UnitRows.columns``.
         rows: The rows that it passes through.
-        doubt: A bound on the rounding of each coefficient as it is reported.
+        error_bound: A bound on the rounding of each coefficient as it is reported.
         num_polishes: Rounds that ended at an optimum.
-        status: ``PENDING``, or a ``Status``.
+        status: ``PENDING``, or an ``Outcome``.
     """
 
     coef: Pair
     rows: Array
-    doubt: Array
+    error_bound: Array
     num_steps: Array
     num_polishes: Array
     status: Array
@@ -88,7 +87,7 @@ def init(k: int, dtype: jnp.dtype) -> Fit:
     return Fit(Pair(zeros, zeros), rows, zeros, none, none, jnp.int32(PENDING))
 
 
-def begin(fit: Fit, rows: Rows, problem: simplex.Problem) -> tuple[simplex.State, Array]:
+def begin(fit: Fit, rows: UnitRows, problem: simplex.Problem) -> tuple[simplex.State, Array]:
     """The start of a round, and the noise that was added to the residuals to part ties."""
     residuals, rounding = rows.residuals(fit.coef)
     noise = 2 * rounding
@@ -112,7 +111,7 @@ def end(
     fit: Fit,
     state: simplex.State,
     noise: Array,
-    rows: Rows,
+    rows: UnitRows,
     weights: Array,
     mixing: Pair,
     reported: Array,
@@ -141,15 +140,17 @@ def end(
 
     rounding *= max(1, 2.0**-52 / float(eps) ** 2)  # The data had no more digits than float64.
     rounding += eps * (simplex.length(correction) + jnp.where(certain, 0, state.path))
-    doubt = matmul(jnp.abs(matmul(reported, state.inverse)), rounding)
+    error_bound = matmul(jnp.abs(matmul(reported, state.inverse)), rounding)
     # The posterior's own slope along an edge is at least this, whatever the counts.
     slopes = jnp.maximum(weights[state.rows], simplex.length(state.inverse) * len(weights) ** 0.5)
-    verdict = jnp.where(jnp.all(100 * state.slack < slopes), Status.OK, Status.LOW_PRECISION)
+    verdict = jnp.where(jnp.all(100 * state.slack < slopes), Outcome.OK, Outcome.LOW_PRECISION)
     status = jnp.where(
-        state.num_steps > _PATIENCE * simplex.usual_steps(k), Status.NOT_CONVERGED, PENDING
+        state.num_steps > _PATIENCE * simplex.usual_steps(k), Outcome.NOT_CONVERGED, PENDING
     )
     size = jnp.abs(coef.high).max()
-    verdict = jnp.where(size < reach(size.dtype) / 1000, verdict, Status.OUT_OF_RANGE)
+    verdict = jnp.where(size < reach(size.dtype) / 1000, verdict, Outcome.OUT_OF_RANGE)
     status = jnp.where(finished | ~jnp.isfinite(size), verdict, status)
     # Each round counts as a step, so that even rounds without any come to an end.
-    return Fit(coef, state.rows, doubt, state.num_steps + 1, num_polishes, status.astype("int32"))
+    return Fit(
+        coef, state.rows, error_bound, state.num_steps + 1, num_polishes, status.astype("int32")
+    )

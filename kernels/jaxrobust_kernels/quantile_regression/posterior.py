@@ -11,15 +11,15 @@ from jax.sharding import Mesh
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain, even_size, map_side_by_side, share_out
-from jaxrobust_kernels.location.problem import reach
-from jaxrobust_kernels.pairs import Pair, two_sum
-from jaxrobust_kernels.philox import philox, seed_from, uniform
+from jaxrobust_kernels.numerics.norms import reach
+from jaxrobust_kernels.numerics.pairs import Pair, two_sum
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.process import Process
 from jaxrobust_kernels.quantile_regression import fit, simplex
-from jaxrobust_kernels.quantile_regression.fit import Fit, Rows
-from jaxrobust_kernels.status import Status
-from jaxrobust_kernels.weights import row_weights
+from jaxrobust_kernels.quantile_regression.fit import Fit, UnitRows
+from jaxrobust_kernels.random.philox import philox, seed_from, uniform
+from jaxrobust_kernels.random.process import Process
+from jaxrobust_kernels.random.weights import row_weights
+from jaxrobust_kernels.status import PENDING, Outcome
 
 
 class Data(NamedTuple):
@@ -43,15 +43,15 @@ class Data(NamedTuple):
     valid: Array
 
 
-def _rows(table: Pair, mixing: Pair) -> Rows:
+def _rows(table: Pair, mixing: Pair) -> UnitRows:
     """Responses beyond the dtype's reach are pulled in, which keeps their residuals' signs."""
     limit = reach(table.high.dtype)
     high, low = table.high[-1], table.low[-1]
     y = Pair(jnp.clip(high, -limit, limit), jnp.where(jnp.abs(high) < limit, low, 0))
-    return Rows.of(jax.tree.map(lambda a: a[:-1], table), y, mixing)
+    return UnitRows.of(jax.tree.map(lambda a: a[:-1], table), y, mixing)
 
 
-def _with_atoms(rows: Rows, data: Data, atoms: Array) -> Rows:
+def _with_atoms(rows: UnitRows, data: Data, atoms: Array) -> UnitRows:
     """``rows`` and then ``atoms``, which lack the intercept's column if there is one."""
     ones = jnp.ones((len(data.scale) - atoms.shape[1], len(atoms)), data.scale.dtype)
     atoms = jnp.concatenate([ones, atoms.T.astype(ones.dtype)])
@@ -100,7 +100,7 @@ def sample(
 def _at_level(
     seed: Array,
     data: Data,
-    rows: Rows,
+    rows: UnitRows,
     costs: Array,
     prior: Process | None,
     first: Array,
@@ -135,7 +135,7 @@ def _at_level(
             states = fit.descend(states, problems, axes, fits.done | ~valid)
             end = jax.vmap(fit.end, (0, 0, 0, own, 0, None, None))
             fits = end(fits, states, noise, seen, weights, data.mixing, data.reported)
-            return fits._replace(status=jnp.where(valid, fits.status, Status.INVALID_INPUT.value))
+            return fits._replace(status=jnp.where(valid, fits.status, Outcome.INVALID_INPUT.value))
 
         return one_round
 
@@ -147,7 +147,7 @@ def _at_level(
         # Traced counts can leave too few rows for a vertex, which the estimate then shows.
         wanted = jnp.where(pilot, jnp.arange(count) == 0, jnp.all(previous.rows != simplex.FREE))
         wanted &= data.valid & jnp.all(costs > 0)
-        status = jnp.where(wanted, fit.PENDING, Status.INVALID_INPUT).astype(jnp.int32)
+        status = jnp.where(wanted, PENDING, Outcome.INVALID_INPUT).astype(jnp.int32)
         fits = stack(blank._replace(coef=previous.coef, rows=previous.rows))._replace(status=status)
         return drain(functools.partial(load, pilot), fits, widths), previous
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.numerics.linalg import matmul
 
 FREE = -1
 """Stands for a row, in a place of the vertex that holds a coordinate fixed instead."""
@@ -96,16 +96,16 @@ def step(state: State, problem: Problem) -> State:
     rows, matrix, inverse, residuals = state[:4]
     eps, places = jnp.finfo(x.dtype).eps, jnp.arange(len(rows))
 
-    pulls = weights * jnp.where(residuals > 0, costs[0], jnp.where(residuals < 0, -costs[1], 0))
-    pull = matmul(pulls, x.T)
-    gains = matmul(pull, inverse)
-    gains += matmul(pull - matmul(gains, matrix), inverse)
+    scores = weights * jnp.where(residuals > 0, costs[0], jnp.where(residuals < 0, -costs[1], 0))
+    neg_gradient = matmul(scores, x.T)
+    gains = matmul(neg_gradient, inverse)
+    gains += matmul(neg_gradient - matmul(gains, matrix), inverse)
     held = jnp.where(rows == FREE, 0, weights[rows])
     descents = jnp.abs(gains) - held * jnp.where(gains > 0, costs[1], costs[0])
     lengths = jnp.sqrt(jnp.sum(inverse**2, axis=0))
     # The allowance starts at the rounding of the weights. It grows, to end a walk to and fro
     # along a level edge.
-    noise = eps * jnp.sqrt((jnp.sum(pulls**2) + jnp.sum(pull**2)) / len(rows))
+    noise = eps * jnp.sqrt((jnp.sum(scores**2) + jnp.sum(neg_gradient**2)) / len(rows))
     slack = noise * lengths * (0.5 + state.num_steps / usual_steps(len(rows)))
     merits = jnp.where(descents > slack, descents / lengths, -1)
     merits = jnp.where(

@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import map_batches, share_out
-from jaxrobust_kernels.philox import key_from, philox, seed_from
 from jaxrobust_kernels.plan import Kernel, Plan
+from jaxrobust_kernels.random.philox import key_from, philox, seed_from
+from jaxrobust_kernels.random.weights import Stream
 from jaxrobust_kernels.regression import gibbs, mixture, nuts
 from jaxrobust_kernels.regression.target import Parameters, Target
-from jaxrobust_kernels.weights import Stream
 
 SAMPLERS: dict[str, Any] = {"gibbs": gibbs, "mixture": mixture, "nuts": nuts}
 

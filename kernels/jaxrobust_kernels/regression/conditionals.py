@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression.densities import log_size
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 from jaxrobust_kernels.regression.target import Parameters, Point, Target
 
 
 def _residuals(target: Target, at: Parameters) -> Array:
-    return target.residuals(at.coef) * target.shrinkage(at.tilt)
+    return target.residuals(at.coef) * target.shrinkage(at.scale_coef)
 
 
 def log_precisions(noise: Noise, target: Target, at: Parameters) -> Array:
@@ -24,7 +24,7 @@ def log_precisions(noise: Noise, target: Target, at: Parameters) -> Array:
 
 def normal_regression(noise: Noise, target: Target, at: Parameters, logs: Array) -> Parameters:
     """The scale and then the coefficients, given the logs of the latent precisions."""
-    k, weights = len(target.w), jnp.exp(logs) * target.shrinkage(at.tilt) ** 2
+    k, weights = len(target.w), jnp.exp(logs) * target.shrinkage(at.scale_coef) ** 2
     # The current residuals stand in for the responses, so that the sum of squares cannot cancel.
     r = target.residuals(at.coef)
     cross = matmul(jnp.concatenate([target.w, r[None]]) * weights[None], target.w.T)
@@ -69,7 +69,7 @@ def cell_offsets(noise: Noise, target: Target, at: Parameters, offsets: Array) -
     """
     assert target.half is not None
     u, r, x = noise.uniform(Slot.CELLS, 2, len(offsets)), target.residuals(at.coef), at.shape
-    variance = (jnp.exp(at.log_scale) / target.shrinkage(at.tilt)) ** 2
+    variance = (jnp.exp(at.log_scale) / target.shrinkage(at.scale_coef)) ** 2
     gain = (variance / x + r**2) * jnp.expm1(-2 * jnp.log(u[0]) * x / (1 + x))
     # The slice reaches a little further out on the residual's side, and as far across the fit.
     near = gain / (jnp.sqrt(r**2 + gain) + jnp.abs(r))
@@ -91,7 +91,7 @@ def ep_scale(noise: Noise, target: Target, point: Point) -> Parameters:
 
 def uniform_regression(noise: Noise, target: Target, at: Parameters) -> Parameters:
     """Latent half widths, given which EP errors are uniform, and then each coefficient."""
-    p, shrinkage = at.shape**-2, target.shrinkage(at.tilt)
+    p, shrinkage = at.shape**-2, target.shrinkage(at.scale_coef)
     logs = log_size(_residuals(target, at)) - at.log_scale
     spare = jnp.log(-jnp.log(noise.uniform(Slot.LATENT, len(logs))))
     widths = jnp.exp(at.log_scale + jnp.logaddexp(p * logs, spare) / p) / shrinkage

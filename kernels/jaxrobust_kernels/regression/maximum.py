@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import select
-from jaxrobust_kernels.linalg import invert, matmul
+from jaxrobust_kernels.numerics.linalg import invert, matmul
 from jaxrobust_kernels.regression import densities
 from jaxrobust_kernels.regression.target import Parameters, Target
 
@@ -18,7 +18,7 @@ _MAX_STEPS = 300
 _TOLERANCE = 1e-5  # Of a step's squared length, in standard errors.
 
 
-class Fit(NamedTuple):
+class Profile(NamedTuple):
     """The best coefficients and scale at one shape."""
 
     parameters: Parameters
@@ -49,16 +49,16 @@ def _ep_step(target: Target, at: Parameters, number: Array) -> tuple[Parameters,
     r, p, n = target.residuals(at.coef), at.shape**-2, len(target.y)
     least = jnp.finfo(r.dtype).eps ** 0.6
     smoothing = jnp.maximum(0.1 * 0.4 ** number.astype(r.dtype), least)
-    blur = smoothing * jnp.abs(r).mean()
+    width = smoothing * jnp.abs(r).mean()
 
     def terms(r: Array) -> tuple[Array, Array]:
         """Each row's share of the sum of p-th powers, and its smoothed size."""
-        sizes = jnp.hypot(r, blur)
+        sizes = jnp.hypot(r, width)
         return jax.nn.softmax(p * jnp.log(sizes / sizes.max())), sizes
 
     shares, sizes = terms(r)
     score = shares * r / sizes**2
-    change = _solve(target, shares * ((p - 1) * r**2 + blur**2) / sizes**4, score)
+    change = _solve(target, shares * ((p - 1) * r**2 + width**2) / sizes**4, score)
     moved = matmul(change, target.w)
 
     def refine(i: Array, log_step: Array) -> Array:
@@ -72,7 +72,7 @@ def _ep_step(target: Target, at: Parameters, number: Array) -> tuple[Parameters,
     return at._replace(coef=at.coef + step * change), jnp.where(smoothing > least, 1, gain)
 
 
-def _profile(target: Target, at: Parameters) -> Fit:
+def _profile(target: Target, at: Parameters) -> Profile:
     advance, n = _ep_step if target.law == "ep" else _t_step, len(target.y)
     _, at, length = lax.while_loop(
         lambda carry: (carry[0] < _MAX_STEPS) & (carry[2] > _TOLERANCE),
@@ -91,18 +91,18 @@ def _profile(target: Target, at: Parameters) -> Fit:
         return terms.sum() - n * at.log_scale - remote, at.log_scale
 
     (value, log_scale), slope = jax.value_and_grad(log_likelihood, has_aux=True)(at.shape)
-    return Fit(at._replace(log_scale=log_scale), value, slope, length <= _TOLERANCE)
+    return Profile(at._replace(log_scale=log_scale), value, slope, length <= _TOLERANCE)
 
 
 @programs.jit()
-def maximise(target: Target) -> Fit:
-    """The maximum over the target's range of shapes. Its prior and tilt play no part."""
+def maximise(target: Target) -> Profile:
+    """The maximum over the target's range of shapes. Its prior and scale_coef play no part."""
     origin = jax.tree.map(lambda a: a[0], target.starts)._replace(shape=target.upper)
     if not target.free:
         return _profile(target, origin)
     spacing = (target.upper - target.lower) / (_GRID - 1)
 
-    def visit(i: Array, carry: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+    def visit(i: Array, carry: tuple[Profile, Array, Array]) -> tuple[Profile, Array, Array]:
         best, low, high = carry
         on_grid = jnp.where(i < _GRID - 1, target.upper - i * spacing, target.lower)
         shape = jnp.where(i < _GRID, on_grid, (low + high) / 2)
@@ -114,5 +114,5 @@ def maximise(target: Target) -> Fit:
         better = (i >= _GRID) | (fit.log_likelihood > best.log_likelihood)
         return select(better, (fit, *bracket), carry)
 
-    worst = Fit(origin, jnp.full_like(spacing, -jnp.inf), 0 * spacing, jnp.array(False))
+    worst = Profile(origin, jnp.full_like(spacing, -jnp.inf), 0 * spacing, jnp.array(False))
     return lax.fori_loop(0, _GRID + _BISECTIONS, visit, (worst, target.lower, target.upper))[0]

@@ -96,14 +96,18 @@ def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Po
     swapped = point.position + jnp.sign(offsets[0, 0]) * gaps[jnp.sum(ranks < u[0, d] * ranks[-1])]
     proposals = jax.vmap(target.evaluate)(jnp.where(swaps[:, None], swapped[None], positions))
 
-    def surprise(point: Point) -> Array:
+    def neg_log_proposal(point: Point) -> Array:
         return (df + d) / 2 * jnp.log1p(jnp.sum(((point.position - tuning.mean) / sd) ** 2) / df)
 
-    surprises, current, rate = jax.vmap(surprise)(proposals), surprise(point), 0 * tuning.jump_rate
+    neg_log_proposals, current, rate = (
+        jax.vmap(neg_log_proposal)(proposals),
+        neg_log_proposal(point),
+        0 * tuning.jump_rate,
+    )
     for i in range(NUM_MOVES):
         proposal = Point(*(a[i] for a in proposals))
-        accepted = accepts(u[i, -1], point, proposal, ~swaps[i] * (surprises[i] - current))
-        point, current = select(accepted, (proposal, surprises[i]), (point, current))
+        accepted = accepts(u[i, -1], point, proposal, ~swaps[i] * (neg_log_proposals[i] - current))
+        point, current = select(accepted, (proposal, neg_log_proposals[i]), (point, current))
         rate += accepted.astype(rate.dtype) / NUM_MOVES
     return point, rate
 
@@ -127,7 +131,7 @@ def move_shape(noise: Noise, point: Point, target: Target, step: Array) -> tuple
 def move_coordinates(
     noise: Noise, point: Point, target: Target, steps: Array, first: int
 ) -> tuple[Point, Array]:
-    """Random-walk passes over coefficients and tilts from ``first`` on, and each one's rate."""
+    """Random-walk passes over ``coef`` and ``scale_coef`` from ``first`` on, and their rates."""
     k, end = len(target.w), len(target.w) + len(target.z)
 
     def move(
@@ -151,7 +155,7 @@ def move_coordinates(
 def walk(
     noise: Noise, point: Point, target: Target, tuning: Tuning, *, coef: bool, shape: bool
 ) -> tuple[Point, Tuning]:
-    """Move the tilts, and the coefficients and a free shape if asked, and tune their steps."""
+    """Move the scale coefficients, and the coefficients and a free shape if asked, and tune their steps."""
     first, end = 0 if coef else len(target.w), len(target.w) + len(target.z)
     rates = jnp.full_like(tuning.steps, BEST_RATE)
     if first < end:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxrobust_kernels.philox import philox, uniform
-from jaxrobust_kernels.weights import Stream, gamma
+from jaxrobust_kernels.random.philox import philox, uniform
+from jaxrobust_kernels.random.weights import Stream, gamma
 
 
 class Slot(enum.IntEnum):

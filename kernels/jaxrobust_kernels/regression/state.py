@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrobust_kernels.philox import seed_from
+from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression.conditionals import cell_offsets
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.linalg import matmul
+from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import densities
 from jaxrobust_kernels.regression.cells import Cells
 
@@ -19,13 +19,13 @@ class Parameters(NamedTuple):
 
     Attributes:
         coef: ``(k,)``.
-        tilt: ``(q,)`` coefficients of the log scale.
+        scale_coef: ``(q,)`` coefficients of the log scale.
         log_scale: Of sigma for Student-t and normal errors, and of tau for EP.
         shape: ``1 / df`` or ``power ** -0.5``; zero for normal errors.
     """
 
     coef: Array
-    tilt: Array
+    scale_coef: Array
     log_scale: Array
     shape: Array
 
@@ -41,16 +41,16 @@ class Point(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A regression whose coefficients, log scale and tilt are all near zero.
+    """A regression whose coefficients, log scale and scale_coef are all near zero.
 
-    A position holds ``coef``, ``tilt``, then ``log(sigma * (1 + x))`` unless the errors are EP,
+    A position holds ``coef``, ``scale_coef``, then ``log(sigma * (1 + x))`` unless the errors are EP,
     whose scale integrates out, then the logit of the shape within its bounds unless it is fixed.
 
     Attributes:
         w: ``(k, n)`` whitened predictors.
         y: ``(n,)`` responses.
         z: ``(q, n)`` centred, orthogonal predictors of the log scale.
-        tilt_mean: The mean of the tilt's normal prior, whose covariance is the identity.
+        scale_coef_mean: The mean of the scale_coef's normal prior, whose covariance is the identity.
         half: ``(n,)`` half widths of the cells of rounded responses, or None.
         excess: The sum of the logs of the factors by which remote rows were shortened.
         lower: The least shape, or the fixed one.
@@ -68,7 +68,7 @@ class Target:
     w: Array
     y: Array
     z: Array
-    tilt_mean: Array
+    scale_coef_mean: Array
     half: Array | None
     excess: Array
     lower: Array
@@ -93,13 +93,13 @@ class Target:
             shape += (self.upper - self.lower) * jax.nn.sigmoid(position[-1])
         log_scale = 0 * shape if self.law == "ep" else position[k + q] - jnp.log1p(shape)
         # An empty slice of a concatenation makes XLA mangle the program's LAPACK calls.
-        tilt = position[k : k + q] if q else jnp.zeros(0, position.dtype)
-        return Parameters(position[:k], tilt, log_scale, shape)
+        scale_coef = position[k : k + q] if q else jnp.zeros(0, position.dtype)
+        return Parameters(position[:k], scale_coef, log_scale, shape)
 
     def join(self, parameters: Parameters) -> Array:
         """The position of ``parameters``."""
-        coef, tilt, log_scale, shape = parameters
-        parts = [coef, tilt]
+        coef, scale_coef, log_scale, shape = parameters
+        parts = [coef, scale_coef]
         if self.law != "ep":
             parts.append((log_scale + jnp.log1p(shape))[None])
         if self.free:
@@ -117,14 +117,14 @@ class Target:
         """The responses less their fit."""
         return self.y - matmul(position[: len(self.w)], self.w)
 
-    def shrinkage(self, tilt: Array) -> Array | float:
+    def shrinkage(self, scale_coef: Array) -> Array | float:
         """The common scale over each row's own."""
-        return jnp.exp(-matmul(tilt, self.z)) if len(self.z) else 1.0
+        return jnp.exp(-matmul(scale_coef, self.z)) if len(self.z) else 1.0
 
     def cells(self, at: Parameters, residuals: Array | None = None) -> tuple[Cells, Array]:
         """The cells of the standardised errors, and the inverse scales that standardise them."""
         assert self.half is not None
-        factors = self.shrinkage(at.tilt) * jnp.exp(-at.log_scale)
+        factors = self.shrinkage(at.scale_coef) * jnp.exp(-at.log_scale)
         r = self.residuals(at.coef) if residuals is None else residuals
         return Cells.around(r * factors, self.half * factors, at.shape), factors
 
@@ -140,8 +140,10 @@ class Target:
 
     def evaluate(self, position: Array, residuals: Array | None = None) -> Point:
         """The log posterior density of a position, whose ``residuals`` may be at hand."""
-        _, tilt, log_scale, shape = at = self.split(position)
-        r = (self.residuals(position) if residuals is None else residuals) * self.shrinkage(tilt)
+        _, scale_coef, log_scale, shape = at = self.split(position)
+        r = (self.residuals(position) if residuals is None else residuals) * self.shrinkage(
+            scale_coef
+        )
         log_norm = jnp.zeros_like(shape)
         if self.law == "ep":
             log_norm = densities.log_norm(r, shape**-2)
@@ -159,7 +161,7 @@ class Target:
                 logs = jnp.sum(jnp.log1p(shape * squares)) / 2 + self.excess
                 value = len(r) * densities.t_constant(shape) - (1 + 1 / shape) * logs
             value += log_stretch.sum() - self.count * log_scale
-        value -= jnp.sum((tilt - self.tilt_mean) ** 2) / 2
+        value -= jnp.sum((scale_coef - self.scale_coef_mean) ** 2) / 2
         if self.free:
             value += self.log_prior(shape) + log_slope(position[-1])
         return Point(position, jnp.where(jnp.isnan(value), -jnp.inf, value), log_norm)

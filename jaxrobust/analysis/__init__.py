@@ -1,0 +1,1 @@
+"""What is made of draws: summaries, convergence, regions and comparisons."""

@@ -1,0 +1,118 @@
+"""Tests of location, by inverting the confidence ellipsoid."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrobust.analysis import contrasts
+from jaxrobust.analysis.regions import Region, build, require_order
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.results import Posterior
+from jaxrobust.core.status import Status
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LocationTest:
+    """The outcome of a test of location.
+
+    Attributes:
+        statistic: The squared Mahalanobis distance of the null value from the posterior mean.
+        p_value: One less the level at which the confidence ellipsoid reaches the null value.
+        region: That ellipsoid, at the level asked for.
+    """
+
+    statistic: Array
+    p_value: Array
+    region: Region
+
+    @property
+    def df(self) -> Array:
+        """How many dimensions were tested: not those that ``region.unbounded`` marks."""
+        return self.region.rank
+
+    @property
+    def status(self) -> Array:
+        """The region's ``Status``, or ``INVALID_INPUT`` if too few rows left nothing to test."""
+        status = self.region.status
+        return namespace(status).where(_untested(self.region), Status.INVALID_INPUT, status)[()]
+
+    @property
+    def ok(self) -> Array:
+        """Whether the test can be trusted."""
+        return self.status == Status.OK
+
+    def __repr__(self) -> str:
+        single = not is_traced(self) and isinstance(self.p_value, np.generic | jax.Array)
+        style = ".4g" if single and self.p_value.ndim == 0 else ""
+        untested = int(self.region.unbounded.sum()) if single else 0
+        note = f", untested for too few rows={untested}" if untested else ""
+        return (
+            f"LocationTest(statistic={self.statistic:{style}}, df={self.df}, "
+            f"p_value={self.p_value:{style}}, ok={self.ok}{note})"
+        )
+
+
+def _untested(region: Region) -> Array:
+    return region.unbounded.reshape(*region.radius.shape, -1).all(axis=-1)
+
+
+def location_test(
+    posterior: Posterior,
+    *others: Posterior,
+    null: Any = None,
+    level: float = 0.95,
+    var: str | None = None,
+) -> LocationTest:
+    """Test that one sample's location is ``null``, or that several samples share a location.
+
+    The p-value is below ``1 - level`` just when ``confidence_region`` at that level excludes the
+    null value. Samples may differ in size, spread and shape.
+
+    Args:
+        posterior: Of one sample, of a ``difference``, or from ``sample_group_medians``.
+        *others: Posteriors of further independent samples, as for ``difference``.
+        null: The location of one sample, or the first of two minus the second, with the shape of
+            a draw. The default is zero. More samples are tested for equality only.
+        level: That of the region in the result; static.
+        var: Which variable, if there are several.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> x = jaxrobust.datasets.iris().iloc[:50, :2]
+        >>> posterior = jaxrobust.sample_median(jax.random.key(0), x)
+        >>> bool(jaxrobust.location_test(posterior, null=[5.0, 3.4]).p_value > 0.5)
+        True
+    """
+    if not all(isinstance(other, Posterior) for other in others):
+        raise TypeError("Every sample must be a Posterior; give a null value as null=.")
+    if others or contrasts.is_grouped(posterior, var):
+        samples = contrasts.gather([posterior, *others], var)
+        if len(samples.labels) < 2:
+            raise ValueError("posterior has one group; use sample_median for a one-sample test.")
+        if len(samples.labels) > 2 and null is not None:
+            raise ValueError("null needs one or two samples; more are tested for equality.")
+        posterior, var = contrasts.against_last(samples), None
+    region, calibration = build(posterior, var, "ellipsoid", level, calibrated=True)
+    shape = region.centre.shape[region.radius.ndim :]
+    untested = _untested(region)
+    if not is_traced(untested) and untested.ndim == 0 and untested:
+        raise ValueError(
+            "A sample has too few rows to bound any entry at this level, so there is nothing to "
+            "test; leave it out, or collect more rows. summary says how many it has."
+        )
+    require_order("null", null, region.names)
+    null = np.zeros(shape) if null is None else checks.numbers("null", null)
+    if null.shape != shape and not (null.ndim == 0 and shape == (1,)):
+        raise ValueError(f"null must have the shape of a draw, {shape}, not {null.shape}.")
+    if not is_traced(null) and not np.isfinite(np.asarray(null)).all():
+        raise ValueError("null is not finite; replace NaN and inf.")
+    distance = region.distance(null)
+    xp = namespace(distance)
+    distance = xp.where(xp.isnan(region.radius) | untested, xp.nan, distance)
+    with np.errstate(over="ignore"):
+        return LocationTest((distance**2)[()], calibration.tail(distance)[()], region)

@@ -1,0 +1,70 @@
+"""Centres and intervals of the draws of one quantity at a time."""
+
+import math
+
+import jax
+import numpy as np
+
+from jaxrobust.analysis.intervals import Allowance
+from jaxrobust_kernels.numerics.arrays import Array, each, namespace
+
+INTERVALS = ("equal-tailed", "hpd")
+_NUM_CENTRES = 512
+_NUM_TRIALS = 65
+
+
+def describe(draws: Array, level: float, interval: str, allowance: Allowance) -> dict[str, Array]:
+    """Median, mean, sd, mode and the stated interval, over the last axis of ``draws``."""
+    xp, size = namespace(draws), draws.shape[-1]
+    ordered = xp.sort(draws, axis=-1)
+    ordered = xp.where(xp.isnan(ordered[..., -1:]), xp.nan, ordered)
+    median = _quantile(ordered, 0.5)
+    if interval == "hpd":
+        lower, upper = _shortest(ordered, level)
+    else:
+        lower, upper = (_quantile(ordered, (1 + side * level) / 2) for side in (-1, 1))
+    own = lower, upper
+    lower, upper = allowance.widen(ordered, *own)
+    # Moments are taken in units of the widest deviation, so that squares stay in range.
+    deviations = draws - median[..., None]
+    widest = xp.abs(deviations if xp is np else jax.lax.stop_gradient(deviations)).max(axis=-1)
+    unit = xp.where(widest == 0, 1, widest)
+    deviations = deviations / unit[..., None]
+    variance = xp.where(widest == 0, 1, deviations.var(axis=-1, ddof=min(1, size - 1)))
+    return {
+        "median": median,
+        "mean": median + unit * deviations.mean(axis=-1),
+        "sd": widest * xp.sqrt(variance),
+        "mode": each(_mode, ordered.reshape(-1, size)).reshape(median.shape),
+        "lower": lower,
+        "upper": upper,
+        "widened": (xp.isfinite(lower) & (lower < own[0]))
+        | (xp.isfinite(upper) & (upper > own[1])),
+    }
+
+
+def _quantile(ordered: Array, share: float) -> Array:
+    place = share * (ordered.shape[-1] - 1)
+    low, high = ordered[..., math.floor(place)], ordered[..., math.ceil(place)]
+    return low + place % 1 * (high - low)
+
+
+def _shortest(ordered: Array, level: float) -> tuple[Array, Array]:
+    xp, size = namespace(ordered), ordered.shape[-1]
+    span = min(math.floor(level * size), size - 1)
+    first = xp.argmin(ordered[..., span:] - ordered[..., : size - span], axis=-1, keepdims=True)
+    lower, upper = (xp.take_along_axis(ordered, first + i, axis=-1)[..., 0] for i in (0, span))
+    return lower, upper
+
+
+def _mode(ordered: Array) -> Array:
+    """The peak of a kernel density in the shortest half, reflected to allow one on a bound."""
+    xp, size = namespace(ordered), len(ordered)
+    low, high = _shortest(ordered, 0.5)
+    width = xp.where(high > low, high - low, 1)
+    centres = ordered[np.linspace(0, size - 1, min(size, _NUM_CENTRES)).round().astype(int)]
+    centres = xp.clip(centres - low, -4 * width, 5 * width) / width
+    centres = xp.concatenate([centres, 2 * centres[0] - centres, 2 * centres[-1] - centres])
+    trials = xp.linspace(0, 1, _NUM_TRIALS, dtype=centres.dtype)
+    distances = xp.minimum(((trials[:, None] - centres[None]) * size**0.2) ** 2, 100)
+    return low + (high - low) * trials[xp.exp(-distances / 2).sum(axis=1).argmax()]

@@ -1,0 +1,1 @@
+"""From a CSV, TSV, xlsx or Parquet file to a table."""

@@ -1,1 +1,0 @@
-"""Comparisons between groups: their medians, differences and tests."""

@@ -1,0 +1,1 @@
+"""What every method shares: checks, results, and where data are worked on."""

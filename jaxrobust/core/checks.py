@@ -1,0 +1,341 @@
+"""Turn arguments into arrays and options, or say what is wrong with them.
+
+Shapes and options are always checked. Values are checked when they are concrete, with NumPy:
+inside a caller's ``jit``, ``jax.numpy`` would turn even constants into tracers.
+"""
+
+import math
+import operator
+import reprlib
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxrobust.core.backend import is_traced
+from jaxrobust_kernels.batching import constant_unless
+from jaxrobust_kernels.numerics.norms import dual_order
+
+Values: TypeAlias = NDArray[Any] | jax.Array
+"""Float64 on the host, or a JAX array as it was given."""
+
+MAX_ENTRIES = 2**30
+MAX_OBSERVATIONS = 1e12
+MAX_LINKED_COLUMNS = 256  # For methods that cost k^3 in every step.
+
+
+def require_size(what: str, entries: int, limit: int = MAX_ENTRIES) -> None:
+    """Refuse a job before it allocates more than ``limit`` entries."""
+    if entries > limit:
+        raise ValueError(f"{what} is {entries:,}, above the limit of {limit:,}; split the job.")
+
+
+def numbers(name: str, value: Any) -> Values:
+    """A real array. Missing entries become NaN."""
+    if not isinstance(value, jax.Array):
+        try:
+            array = np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return numbers(name, jnp.asarray(value))
+        except ValueError as error:
+            raise ValueError(f"{name} is ragged; give every row the same length.") from error
+    else:
+        array = value  # type: ignore[assignment]
+    require_size(f"The number of entries of {name}", array.size)
+    if array.dtype.kind in "mM":
+        raise TypeError(f"{name} holds times; subtract an origin and divide by a unit of time.")
+    if array.dtype == object and any(isinstance(entry, str) for entry in array.flat):
+        raise TypeError(f"{name} must hold real numbers, not text; convert or drop it.")
+    if not (array.dtype == object or array.dtype.kind in "biu" or _is_float(array)):
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}; convert or drop it.")
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        array = array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must hold real numbers ({error}); convert or drop what is not."
+        ) from error
+    return np.where(np.ma.getmask(value), np.nan, array) if np.ma.isMaskedArray(value) else array
+
+
+def _is_float(array: Values) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def mask(where: Any) -> Values | None:
+    """The option ``where``: a boolean for each row, or None. A bad traced one keeps no row."""
+    if where is None:
+        return None
+    if isinstance(where, str):
+        raise TypeError(f"where is {where!r}, but there is no data frame to find that column in.")
+    array = numbers("where", where)
+    if array.ndim != 1:
+        raise ValueError(f"where must have one entry for each row, not shape {array.shape}.")
+    if is_traced(array):
+        return array if array.dtype == bool else (array == 1) & (array * (array - 1) == 0).all()
+    host = np.asarray(array)
+    if (bad := (host != 0) & (host != 1)).any():
+        raise ValueError(
+            f"where must be True or False in each row, but in row {bad.argmax()} it is "
+            f"{_describe(host[bad.argmax()])}."
+        )
+    if not host.any():
+        raise ValueError("where is False in every row; keep at least one.")
+    return host != 0
+
+
+def first_bad_row(bad: NDArray[Any], where: Values | None, name: str) -> int | None:
+    """The first of the ``bad`` rows of ``name`` that ``where`` is known to keep, if any."""
+    if where is not None and len(where) != len(bad):
+        raise ValueError(f"where has {len(where)} entries but {name} has {len(bad)} rows.")
+    if where is not None:
+        bad = bad & (not is_traced(where) and np.asarray(where))
+    return int(bad.argmax()) if bad.any() else None
+
+
+def data(
+    x: Any, name: str = "x", where: Values | None = None
+) -> tuple[Values, tuple[str, ...] | None]:
+    """``(n, k)`` data, finite ``where`` kept, and its column names. A vector is one column."""
+    names = None
+    if hasattr(x, "to_frame") and getattr(x, "name", None) not in (None, ""):
+        x = x.to_frame()
+    if hasattr(x, "columns") and len(x.columns):
+        names = tuple(map(str, x.columns))
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"{name} has repeated column names {names}; rename or drop the copies."
+            )
+        x = np.stack([numbers(f"Column {str(c)!r} of {name}", x[c]) for c in x.columns], axis=1)
+    array = numbers(name, x)
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{name} must have shape (rows, columns), not {array.shape}; "
+            "jax.vmap maps over data sets."
+        )
+    if array.size == 0:
+        raise ValueError(
+            f"{name} is empty, with shape {array.shape}; give at least one row and column."
+        )
+    array = array[:, None] if array.ndim == 1 else array
+    finite = np.ones((len(array), 1), bool) if is_traced(array) else np.isfinite(np.asarray(array))
+    bad = np.zeros(len(array), bool) if finite.all() else ~finite.all(axis=1)
+    if (row := first_bad_row(bad, where, name)) is not None:
+        column = finite[row].argmin()
+        raise ValueError(
+            f"{name} is not finite in row {row}, column "
+            f"{repr(names[column]) if names else column} "
+            f"({_describe(np.asarray(array)[row, column])}); drop or impute that row."
+        )
+    return array, names
+
+
+def require_aligned(x: Any, /, **arguments: Any) -> None:
+    """Refuse pandas arguments that carry the labels of ``x`` in another order."""
+    for name, value in arguments.items():
+        if not (hasattr(x, "axes") and hasattr(value, "axes")):
+            continue
+        ours, theirs = (a.axes[-1 if name == "u" else 0] for a in (x, value))
+        if not ours.equals(theirs) and set(ours) == set(theirs):
+            raise ValueError(
+                f"{name} has the same labels in another order, and would be matched by position; "
+                "reindex it, or pass an array."
+            )
+
+
+def _describe(value: Any) -> str:
+    return "NaN" if np.isnan(value) else str(value)
+
+
+def weights(name: str, value: Any, n: int, where: Values | None = None) -> Values:
+    """One finite weight per row, none negative and not all zero. It is zero outside ``where``."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}, but there is no data frame to find that column in.")
+    array = numbers(name, value)
+    if array.shape != (n,):
+        raise ValueError(f"{name} must have shape ({n},), one per row of x, not {array.shape}.")
+    if where is not None:
+        array = (jnp if is_traced(array, where) else np).where(where, array, 0)
+    if not is_traced(array):
+        array = host = np.asarray(array, np.float64)
+        for bad, fault in (~np.isfinite(host), "not finite"), (host < 0, "negative"):
+            if bad.any():
+                row = bad.argmax()
+                raise ValueError(
+                    f"{name} is {fault} in row {row} ({_describe(host[row])}); "
+                    "use 0 to leave a row out."
+                )
+        if not host.any():
+            raise ValueError(f"{name} is all zero; at least one row needs a positive value.")
+    return array
+
+
+def counts(value: Any, n: int, where: Values | None = None) -> Values | None:
+    """Whole-number row frequencies, or None. Bad traced counts become NaN."""
+    if value is None:
+        return None
+    array = weights("counts", value, n, where)
+    if is_traced(array):
+        array = jax.lax.stop_gradient(array * 1.0)
+        good = (
+            (array >= 0) & (array % 1 == 0) & (array.sum() > 0) & (array.sum() <= MAX_OBSERVATIONS)
+        )
+        return jnp.where(good.all(), array, jnp.nan)
+    host = np.asarray(array, np.float64)
+    if (fractional := host % 1 != 0).any():
+        row = fractional.argmax()
+        raise ValueError(
+            f"counts is not a whole number in row {row} ({host[row]}); "
+            "give the number of observations that each row stands for."
+        )
+    if host.sum() > MAX_OBSERVATIONS:
+        raise ValueError(f"counts sums to {host.sum():g}, above the limit of {MAX_OBSERVATIONS:g}.")
+    return host
+
+
+def without_padding(rows: Values, weights: Values | None) -> Values:
+    """Traced ``rows``, with the heaviest in place of each that has no weight and is not finite."""
+    if weights is None or not is_traced(rows):
+        return rows
+    rows = jnp.asarray(rows)
+    padding = (weights == 0) & ~jnp.isfinite(rows).reshape(len(rows), -1).all(axis=1)
+    return jnp.where(
+        jnp.expand_dims(padding, range(1, rows.ndim)), rows[weights.argmax()][None], rows
+    )
+
+
+def constant_if_bad(x: Values, weights: Values | None, inputs: Any) -> Any:
+    """``inputs``, which get a gradient of zero, and not NaN, if traced data are bad.
+
+    One bad data set in a ``vmap`` then leaves the gradient of what they all share finite.
+    """
+    if not is_traced(x, weights):
+        return inputs
+    good = jnp.isfinite(x).all() if is_traced(x) else True
+    if weights is not None and is_traced(weights):
+        good &= jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
+    return constant_unless(good, inputs)
+
+
+def directions(value: Any, k: int, p: float) -> Values:
+    """Directions of shape ``(k,)`` or ``(m, k)``, inside the unit ball of the dual norm."""
+    u = numbers("u", value)
+    if u.ndim not in (1, 2) or u.shape[-1] != k or u.size == 0:
+        raise ValueError(
+            f"u must have shape ({k},) or (m, {k}) with m >= 1, to match the columns of x, "
+            f"not {u.shape}."
+        )
+    if not is_traced(u):
+        sizes, q = np.abs(np.asarray(u, np.float64)).reshape(-1, k), dual_order(p)
+        if not (finite := np.isfinite(sizes).all(axis=1)).all():
+            raise ValueError(f"u is not finite in row {finite.argmin()}; replace NaN and inf.")
+        largest = np.maximum(sizes.max(axis=1), np.finfo(np.float64).tiny)
+        norms = largest * np.linalg.norm(sizes / largest[:, None], q, axis=1)
+        if norms.max() >= 1:
+            raise ValueError(
+                f"u must have a q-norm below 1, where 1/p + 1/q = 1 gives q = {q:g}, but row "
+                f"{norms.argmax()} has norm {norms.max():g}; scale it down."
+            )
+    return u
+
+
+def subset(value: Any, n: int, k: int) -> Values | bool:
+    """The option ``affine``: a static boolean, or k + 1 different row numbers."""
+    if isinstance(value, list | tuple) and is_traced(value):
+        value = jnp.asarray(value)
+    rows = value if is_traced(value) else np.asarray(value)
+    if rows.ndim == 0 and rows.dtype == bool:
+        _require_static("affine", value)
+        if not value:
+            return False
+    elif rows.ndim == 0 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TypeError(
+            f"affine must be False, True or {k + 1} integer row numbers, not {reprlib.repr(value)}."
+        )
+    require_size("The number of columns with affine", k, MAX_LINKED_COLUMNS)
+    if n < k + 2:
+        raise ValueError(
+            f"affine sets {k + 1} rows aside for {k} columns, so x needs at least {k + 2} rows, "
+            f"not {n}."
+        )
+    if rows.ndim == 0:
+        return True
+    if rows.shape != (k + 1,):
+        raise ValueError(
+            f"affine must have shape ({k + 1},), one more than the columns of x, not {rows.shape}."
+        )
+    if not is_traced(rows):
+        if (outside := (rows < 0) | (rows >= n)).any():
+            raise ValueError(
+                f"affine holds row {rows[outside.argmax()]}, but rows go by position, from 0 to "
+                f"{n - 1}."
+            )
+        if len(set(rows.tolist())) <= k:
+            raise ValueError(f"affine repeats a row in {rows.tolist()}; give different rows.")
+    return rows
+
+
+def _require_static(name: str, value: Any) -> None:
+    if is_traced(value):
+        raise TypeError(
+            f"{name} must be static, but it is traced; pass a Python number, by closure or "
+            "through static_argnames."
+        )
+
+
+def real(name: str, value: Any) -> float:
+    """A static real number."""
+    _require_static(name, value)
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be one real number, not {value!r}.")
+    return float(value)
+
+
+def level(value: Any) -> float:
+    """A static probability for an interval or region to hold."""
+    if not 0 < (share := real("level", value)) < 1:
+        raise ValueError(f"level must lie strictly between 0 and 1, not {share}; 0.95 is 95%.")
+    return share
+
+
+def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    """Refuse an option that is not one of ``choices``."""
+    if not (isinstance(value, str | bool | np.bool_) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def norm_order(value: Any, k: int = 1) -> float:
+    """A static ``p`` from 1 to infinity, for data with ``k`` columns."""
+    p = real("p", value)
+    if not p >= 1:
+        raise ValueError(f"p must be at least 1, not {p}; 2 is the spatial median.")
+    if p == math.inf:
+        require_size("The number of columns at p = inf", k, MAX_LINKED_COLUMNS)
+    return p
+
+
+def positive_integer(name: str, value: Any, least: int = 1) -> int:
+    """A static count of at least ``least``."""
+    _require_static(name, value)
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+def key(value: Any) -> jax.Array:
+    """One typed PRNG key, from a typed or a raw one."""
+    dtype = getattr(value, "dtype", None)
+    if dtype == np.uint32 and np.ndim(value):
+        value = jax.random.wrap_key_data(value)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"key must be a JAX PRNG key, such as jax.random.key(0), not {type(value).__name__}."
+        )
+    if value.shape:
+        raise ValueError(f"key must be one key, not {value.shape} of them; use jax.vmap for many.")
+    return value

@@ -1,0 +1,138 @@
+"""What a posterior was fitted to, in the terms that intervals, regions and comparisons need."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxrobust.core.results import STATIC, Posterior
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """The independent samples behind a variable. Arrays have any batch axes in front.
+
+    Attributes:
+        num_observations: ``(samples,)``: independent rows, or clusters.
+        num_effective: ``(samples,)``: what unequal clusters are worth in equal ones, if any.
+        sample_draws: ``(draws, samples, ...)``, which ``contrast`` combines. Without those two,
+            the samples lie along the variable's first axis.
+        concentration: That of a Dirichlet-process prior.
+        parametric: Whether the model has a likelihood, so that its posterior needs no correction.
+        u: The directions of geometric quantiles, of norm order ``p``.
+        equivariant: Whether those follow affine maps of the rows.
+        levels: Those of regression quantiles.
+        deciding_rows: With ``like_quantile``, as ``quantile_regression.loadings`` gives them.
+        cluster_worth: ``(samples, u or levels)``: the independent rows that a cluster is worth
+            beyond each quantile.
+        entry_rows: ``(samples, entries)``: the observations that decide each entry, where those
+            are few, and otherwise inf.
+        entry_piles: ``(samples, entries, 2)``: the shares of its draws that sit on its least and
+            on its greatest row.
+        share: ``(samples, entries)``: for an entry that is twice a share of the rows plus a
+            constant, that share.
+    """
+
+    num_observations: Array
+    num_effective: Array | None = None
+    sample_draws: Array | None = None
+    contrast: Array | None = None
+    concentration: float = dataclasses.field(default=0.0, metadata=STATIC)
+    parametric: bool = dataclasses.field(default=False, metadata=STATIC)
+    u: Array | None = None
+    p: float | None = dataclasses.field(default=None, metadata=STATIC)
+    equivariant: bool = dataclasses.field(default=False, metadata=STATIC)
+    levels: Array | None = None
+    deciding_rows: Array | None = None
+    like_quantile: Array | None = None
+    cluster_worth: Array | None = None
+    entry_rows: Array | None = None
+    entry_piles: Array | None = None
+    share: Array | None = None
+
+    @property
+    def effective(self) -> Array:
+        """``num_observations``, or less where clusters are unequal."""
+        return self.num_observations if self.num_effective is None else self.num_effective
+
+    @property
+    def of_quantiles(self) -> bool:
+        """Whether the draws are of medians or quantiles, rather than of means and their like."""
+        return self.p is not None or self.levels is not None
+
+
+def by_sample(posterior: Posterior, sizes: Any) -> Array:
+    """One number for each sample, as floats of the shape ``(*batch, samples)``."""
+    return (
+        namespace(posterior.draws).asarray(sizes, float).reshape(*posterior.status.shape[:-1], -1)
+    )
+
+
+class Model:
+    """The base of every ``Posterior.model``. On its own it stands for a model that is not known.
+
+    Attributes:
+        from_rows: Whether the draws come from reweighted rows, and so never reach beyond them.
+    """
+
+    from_rows: ClassVar[bool] = False
+
+    def evidence(self, posterior: Posterior, var: str) -> Evidence:
+        """What lies behind a variable of the posterior."""
+        sizes = np.full(posterior.status.shape[:-1], posterior.num_rows)
+        return Evidence(num_observations=by_sample(posterior, sizes))
+
+    def meaning(self, posterior: Posterior, var: str) -> dict[str, Any]:
+        """What must agree between two posteriors of a variable, for them to be compared."""
+        return {}
+
+    def sample_estimate(self) -> Any:
+        """The sample's own value of a draw, or None."""
+        return None
+
+    def sample_depths(self, posterior: Posterior) -> Array | None:
+        """The same if the draws are depths, which are biased low, and otherwise None."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BootstrapModel(Model):
+    """What the models of all Bayesian bootstraps hold. The driver fills in the last three.
+
+    Attributes:
+        estimate: The functional of the sample itself, with the structure of one draw.
+        estimate_status: The ``Status`` of that.
+        num_observations: The number of clusters, if there are any. Otherwise that of the rows, or
+            the sum of their counts; with sampling weights, Kish's effective number.
+        num_effective: What unequal clusters are worth in equal ones; None without clusters.
+        concentration: The prior's; 0 for the Bayesian bootstrap.
+    """
+
+    estimate: Any
+    estimate_status: Array | None = None
+    num_observations: Array | float = 0.0
+    num_effective: Array | None = None
+    concentration: float = dataclasses.field(default=0.0, metadata=STATIC)
+
+    from_rows: ClassVar[bool] = True
+
+    def evidence(self, posterior: Posterior, var: str) -> Evidence:
+        """The sizes of the samples. Subclasses add what is particular to them."""
+        effective = self.num_effective
+        return Evidence(
+            num_observations=by_sample(posterior, self.num_observations),
+            num_effective=None if effective is None else by_sample(posterior, effective),
+            concentration=self.concentration,
+        )
+
+    def sample_estimate(self) -> Any:
+        """``estimate``."""
+        return self.estimate
+
+
+def model_of(posterior: Posterior) -> Model:
+    """The model of a posterior, which a user may have made without one."""
+    return posterior.model if isinstance(posterior.model, Model) else Model()

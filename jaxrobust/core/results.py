@@ -1,0 +1,213 @@
+"""What the functions return, and the warning for results that cannot be trusted."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrobust.core.status import Status
+from jaxrobust_kernels.numerics.arrays import Array
+
+if TYPE_CHECKING:
+    import xarray
+
+STATIC = {"static": True}
+"""Marks a dataclass field as part of a pytree's structure, not one of its leaves."""
+
+_FORBIDDEN = re.compile(r"[/\x00-\x1f\ud800-\udfff]|^\.+$")
+
+
+class ReliabilityWarning(UserWarning):
+    """Part of a result is not ``ok``, or the data forced a change of prior."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solution:
+    """A median or quantiles. ``status``, ``num_steps`` and ``residual`` go by direction.
+
+    Attributes:
+        value: The minimiser, with the shape of ``u``.
+        status: A ``Status`` code.
+        num_steps: How often the solver evaluated the problem; 0 for rows on a line.
+        residual: The dual norm of the mean gradient at the last of those points, or 0 where a
+            row meets the optimality condition. It has no units.
+        subset: The k + 1 rows behind an ``affine`` estimate, the base row first; or None.
+    """
+
+    value: Array
+    status: Array
+    num_steps: Array
+    residual: Array
+    subset: Array = None
+
+    @property
+    def ok(self) -> Array:
+        """Whether ``value`` can be trusted."""
+        return self.status == Status.OK
+
+
+class Axis(NamedTuple):
+    """An axis of a variable: its name in ArviZ, and labels for its entries or None."""
+
+    name: str
+    labels: tuple[str, ...] | None = None
+
+
+class Variable(NamedTuple):
+    """The draws of one variable, and the axes that follow the draw axis."""
+
+    draws: Array
+    axes: tuple[Axis, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Posterior:
+    """Posterior draws. ``vmap`` puts batch axes in front of the draw axis.
+
+    Attributes:
+        draws: A dict of arrays by variable, or a user's pytree. Each array has one leading draw
+            axis, chain after chain.
+        status: A ``Status`` code for each draw.
+        model: A pytree of what was fitted, such as the sample estimate.
+        num_chains: 1 for independent draws.
+        num_rows: Rows of the data.
+        names: The data's column names, or None.
+        axes: Pairs of a variable's name and its axes, in the order that tables show them.
+        markov: Whether the draws come from Markov chains, and so need R-hat and ESS.
+        without_mean: The variables whose posterior mean may not exist.
+        formula: For a fit by formula, its ``text`` and what encodes new frames; or None.
+    """
+
+    draws: Any
+    status: Array
+    model: Any
+    num_chains: int = dataclasses.field(metadata=STATIC)
+    num_rows: int = dataclasses.field(metadata=STATIC)
+    names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
+    axes: tuple[tuple[str, tuple[Axis, ...]], ...] = dataclasses.field(default=(), metadata=STATIC)
+    markov: bool = dataclasses.field(default=False, metadata=STATIC)
+    without_mean: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    formula: Any = dataclasses.field(default=None, metadata=STATIC)
+
+    @property
+    def ok(self) -> Array:
+        """Whether each draw can be trusted."""
+        return self.status == Status.OK
+
+    def by_chain(self) -> Any:
+        """``draws``, with the draw axis split into ``(chain, draw)``."""
+        *batch, total = self.status.shape
+        shape = (*batch, self.num_chains, total // self.num_chains)
+        return jax.tree.map(lambda a: a.reshape(shape + a.shape[len(batch) + 1 :]), self.draws)
+
+    def variables(self) -> dict[str, Variable]:
+        """The leaves of ``draws`` by name. Nested keys are joined by dots."""
+        leaves, declared = by_name(self.draws), dict(self.axes)
+
+        def axes(name: str) -> tuple[Axis, ...]:
+            rank = leaves[name].ndim - self.status.ndim
+            return declared.get(name) or tuple(Axis(f"{name}_dim_{i}") for i in range(rank))
+
+        return {name: Variable(leaves[name], axes(name)) for name in {**declared, **leaves}}
+
+    def datasets(self) -> dict[str, "xarray.Dataset"]:
+        """The groups "posterior" and "sample_stats" of ArviZ's layout.
+
+        A variable whose name netCDF forbids, or an axis has taken, gets underscores in it.
+        """
+        import xarray
+
+        if self.status.ndim > 1:
+            raise ValueError(
+                f"This is a batch of {self.status.shape[:-1]} posteriors; take one with "
+                "jax.tree.map(lambda a: a[i], posterior)."
+            )
+        status = np.asarray(self.status).reshape(self.num_chains, -1)
+        axes = ("chain", "draw")
+        coords = {axis: np.arange(size) for axis, size in zip(axes, status.shape, strict=True)}
+        variables: dict[str, Any] = {}
+        labels: dict[str, list[str]] = {}
+        found = self.variables()
+        taken = {*axes, *(axis.name for _, own in found.values() for axis in own)}
+        for given, (draws, own) in found.items():
+            name = _FORBIDDEN.sub("_", given)
+            while name in taken or (name != given and name in found):
+                name += "_"
+            taken.add(name)
+            if name != given and given not in dict(self.axes):
+                own = tuple(Axis(f"{name}_dim_{i}") for i in range(len(own)))
+            values = np.asarray(draws).reshape(status.shape + draws.shape[1:])
+            if values.dtype.name in ("float16", "bfloat16"):
+                values = values.astype(np.float32)
+            variables[name] = (*axes, *(axis.name for axis in own)), values
+            labels |= {a.name: [*map(plain, a.labels)] for a in own if a.labels}
+        facts = {"status": (axes, status)}
+        if self.markov:
+            facts["diverging"] = axes, status == Status.DIVERGED
+        source = {"inference_library": "jaxrobust"}
+        return {
+            "posterior": xarray.Dataset(variables, {**coords, **labels}, source),
+            "sample_stats": xarray.Dataset(facts, coords),
+        }
+
+    def to_arviz(self) -> Any:
+        """The draws and their statuses as a ``DataTree``, or ``InferenceData`` for ArviZ 0.x."""
+        import xarray
+
+        if importlib.util.find_spec("arviz") and importlib.metadata.version("arviz")[:2] == "0.":
+            return importlib.import_module("arviz").InferenceData(**self.datasets())
+        return xarray.DataTree.from_dict(self.datasets())
+
+    def __repr__(self) -> str:
+        shapes = {name: getattr(a, "shape", a) for name, a in by_name(self.draws).items()}
+        return f"Posterior(draws={shapes}, num_chains={self.num_chains}, num_rows={self.num_rows})"
+
+
+def by_name(draws: Any) -> dict[str, Array]:
+    """The leaves of a pytree by their dotted paths. A bare array is named "value"."""
+    leaves = jax.tree.leaves_with_path(draws)
+    named = {jax.tree_util.keystr(p, simple=True, separator=".") or "value": a for p, a in leaves}
+    if len(named) < len(leaves):
+        raise ValueError("Two leaves of draws have the same dotted name; rename one of them.")
+    return named
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, which a terminal would obey and a file may refuse."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def describe_failures(tally: Array, noun: str) -> list[str]:
+    """One sentence for each kind of failure in ``tally``, a count for each ``Status``."""
+    return [
+        f"{tally[status]} of {tally.sum()} {noun} are {status.name}: {status.advice}."
+        for status in Status
+        if status != Status.OK and tally[status]
+    ]
+
+
+def warn_of_failures(status: Array, noun: str) -> None:
+    """Warn if a concrete ``status`` holds failures."""
+    if isinstance(status, jax.core.Tracer):
+        return
+    tally = np.bincount(np.asarray(status).ravel(), minlength=len(Status))
+    if failures := describe_failures(tally, noun):
+        warn(" ".join(failures))
+
+
+def warn(message: str) -> None:
+    """Raise a ``ReliabilityWarning`` at the line that called the package."""
+    level, frame, package = 1, sys._getframe(), f"{Path(__file__).parents[1]}{os.sep}"
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ReliabilityWarning, stacklevel=level)

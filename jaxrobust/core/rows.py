@@ -1,0 +1,67 @@
+"""Rows that are absent: left out by ``where``, or added as padding.
+
+An absent row becomes a copy of one that is kept, and gets no weight. Whatever it held then reaches
+no arithmetic, and so no gradient.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust.core.backend import is_traced, placed_like
+from jaxrobust.core.precision import fits_device
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+
+
+def take(array: Array, index: Array) -> Array:
+    """Rows by number. A concrete JAX array goes by way of the host, which compiles nothing."""
+    if is_traced(array, index) or (isinstance(array, jax.Array) and len(array.devices()) > 1):
+        return jnp.asarray(array)[index]
+    return placed_like(np.asarray(array).take(index, axis=0), array)
+
+
+def finite_rows(array: Array) -> Array:
+    """Whether each row holds neither NaN nor inf."""
+    xp = jnp if is_traced(array) else np
+    return xp.isfinite(xp.asarray(array)).reshape(len(array), -1).all(axis=1)
+
+
+def replaced(array: Array, absent: Array, present: Array) -> Array:
+    """``array``, with the first row that is ``present`` in place of each that is ``absent``."""
+    return take(array, namespace(absent).where(absent, present.argmax(), np.arange(len(array))))
+
+
+def without_absent(
+    arrays: Sequence[Array], where: Array | None, weights: Array | None = None
+) -> tuple[list[Array], Array | None]:
+    """``arrays`` with their absent rows replaced, and ``where``.
+
+    A traced row of weight zero is absent only if it is not finite, for it has a derivative in its
+    weight. Under a traced ``where``, host data that need float64 stay on the host, where only rows
+    that are not finite can be replaced. If one of those is kept, ``where`` keeps no row.
+    """
+    arrays = list(arrays)
+    if where is not None and is_traced(where):
+        for i, array in enumerate(arrays):
+            if isinstance(array, np.ndarray):
+                finite = finite_rows(array)
+                array, where = replaced(array, ~finite, finite), where & ~(where & ~finite).any()
+                arrays[i] = jnp.asarray(array) if fits_device(array) else array
+    present = where if weights is None else weights > 0
+    for i, array in enumerate(arrays):
+        if present is None or (is_traced(where) and isinstance(array, np.ndarray)):
+            continue
+        if where is not None:
+            array = replaced(array, ~where, where if is_traced(present) else present)
+        if weights is not None and is_traced(array):
+            array = replaced(array, (weights == 0) & ~finite_rows(array), present)
+        arrays[i] = array
+    return arrays, where
+
+
+def padding(present: Array | None, num_rows: int, size: int) -> tuple[Array, Array]:
+    """The row numbers that extend concrete data to ``size`` rows, and which of them are real."""
+    real = np.arange(size) < num_rows
+    return np.where(real, np.arange(size), 0 if present is None else present.argmax()), real

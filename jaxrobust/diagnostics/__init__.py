@@ -1,1 +1,0 @@
-"""What the draws say, and whether chains can be believed."""

@@ -1,1 +1,0 @@
-"""Posteriors of functions that users write."""

@@ -1,0 +1,1 @@
+"""Minimise anyone's smooth loss under many sets of weights."""

@@ -1,0 +1,1 @@
+"""Arithmetic that all the solvers share."""

@@ -1,0 +1,117 @@
+"""Write a computation once, for NumPy float64 on the host and for JAX on a device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrobust_kernels import programs
+from jaxrobust_kernels.batching import even_size, map_batches
+from jaxrobust_kernels.numerics.linalg import serial
+
+Tree = TypeVar("Tree")
+Arguments = ParamSpec("Arguments")
+
+Array = Any
+"""NumPy for host data in an untraced call, and JAX otherwise."""
+
+
+def namespace(*trees: Any) -> Any:
+    """NumPy if no leaf is a JAX array, and otherwise ``jax.numpy``."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def anywhere(
+    *static: str,
+) -> Callable[[Callable[Arguments, Tree]], Callable[Arguments, Tree]]:
+    """Compile a function when it is given JAX arrays, and otherwise let NumPy run it.
+
+    Either way, overflow and NaN are values to be checked afterwards, not warnings.
+    """
+
+    def decorate(function: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
+        compiled = programs.jit(*static)(function)
+
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
+            with np.errstate(all="ignore"):
+                return (function if namespace(args, kwargs) is np else compiled)(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def linalg(xp: Any) -> Any:
+    """The factorisations that go with ``xp``."""
+    return np.linalg if xp is np else serial
+
+
+def special(xp: Any) -> Any:
+    """The special functions that go with ``xp``."""
+    import jax.scipy.special
+    import scipy.special
+
+    return scipy.special if xp is np else jax.scipy.special
+
+
+def each(function: Callable[[Any], Tree], items: Any) -> Tree:
+    """Map over the leading axis of a pytree, and stack the results."""
+    if namespace(items) is jnp:
+        return jax.vmap(function)(items)
+    leaves, structure = jax.tree.flatten(items)
+    results = [function(jax.tree.unflatten(structure, item)) for item in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+
+
+def in_batches(xp: Any, function: Callable[[Any], Tree], total: int, size: int) -> Tree:
+    """Apply ``function`` to equal batches of the indices below ``total``, and join the results."""
+    if xp is jnp:
+        return map_batches(function, total, size)
+    size = even_size(total, size)
+    parts = [function(np.minimum(i + np.arange(size), total - 1)) for i in range(0, total, size)]
+    return jax.tree.map(lambda *a: namespace(a).concatenate(a)[:total], *parts)
+
+
+def iterate(xp: Any, step: Callable[[Tree], tuple[Tree, Any]], state: Tree, limit: int) -> Tree:
+    """Apply ``step``, which returns a state and whether it is final, at most ``limit`` times."""
+    if xp is jnp:
+        return lax.while_loop(
+            lambda carry: (carry[0] < limit) & ~carry[2],
+            lambda carry: (carry[0] + 1, *step(carry[1])),
+            (0, state, False),
+        )[1]
+    for _ in range(limit):
+        state, final = step(state)
+        if final:
+            break
+    return state
+
+
+def running_max(xp: Any, values: Any) -> Any:
+    """The maxima of a vector's beginnings. ``jnp.maximum.accumulate`` would be a serial loop."""
+    return np.maximum.accumulate(values) if xp is np else lax.cummax(values)
+
+
+def power_of_two(xp: Any, exponent: Any, dtype: Any) -> Any:
+    """Exactly ``2.0 ** exponent``, which ``jnp.ldexp`` can miss by an ulp on a GPU."""
+    if xp is np:
+        return np.ldexp(np.ones((), dtype), exponent)
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponent + info.maxexp - 1, 0, 2 * info.maxexp - 1).astype(f"int{info.bits}")
+    return lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
+def spacing(xp: Any, values: Any) -> Any:
+    """The distance from each of ``values`` to the next number of its dtype."""
+    size = xp.abs(values)
+    return size / (2 * xp.maximum(xp.frexp(size)[0], 0.5)) * xp.finfo(values.dtype).eps
+
+
+def is_coarse(values: Any, spread: Any) -> Any:
+    """Where the spacing of the dtype at ``values`` is above 1% of their ``spread``."""
+    return ~(100 * spacing(namespace(values), values) < spread)
