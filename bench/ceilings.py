@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.location.conditioning import condition
-from jaxrobust_kernels.location import gradient, secant
-from jaxrobust_kernels.location.estimate import estimate
+from jaxrobust_kernels.location import estimate_quantiles, gradient, secant
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem, lengths
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.plan import choose
+from jaxrobust_kernels.random.measure import RandomMeasure
 from measure import SHAPES, announce, data, seconds
 
 # Philox makes four words in ten rounds, of two wide products and two three-way exclusive ors.
@@ -40,16 +40,17 @@ def mean_passes(x, num_draws=4000):
     A draw that it gives up counts as its most passes, which stand in for the Newton steps too.
     """
     frame, u, plan = condition(x, None), np.zeros(x.shape[1]), choose()
-    result, spreads = estimate(frame.directions(u), frame.resolution, 2.0, plan)
+    result, spreads = estimate_quantiles(frame.directions(u), frame.resolution, 2.0, plan)
 
     @jax.jit
     def steps(draws, origin):
-        mean = Problem(*draws.mean_measure(), draws.u)
-        guide = secant.make_guide(mean, origin, lengths(spreads), 2.0)
+        mean = Problem(*draws.mean(), draws.u)
+        guide = secant.make_guide(mean, draws.measure.size, origin, lengths(spreads), 2.0)
         size = gradient.default_batch_size(draws, 2.0, plan, 1)
         return secant.solve(draws, guide, num_draws, 2.0, size, plan)[1]
 
-    draws = Draws(frame.x, None, frame.cast(u), None, np.zeros(2, np.uint32), np.int32(0))
+    measure = RandomMeasure(np.zeros(2, np.uint32), len(x), size=np.float32(len(x)))
+    draws = Draws(frame.x, frame.cast(u), measure)
     taken = np.asarray(steps(draws, result.value[0]))
     return np.where(taken > 0, taken, secant.MAX_STEPS).mean()
 

@@ -14,9 +14,9 @@ from .analysis.regions import confidence_region as confidence_region
 from .analysis.regions import credible_region as credible_region
 from .analysis.summaries import Summary as Summary
 from .analysis.summaries import summary as summary
+from .bootstrap.measure import draw_weights as draw_weights
 from .bootstrap.minimizer import sample_minimizer as sample_minimizer
 from .bootstrap.prior import DirichletProcess as DirichletProcess
-from .bootstrap.prior import draw_weights as draw_weights
 from .bootstrap.statistic import bayesian_bootstrap as bayesian_bootstrap
 from .core.results import Posterior as Posterior
 from .core.results import ReliabilityWarning as ReliabilityWarning
@@ -35,6 +35,7 @@ from .location.depth import spatial_rank as spatial_rank
 from .location.estimates import median as median
 from .location.estimates import quantile as quantile
 from .location.groups import sample_group_medians as sample_group_medians
+from .location.groups import sample_group_quantiles as sample_group_quantiles
 from .location.limit import NormalLimit as NormalLimit
 from .location.limit import normal_limit as normal_limit
 from .location.posterior import sample_median as sample_median

@@ -172,6 +172,7 @@ def calibrate(
         shift = ((allowance.depth - moments.centre) / moments.unit * moments.varies).astype(dtype)
         bias = bias + _DEPTH_SHIFTS * length(shift[..., None, :], moments.whitening)[..., 0]
 
+    like_means = not evidence.of_quantiles or evidence.num_effective is not None
     one, rank = xp.ones(batch, dtype), xp.maximum(moments.rank, 1).astype(dtype)
     thinnest = _thinnest(evidence, allowance, one)
     if box:
@@ -180,18 +181,18 @@ def calibrate(
         distances = moments.distances * xp.sqrt(skew * stretch)[..., None]
         # Each of a few means has a t tail of its own, which the draws do not show.
         least = xp.minimum(n.min(axis=-1), thinnest)
-        student = (least < MANY_ROWS) & (not evidence.of_quantiles)
+        student = (least < MANY_ROWS) & like_means
         scale = xp.where(student, (least + 1) / (least - 1), skew)
         sides = xp.where(student, rank, 1)
         return Calibration(one, least - 1, scale, distances, one, bias, shortfalls, sides)
 
-    shares, freedom = _welch(evidence.contrast, moments, samples, n)
+    shares, freedom = _welch(evidence, moments, samples, n)
     kurtosis = _sign_kurtosis(evidence, samples, n)
     scale = skew * (1 + (rank - 1) / (freedom + 1) * (shares * (kurtosis - 1)).sum(axis=-1))
-    spatial = evidence.p == 2 and not evidence.equivariant
+    spatial = evidence.p == 2 and not (evidence.equivariant or like_means)
     sharp = spatial & (extremity == 0).all(axis=-1) & (samples.rank > 1).all(axis=-1)
-    if not evidence.of_quantiles:
-        # The Bayesian bootstrap understates the variance of a mean, though not of a quantile.
+    if like_means:
+        # The Bayesian bootstrap understates a mean's variance, and a quantile's only in clusters.
         ratio = xp.maximum((shares * (n + 1) / (n - 1)).sum(axis=-1), 1 + 2 / (thinnest - 1))
     else:
         ratio = xp.where(sharp, (shares * _shrinkage(samples, n, kurtosis)).sum(axis=-1), 1)
@@ -222,9 +223,7 @@ def _thinnest(evidence: Evidence, allowance: Allowance, one: Array) -> Array:
     return xp.maximum(rows.min(axis=-1), 2).astype(one.dtype)
 
 
-def _welch(
-    contrast: Array | None, moments: Moments, samples: Moments, n: Array
-) -> tuple[Array, Array]:
+def _welch(evidence: Evidence, moments: Moments, samples: Moments, n: Array) -> tuple[Array, Array]:
     """Each sample's share of the variance, and the degrees of freedom of their sum.
 
     These give Hotelling's statistic its mean. That is exact where one sample dominates and where
@@ -236,13 +235,16 @@ def _welch(
     d = moments.unit.shape[-1]
     rows = (moments.whitening / moments.unit[..., None]).reshape(*batch, -1, k * d)
     rows = xp.where(xp.repeat(moments.varies, d, axis=-1).reshape(rows.shape), rows, 0)
-    if contrast is not None:
-        rows = matmul(contrast.swapaxes(-1, -2), rows)
+    if evidence.contrast is not None:
+        rows = matmul(evidence.contrast.swapaxes(-1, -2), rows)
     rows = matmul(samples.root, samples.unit[..., None] * rows.reshape(*batch, count, k, d))
     own = matmul(rows, rows.swapaxes(-1, -2))
     traces = xp.maximum(xp.trace(own, axis1=-2, axis2=-1), 1e-12)
-    shares = traces / traces.sum(axis=-1, keepdims=True)
-    spent = traces + (own**2).sum(axis=(-2, -1)) / traces
+    total = traces.sum(axis=-1, keepdims=True)
+    shares, spent = traces / total, traces + (own**2).sum(axis=(-2, -1)) / traces
+    if evidence.num_effective is not None:
+        # Samples that share clusters can each vary far more than their difference.
+        spent = spent * xp.maximum(moments.rank, 1)[..., None] / total
     excess = (shares * spent / xp.maximum(n - 1 - spent, 1)).sum(axis=-1)
     freedom = (moments.rank.astype(n.dtype) + 1) * (1 + 1 / excess)
     return shares, xp.minimum(freedom, 1e12)

@@ -26,6 +26,7 @@ _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
 # These were chosen by simulation.
 _ENOUGH_BEYOND = 12  # A geometric quantile, or a point's rank, with fewer rows beyond is widened.
 _GEOMETRIC_STRETCH = 1.5
+_LEADING = 0.999  # A column leads a direction if it has this share of the largest entry.
 _FEWEST_BEYOND = 4  # With fewer rows beyond a point, the draws do not show its rank's error.
 _LOW_DEPTH, _NOISY_DEPTH = 0.3, 0.15  # The second is its interval's half-width over its value.
 _DEPTH_BIAS = 0.05  # The shift of a depth's draws, over their interval's width, that matters.
@@ -255,31 +256,46 @@ def _location_quantiles(
     """Medians and quantiles of one column or several."""
     assert evidence.u is not None
     assert evidence.p is not None
-    n = evidence.num_observations[..., None] + evidence.concentration
+    n = evidence.effective[..., None] + evidence.concentration
     xp, k = namespace(n, evidence.u), evidence.u.shape[-1]
     # A difference keeps the directions of all the groups, which are the same.
     u = evidence.u.reshape(*n.shape[:-2], -1, entries // k, k)[..., : n.shape[-2], :, :]
     shape = (*n.shape[:-1], entries)
-    rows = xp.broadcast_to(n, shape)
+    worth = xp.ones(shape, n.dtype) if evidence.cluster_worth is None else evidence.cluster_worth
     if k == 1 or (evidence.p == 1 and not evidence.equivariant):
-        quantile = xp.broadcast_to((1 + u.reshape(*u.shape[:-2], -1)) / 2, shape)
+        rows, quantile = n * worth, xp.broadcast_to((1 + u.reshape(*u.shape[:-2], -1)) / 2, shape)
         below, above = tail_shares(rows, quantile, True, level, shortest)
-        return Allowance(below, above, xp.ones_like(rows), rows, quantile)
+        found = Allowance(below, above, xp.ones_like(rows), rows, quantile)
+        return _of_clusters(found, evidence, n, level)
 
     def flat(a: Array) -> Array:
-        return xp.broadcast_to(xp.broadcast_to(a, u.shape).reshape(*u.shape[:-2], -1), shape)
+        return xp.broadcast_to(a, (*shape[:-1], entries // k, k)).reshape(shape)
 
-    # Unseen rows can pull the quantile outward, and that may move any other column either way.
+    # Unseen rows can draw the quantile outward, and that may move any other column either way.
     quantile = flat((1 + dual_norm(u, evidence.p)[..., None]) / 2)
-    leading = flat(xp.sign(u) * (xp.abs(u) >= 0.999 * xp.abs(u).max(axis=-1, keepdims=True)))
+    leads = xp.abs(u) >= _LEADING * xp.abs(u).max(axis=-1, keepdims=True)
+    rows = n * flat((worth.reshape(*shape[:-1], -1, k) * leads).max(axis=-1, keepdims=True))
     inner, outer = (
         xp.where(is_unbounded(rows, a, level), 0, xp.ones_like(rows))
         for a in (1 - quantile, quantile)
     )
-    below, above = (xp.where(leading == side, inner, outer) for side in (1, -1))
+    below, above = (xp.where(flat(xp.sign(u) * leads) == side, inner, outer) for side in (1, -1))
     beyond = rows * (1 - quantile)
     extra = _GEOMETRIC_STRETCH * (2 * quantile - 1) / xp.maximum(beyond, 3)
-    return Allowance(below, above, 1 + extra * (beyond < _ENOUGH_BEYOND), rows, quantile)
+    found = Allowance(below, above, 1 + extra * (beyond < _ENOUGH_BEYOND), rows, quantile)
+    return _of_clusters(found, evidence, n, level)
+
+
+def _of_clusters(
+    allowance: Allowance, evidence: Evidence, clusters: Array, level: float
+) -> Allowance:
+    """A quantile of clusters of several rows errs like a mean of so many ``clusters``."""
+    if evidence.num_effective is None:
+        return allowance
+    xp = namespace(allowance, clusters)
+    stretch = xp.maximum(allowance.stretch, _student_stretch(clusters, level))
+    rows = xp.where(allowance.quantile == 0.5, clusters, allowance.rows)
+    return allowance._replace(stretch=stretch, rows=rows)
 
 
 def _regression_quantiles(
@@ -287,7 +303,7 @@ def _regression_quantiles(
 ) -> Allowance:
     """Coefficients: a quantile of the rows that raise each, less one of those that lower it."""
     assert evidence.levels is not None
-    n = evidence.num_observations
+    n = evidence.effective
     xp = namespace(n, evidence.levels)
     levels = evidence.levels.reshape(*n.shape, -1, 1, 1)
     shape = (*levels.shape[:-2], entries // levels.shape[-3], 2)
@@ -300,8 +316,12 @@ def _regression_quantiles(
         rows = evidence.deciding_rows.reshape(*n.shape, 1, -1, 2)
         exact = evidence.like_quantile.reshape(rows.shape)
     rows = rows * (1 + evidence.concentration / n[..., None, None, None])
+    clusters = rows.min(axis=-1)
+    if evidence.cluster_worth is not None:
+        rows = rows * evidence.cluster_worth[..., None, None]
     rows, levels = xp.broadcast_to(rows, shape), xp.broadcast_to(levels, shape)
     below, above = tail_shares(rows, levels, exact, level, shortest)
     signs = np.array([1, -1], np.int8).reshape((1,) * (len(shape) - 1) + (2,))
     total = _of_sum(Allowance(below, above, xp.ones_like(rows), rows, levels), signs, axis=-1)
+    total = _of_clusters(total, evidence, clusters, level)
     return total.map(lambda a: a.reshape(*n.shape, entries))

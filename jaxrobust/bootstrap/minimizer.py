@@ -1,25 +1,25 @@
 """The posterior of the minimiser of any loss."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
-from jaxrobust.bootstrap.inputs import function, prepare
-from jaxrobust.bootstrap.prior import DirichletProcess, Schedule, checked_schedule
+from jaxrobust.bootstrap.driver import sample_functional
+from jaxrobust.bootstrap.functional import Cost, Prepared, Restored
+from jaxrobust.bootstrap.inputs import OfPytree, function, working_data
+from jaxrobust.bootstrap.model import FunctionalModel
+from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced, on_mesh, refuse_derivatives
+from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior
-from jaxrobust.core.status import Status
-from jaxrobust_kernels import programs
-from jaxrobust_kernels.batching import share_out
-from jaxrobust_kernels.minimize.search import Given, Lbfgs
-from jaxrobust_kernels.minimize.solver import Solver, estimate, solve
-from jaxrobust_kernels.random.pytrees import Source
+from jaxrobust.core.status import flagged
+from jaxrobust_kernels.minimize import LossJob, Minimum, draw_minimizers
 
 MAX_PARAMETERS = 4096
 
@@ -33,10 +33,12 @@ def sample_minimizer(
     optimizer: Any = None,
     tolerance: float = 1e-4,
     max_steps: int = 1000,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
     clusters: Any = None,
     prior: DirichletProcess | None = None,
     num_draws: int = 4000,
-    counts: Any = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
@@ -56,12 +58,6 @@ def sample_minimizer(
             default is L-BFGS, in coordinates that make the curvature round.
         tolerance: How near to its minimum a draw must be, in posterior standard deviations.
         max_steps: Evaluations of the gradient after which a draw is ``NOT_CONVERGED``.
-        clusters: ``(n,)`` labels.
-        prior: A ``DirichletProcess`` over rows.
-        num_draws: Static.
-        counts: ``(n,)`` row frequencies.
-        batch_size: Draws in memory at once on a device.
-        mesh: Devices among which to share the draws.
 
     Returns:
         A ``Posterior`` whose ``draws`` has the structure of ``params``, with a leading draw axis.
@@ -89,22 +85,44 @@ def sample_minimizer(
         raise ValueError(f"tolerance must be above 0 and at most 0.1, not {tolerance}.")
     max_steps = checks.positive_integer("max_steps", max_steps)
     checks.require_size("max_steps", max_steps)
-    inputs = prepare(key, data, counts, clusters, prior, loss, params)
-    n = len(inputs.source.masses)
-    with inputs.precision():
-        schedule = checked_schedule(num_draws, batch_size, mesh, n, loss, params, inputs.source)
-        checks.require_size("num_draws times the number of parameters", schedule.num_draws * size)
-        arguments = refuse_derivatives("sample_minimizer", (loss, params, inputs.source))
-        draws, (*fitted, bad_row) = _sample(
-            *on_mesh(mesh, arguments), optimizer, tolerance, max_steps, schedule
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    loss = jax.tree_util.Partial(_one_number, loss)
+    job = LossJob(loss, params, None, optimizer, tolerance, max_steps)
+    return sample_functional(key, _Minimizer(job, size), data, options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Minimizer(OfPytree):
+    job: LossJob
+    size: int
+
+    without_derivative = "sample_minimizer"
+
+    def cost(self, sample: Sample) -> Cost:
+        return Cost(self.size)
+
+    def prepare(self, sample: Sample) -> Prepared:
+        # The loss of a row without weight need not be finite.
+        rows, dtype, on_host = working_data(sample, sample.present)
+        job = dataclasses.replace(self.job, rows=rows)
+        return Prepared(draw_minimizers, job, sample.measure, dtype, on_host)
+
+    def restore(
+        self, sample: Sample, prepared: Prepared, draws: Any, estimate: Minimum
+    ) -> Restored:
+        if not is_traced(estimate) and (row := int(estimate.bad_row)) >= 0:
+            place = f"in row {row}" if row < sample.num_rows else "at an atom of the prior's base"
+            raise ValueError(
+                f"loss or its gradient is not finite {place} at the given params; start elsewhere, "
+                "or guard the logarithms and roots in loss."
+            )
+        (values, status), coarse = draws, sample.too_coarse(prepared.dtype)
+        model = FunctionalModel(
+            estimate=estimate.params,
+            estimate_status=flagged(estimate.status, coarse),
+            leverage=estimate.leverage,
         )
-    if not is_traced(bad_row) and (row := int(bad_row)) >= 0:
-        place = f"in row {row}" if row < n else "at an atom of the prior's base"
-        raise ValueError(
-            f"loss or its gradient is not finite {place} at the given params; start elsewhere, or "
-            "guard the logarithms and roots in loss."
-        )
-    return inputs.posterior(*draws, *fitted)
+        return Restored(values, flagged(status, coarse), model)
 
 
 def _parameter(path: Any, value: Any) -> checks.Values:
@@ -115,53 +133,8 @@ def _parameter(path: Any, value: Any) -> checks.Values:
     return array
 
 
-@programs.jit("optimizer", "tolerance", "max_steps", "schedule")
-def _sample(
-    loss: Callable[[Any, Any], jax.Array],
-    params: Any,
-    source: Source,
-    optimizer: Any,
-    tolerance: float,
-    max_steps: int,
-    schedule: Schedule,
-) -> tuple[Any, Any]:
-    def run(inputs: tuple[Any, Any, Source], first: jax.Array, count: int) -> tuple[Any, Any]:
-        loss, params, source = inputs
-        start, unravel = ravel_pytree(jax.tree.map(lambda a: a.astype(source.masses.dtype), params))
-        if source.counts is not None:  # The loss of a row that is left out need not be finite.
-            kept = jnp.where(
-                source.counts > 0, jnp.arange(len(source.counts)), source.counts.argmax()
-            )
-            source = source._replace(rows=jax.tree.map(lambda a: a[kept], source.rows))
-        scalar = jax.jit(lambda params, row: _one_number(loss(unravel(params), row)))
-        solver = Solver(
-            scalar,
-            Lbfgs() if optimizer is None else Given(optimizer, unravel),
-            tolerance,
-            max_steps,
-        )
-        preconditioner, leverage = estimate(solver, source, start, schedule.plan)
-        values, status = solve(
-            solver, source, preconditioner, first, count, schedule.plan, schedule.batch_size
-        )
-        status = jnp.where(preconditioner.status == Status.OK, status, preconditioner.status)
-
-        def deliver(value: jax.Array, status: jax.Array) -> tuple[Any, jax.Array]:
-            return unravel(jnp.where(status == Status.INVALID_INPUT, jnp.nan, value)), status
-
-        rows = source.mean()[0]
-        probes = jax.jvp(lambda a: solver.losses(a, rows), (start,), (jnp.ones_like(start),))
-        finite = jnp.isfinite(probes[0]) & jnp.isfinite(probes[1])
-        bad_row = jnp.where(finite.all(), -1, finite.argmin())
-        fitted = *deliver(preconditioner.origin, preconditioner.status), unravel(leverage), bad_row
-        return jax.vmap(deliver)(values, status), fitted
-
-    with jax.default_matmul_precision("highest"):
-        return share_out(run, (loss, params, source), schedule.num_draws, schedule.mesh)
-
-
-def _one_number(value: Any) -> jax.Array:
-    leaves = jax.tree.leaves(value)
+def _one_number(loss: Callable[[Any, Any], Any], params: Any, row: Any) -> jax.Array:
+    leaves = jax.tree.leaves(value := loss(params, row))
     if len(leaves) != 1 or jnp.size(leaves[0]) != 1:
         raise ValueError(
             f"loss must return one number for one row, not {jax.tree.map(jnp.shape, value)}; "

@@ -1,5 +1,6 @@
 """The posterior of any statistic."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +10,20 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Mesh
 
-from jaxrobust.bootstrap.inputs import function, prepare
-from jaxrobust.bootstrap.prior import DirichletProcess, Schedule, checked_schedule
+from jaxrobust.bootstrap.driver import sample_functional
+from jaxrobust.bootstrap.functional import Prepared, Restored
+from jaxrobust.bootstrap.inputs import OfPytree, function, working_data
+from jaxrobust.bootstrap.model import FunctionalModel
+from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks
-from jaxrobust.core.backend import on_mesh
 from jaxrobust.core.results import Posterior
-from jaxrobust.core.status import Status
-from jaxrobust_kernels import programs
-from jaxrobust_kernels.batching import map_batches, share_out
-from jaxrobust_kernels.minimize import leverage
-from jaxrobust_kernels.plan import Kernel
-from jaxrobust_kernels.random.pytrees import Source
+from jaxrobust.core.status import Status, flagged
+from jaxrobust_kernels import jackknife, programs
+from jaxrobust_kernels.batching import map_batches
+from jaxrobust_kernels.plan import Kernel, Plan
+from jaxrobust_kernels.programs import STATIC
+from jaxrobust_kernels.random.measure import RandomMeasure, RandomRows
 
 _LARGE_RESULT = 10**5  # For more entries, leverages must not cost more than the draws.
 
@@ -29,30 +33,27 @@ def bayesian_bootstrap(
     statistic: Callable[[Any, jax.Array], Any],
     data: Any,
     *,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
     clusters: Any = None,
     prior: DirichletProcess | None = None,
     num_draws: int = 4000,
-    counts: Any = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
     """Draw from the posterior of ``statistic(data, weights)`` (Rubin's Bayesian bootstrap).
 
     Draw ``i`` gets the weights of ``draw_weights(key, n, [i])``, which sum to one. Host data in an
-    untraced call are worked on in float64, and JAX arrays in their own dtype.
+    untraced call are worked on in float64, and JAX arrays in their own dtype. ``sample_quantile``
+    describes the options. A prior's base draws all the numbers of one row, in the order of
+    ``jax.tree.leaves(data)``, and its atoms reach ``statistic`` as further rows.
 
     Args:
         key: A JAX PRNG key.
         statistic: A pure JAX function that returns any pytree of arrays.
         data: A pytree of arrays, each with a leading axis of ``n`` rows. A data frame becomes a
             dict of its columns, and a list of numbers an array.
-        clusters: ``(n,)`` labels. Rows with the same label share one random weight.
-        prior: A ``DirichletProcess`` whose base draws all the numbers of one row, in the order of
-            ``jax.tree.leaves(data)``. Its atoms reach ``statistic`` as further rows.
-        num_draws: Static.
-        counts: ``(n,)`` whole numbers: how many observations each row stands for.
-        batch_size: Draws in memory at once on a device. The default suits the device.
-        mesh: Devices among which to share the draws.
 
     Returns:
         A ``Posterior`` whose ``draws`` is the statistic's pytree, with a leading axis of draws. A
@@ -68,13 +69,58 @@ def bayesian_bootstrap(
         >>> jaxrobust.bayesian_bootstrap(jax.random.key(0), mean, [2.0, 3.0, 7.0])
         Posterior(draws={'mean': (4000,)}, num_chains=1, num_rows=3)
     """
-    statistic = function("statistic", statistic)
-    inputs = prepare(key, data, counts, clusters, prior, statistic)
-    arguments, n = (statistic, inputs.source), len(inputs.source.masses)
-    with inputs.precision():
-        schedule = checked_schedule(num_draws, batch_size, mesh, n, arguments)
-        draws, estimate = _sample(*on_mesh(mesh, arguments), schedule)
-    return inputs.posterior(*draws, *estimate)
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    return sample_functional(key, _Statistic(function("statistic", statistic)), data, options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    statistic: Callable[..., Any]
+    rows: Any
+    num_draws: int = dataclasses.field(metadata=STATIC)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Statistic(OfPytree):
+    statistic: Callable[..., Any]
+
+    def prepare(self, sample: Sample) -> Prepared:
+        rows, dtype, on_host = working_data(sample, sample.where)
+        job = _Job(self.statistic, rows, sample.options.num_draws)
+        return Prepared(_solve, job, sample.measure, dtype, on_host)
+
+    def restore(self, sample: Sample, prepared: Prepared, draws: Any, estimate: Any) -> Restored:
+        (values, status), (value, its_status, leverage, parts) = draws, estimate
+        coarse, piles = sample.too_coarse(prepared.dtype), None
+        if parts is not None:
+            piled = (functools.partial(jackknife.piled_on_a_row, side=side) for side in (-1, 1))
+            piles = tuple(jax.tree.map(each, values, parts) for each in piled)
+        model = FunctionalModel(
+            estimate=value,
+            estimate_status=flagged(its_status, coarse),
+            leverage=leverage,
+            piles=piles,
+        )
+        return Restored(values, flagged(status, coarse), model)
+
+
+def _solve(
+    job: _Job, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
+) -> tuple[Any, Any]:
+    source = RandomRows(job.rows, measure)
+    evaluate = functools.partial(_evaluate, job.statistic, num_draws=job.num_draws)
+    _require_weighted(lambda *weighted: evaluate(*weighted)[0], source)
+
+    def draw(index: jax.Array) -> Any:
+        return evaluate(*source.draw(index))
+
+    size = batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, measure.first))
+    (estimate, status), found = evaluate(*source.mean()), (None, None)
+    large = sum(leaf.size for leaf in jax.tree.leaves(estimate)) > _LARGE_RESULT
+    if job.num_draws >= jackknife.MAX_PROBES or not large:
+        found = jackknife.leverages(lambda *weighted: evaluate(*weighted)[0], source, size)
+    return map_batches(jax.vmap(draw), count, size), (estimate, status, *found)
 
 
 @programs.jit("num_draws")  # So that the statistic is traced once.
@@ -89,38 +135,7 @@ def _evaluate(statistic: Callable[..., Any], rows: Any, weights: jax.Array, num_
     return value, jnp.where(finite, Status.OK, Status.INVALID_INPUT).astype(jnp.int32)
 
 
-@programs.jit("schedule")
-def _sample(statistic: Callable[..., Any], source: Source, schedule: Schedule) -> tuple[Any, Any]:
-    evaluate = functools.partial(_evaluate, num_draws=schedule.num_draws)
-
-    def run(inputs: tuple[Any, Source], first: jax.Array, count: int) -> tuple[Any, Any]:
-        statistic, source = inputs
-
-        def draw(index: jax.Array) -> Any:
-            return evaluate(statistic, *source.draw(first + index))
-
-        plan = schedule.plan
-        size = schedule.batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, first))
-        (estimate, status), found = evaluate(statistic, *source.mean()), (None, None)
-        large = sum(leaf.size for leaf in jax.tree.leaves(estimate)) > _LARGE_RESULT
-        if schedule.num_draws >= leverage.MAX_PROBES or not large:
-            found = leverage.of_statistic(lambda *a: evaluate(statistic, *a)[0], source, size)
-        return map_batches(jax.vmap(draw), count, size), (estimate, status, *found)
-
-    _require_weighted(lambda *measure: evaluate(statistic, *measure)[0], source)
-    drawn, (*estimate, parts) = share_out(
-        run, (statistic, source), schedule.num_draws, schedule.mesh
-    )
-    if parts is None:
-        return drawn, estimate
-    piles = tuple(
-        jax.tree.map(functools.partial(leverage.piled_on_a_row, side=side), drawn[0], parts)
-        for side in (-1, 1)
-    )
-    return drawn, (*estimate, piles)
-
-
-def _require_weighted(statistic: Callable[[Any, jax.Array], Any], source: Source) -> None:
+def _require_weighted(statistic: Callable[[Any, jax.Array], Any], source: RandomRows) -> None:
     """Refuse a result whose draws would all agree, and so claim certainty, whatever the data."""
     rows, weights = jax.eval_shape(source.mean)
     program, shapes = jax.make_jaxpr(statistic, return_shape=True)(rows, weights)

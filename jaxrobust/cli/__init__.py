@@ -9,6 +9,7 @@ import typer
 from jaxrobust.cli import options as o
 from jaxrobust.cli.inputs import read
 from jaxrobust.cli.output import Output
+from jaxrobust.cli.rows import RowOptions
 from jaxrobust.cli.running import guarded
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -34,6 +35,13 @@ def median(
     by: o.By = None,
     p: o.Order = 2.0,
     affine: o.Affine = False,
+    where: o.Where = None,
+    weights: o.Weights = None,
+    counts: o.Counts = None,
+    clusters: o.Clusters = None,
+    prior: o.Prior = None,
+    prior_mean: o.PriorMean = None,
+    prior_sd: o.PriorSd = None,
     draws: o.Draws = 4000,
     seed: o.Seed = 0,
     x64: o.X64 = False,
@@ -55,7 +63,8 @@ def median(
 
         output = Output(file, json, out, plot, level, hpd)
         table = read(file, separator, decimal, encoding, sheet, header_row, na)
-        output.deliver(location.median(table, columns, by, seed, p, affine, draws))
+        rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
+        output.deliver(location.median(table, rows, columns, by, seed, p, affine, draws))
 
 
 @app.command()
@@ -77,6 +86,13 @@ def quantile(
     by: o.By = None,
     p: o.Order = 2.0,
     affine: o.Affine = False,
+    where: o.Where = None,
+    weights: o.Weights = None,
+    counts: o.Counts = None,
+    clusters: o.Clusters = None,
+    prior: o.Prior = None,
+    prior_mean: o.PriorMean = None,
+    prior_sd: o.PriorSd = None,
     draws: o.Draws = 4000,
     seed: o.Seed = 0,
     x64: o.X64 = False,
@@ -98,7 +114,10 @@ def quantile(
 
         output = Output(file, json, out, plot, level, hpd)
         table = read(file, separator, decimal, encoding, sheet, header_row, na)
-        output.deliver(location.quantile(table, columns, by, u, levels, seed, p, affine, draws))
+        rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
+        output.deliver(
+            location.quantile(table, rows, columns, by, u, levels, seed, p, affine, draws)
+        )
 
 
 @app.command()
@@ -115,6 +134,11 @@ def regress(
         float | None, typer.Option(help="For t: the step to which the response was rounded.")
     ] = None,
     power: Annotated[float | None, typer.Option(help="Fix the power of ep.")] = None,
+    where: o.Where = None,
+    weights: o.Lacking = None,
+    counts: o.Lacking = None,
+    clusters: o.Lacking = None,
+    prior: o.Lacking = None,
     draws: o.Draws = 1000,
     chains: o.Chains = 4,
     warmup: o.Warmup = 1000,
@@ -137,9 +161,14 @@ def regress(
         from jaxrobust.cli import regression
 
         output = Output(file, json, out, plot, level, hpd)
+        regression.refuse(weights=weights, counts=counts, clusters=clusters, prior=prior)
         law = regression.family(family, df=df, df_min=df_min, rounding=rounding, power=power)
         table = read(file, separator, decimal, encoding, sheet, header_row, na)
-        output.deliver(regression.regress(table, formula, scale, law, seed, draws, chains, warmup))
+        output.deliver(
+            regression.regress(
+                table, RowOptions(where), formula, scale, law, seed, draws, chains, warmup
+            )
+        )
 
 
 @app.command()
@@ -147,6 +176,13 @@ def quantreg(
     file: o.File,
     formula: o.Formula,
     levels: Annotated[str, typer.Option(help="The quantiles, as in 0.1,0.5,0.9.")] = "0.5",
+    where: o.Where = None,
+    weights: o.Weights = None,
+    counts: o.Counts = None,
+    clusters: o.Clusters = None,
+    prior: o.Prior = None,
+    prior_mean: o.PriorMean = None,
+    prior_sd: o.PriorSd = None,
     draws: o.Draws = 4000,
     seed: o.Seed = 0,
     x64: o.X64 = False,
@@ -168,7 +204,8 @@ def quantreg(
 
         output = Output(file, json, out, plot, level, hpd)
         table = read(file, separator, decimal, encoding, sheet, header_row, na)
-        output.deliver(regression.quantreg(table, formula, levels, seed, draws))
+        rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
+        output.deliver(regression.quantreg(table, rows, formula, levels, seed, draws))
 
 
 @app.command()

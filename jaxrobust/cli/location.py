@@ -1,43 +1,50 @@
 """``jaxrobust median`` and ``jaxrobust quantile``."""
 
 import dataclasses
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 import pandas
 
+from jaxrobust.bootstrap.groups import combined_labels
 from jaxrobust.cli import inputs
 from jaxrobust.cli.output import Report
 from jaxrobust.cli.reader.cells import Column, fold
 from jaxrobust.cli.reader.tables import Kind, Table, listing
+from jaxrobust.cli.rows import RowOptions, numbered_as_in_file
 from jaxrobust.cli.running import note, working
 from jaxrobust.core import checks
-from jaxrobust.core.results import Axis, Posterior
-from jaxrobust.core.status import worst
-from jaxrobust.location.groups import combined_labels, sample_group_medians, suggest_affine
+from jaxrobust.core.results import Axis
+from jaxrobust.location.groups import sample_group_medians, sample_group_quantiles, suggest_affine
 from jaxrobust.location.posterior import sample_median, sample_quantile
-
-_MAX_SEPARATE_FITS = 200  # Each size of group compiles a program of its own.
 
 
 def median(
-    table: Table, columns: str | None, by: str | None, seed: int, p: float, affine: bool, draws: int
+    table: Table,
+    rows: RowOptions,
+    columns: str | None,
+    by: str | None,
+    seed: int,
+    p: float,
+    affine: bool,
+    draws: int,
 ) -> Report:
     """The posterior of the median, or of each group's."""
-    x, groups = _data(table, columns, by)
-    key = jax.random.key(seed)
-    with working(f"Drawing {draws} medians of {len(x)} rows"):
+    x, groups, options = _data(table, rows, columns, by)
+    key, options = jax.random.key(seed), options | {"p": p, "affine": affine, "num_draws": draws}
+    with working(f"Drawing {draws} medians of {len(x)} rows"), numbered_as_in_file(x):
         if groups is None:
-            _suggest_affine(x, groups, p, affine)
-            posterior = sample_median(key, x, p=p, affine=affine, num_draws=draws)
+            _suggest_affine(x, p, affine)
+            posterior = sample_median(key, x, **options)
         else:
-            posterior = sample_group_medians(key, x, groups, p=p, affine=affine, num_draws=draws)
+            posterior = sample_group_medians(key, x, groups, **options)
     return Report(posterior, (x, groups))
 
 
 def quantile(
     table: Table,
+    rows: RowOptions,
     columns: str | None,
     by: str | None,
     vectors: list[str] | None,
@@ -48,25 +55,25 @@ def quantile(
     draws: int,
 ) -> Report:
     """The joint posterior of quantiles, labelled by their directions or levels."""
-    x, groups = _data(table, columns, by)
+    x, groups, options = _data(table, rows, columns, by)
     u, labels = _directions(vectors, levels, list(x.columns))
     checks.directions(u, x.shape[1], checks.norm_order(p))
-    _suggest_affine(x, groups, p, affine)
-
-    def sample(key: jax.Array, x: pandas.DataFrame) -> Posterior:
-        posterior = sample_quantile(key, x, u, p=p, affine=affine, num_draws=draws)
-        axes = Axis("direction", labels), Axis("column", posterior.names)
-        return dataclasses.replace(posterior, axes=(("quantile", axes),))
-
-    with working(f"Drawing {draws} quantiles of {len(x)} rows"):
-        posterior = _by_group(sample, jax.random.key(seed), x, groups)
+    key, options = jax.random.key(seed), options | {"p": p, "affine": affine, "num_draws": draws}
+    with working(f"Drawing {draws} quantiles of {len(x)} rows"), numbered_as_in_file(x):
+        if groups is None:
+            _suggest_affine(x, p, affine)
+            posterior = sample_quantile(key, x, u, **options)
+        else:
+            posterior = sample_group_quantiles(key, x, groups, u, **options)
+    *by_group, _, by_column = posterior.variables()["quantile"].axes
+    axes = *by_group, Axis("direction", labels), by_column
+    posterior = dataclasses.replace(posterior, axes=(("quantile", axes),))
     return Report(posterior, (x,) if x.shape[1] > 1 and groups is None else ())
 
 
-def _suggest_affine(x: pandas.DataFrame, groups: "Column | None", p: float, affine: bool) -> None:
+def _suggest_affine(x: pandas.DataFrame, p: float, affine: bool) -> None:
     if not affine:
-        codes = np.zeros(len(x), int) if groups is None else groups.cat.codes.to_numpy()
-        suggest_affine(x.to_numpy(), tuple(x.columns), codes, p)
+        suggest_affine(x.to_numpy(), tuple(x.columns), np.zeros(len(x), int), p)
 
 
 def _names(table: Table, text: str) -> list[str]:
@@ -84,11 +91,12 @@ def _measurements(table: Table, names: list[str]) -> list[str]:
 
 
 def _data(
-    table: Table, columns: str | None, by: str | None
-) -> tuple[pandas.DataFrame, "Column | None"]:
+    table: Table, rows: RowOptions, columns: str | None, by: str | None
+) -> tuple[pandas.DataFrame, "Column | None", dict[str, Any]]:
+    table = rows.kept(table)
     aside = [] if by is None else _names(table, by)
     if columns is None:
-        numeric = {name: table.holds_numbers(name) for name in table.names(aside)}
+        numeric = {name: table.holds_numbers(name) for name in table.names(aside + rows.columns)}
         names = _measurements(table, [name for name in numeric if numeric[name]])
         others = listing(repr(name) for name in numeric if not numeric[name])
         if not names:
@@ -105,9 +113,9 @@ def _data(
     kinds: dict[str, Kind] = {
         name: "labels" if name in aside else "numbers" for name in names + aside
     }
-    frame = inputs.select(table, kinds)
+    frame = inputs.select(table, rows.kinds() | kinds)
     groups = None if by is None else pandas.Series(combined_labels(frame[aside]), frame.index)
-    return frame[names], groups
+    return frame[names], groups, rows.for_sampler(frame, names)
 
 
 def _directions(
@@ -133,31 +141,3 @@ def _directions(
     if len(set(labels)) < len(labels):
         raise ValueError("--u repeats a direction.")
     return np.array(rows), labels
-
-
-def _by_group(
-    sample: Callable[[jax.Array, pandas.DataFrame], Posterior],
-    key: jax.Array,
-    x: pandas.DataFrame,
-    groups: "Column | None",
-) -> Posterior:
-    """One posterior for all the rows, or each group's in the layout of ``sample_group_medians``."""
-    if groups is None:
-        return sample(key, x)
-    labels = tuple(groups.cat.categories)
-    checks.require_size("The number of groups", len(labels), _MAX_SEPARATE_FITS)
-    parts = []
-    for number, label in enumerate(labels):
-        try:
-            parts.append(sample(jax.random.fold_in(key, number), x[groups == label]))
-        except ValueError as error:
-            raise ValueError(f"In group {label!r}: {error}") from error
-    ((name, axes),) = parts[0].axes
-    return dataclasses.replace(
-        parts[0],
-        draws={name: np.stack([part.draws[name] for part in parts], axis=1)},
-        status=worst(np.stack([part.status for part in parts]), 0),
-        model=jax.tree.map(lambda *a: np.stack(a), *(part.model for part in parts)),
-        num_rows=len(x),
-        axes=((name, (Axis("group", labels), *axes)),),
-    )

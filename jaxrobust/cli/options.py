@@ -23,6 +23,18 @@ Affine = Annotated[
     bool, typer.Option("--affine", help="Make the answer independent of the columns' units.")
 ]
 
+Where = Annotated[str | None, _in("Rows", "A column of true and false; only true rows are used.")]
+Weights = Annotated[str | None, _in("Rows", "A column of sampling weights, on any scale.")]
+Counts = Annotated[str | None, _in("Rows", "A column: the observations that each row stands for.")]
+Clusters = Annotated[
+    str | None, _in("Rows", "A column of labels, shared by rows that are related.")
+]
+Lacking = Annotated[str | None, typer.Option(hidden=True)]
+
+Prior = Annotated[float | None, _in("Prior", "The rows that a normal prior guess is worth.")]
+PriorMean = Annotated[str | None, _in("Prior", "Its mean in each column, as in 5,3.")]
+PriorSd = Annotated[str | None, _in("Prior", "Its standard deviations, likewise.")]
+
 Seed = Annotated[int, _in("Sampling", "Seed of the draws.", min=0, max=2**32 - 1)]
 Draws = Annotated[int, _in("Sampling", "Number of draws; for regress, in each chain.", min=10)]
 Chains = Annotated[int, _in("Sampling", "Number of Markov chains.", min=1)]

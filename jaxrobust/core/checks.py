@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrobust.core.backend import is_traced
-from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.numerics.norms import dual_order
 
 Values: TypeAlias = NDArray[Any] | jax.Array
@@ -65,12 +64,39 @@ def _is_float(array: Values) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
+def _refuse_name(name: str, value: Any) -> None:
+    if isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}, but there is no data frame to find that column in.")
+
+
+def by_row(name: str, value: Any, n: int, what: str = "") -> Any:
+    """``value``, if it has one entry for each of ``n`` rows."""
+    _refuse_name(name, value)
+    value = jnp.asarray(value) if is_traced(value) else value
+    if np.shape(value) != (n,):
+        raise ValueError(
+            f"{name} must have shape ({n},), one {what}per row, not {np.shape(value)}."
+        )
+    return value
+
+
+def labels(name: str, value: Any, n: int, needed: Values | None) -> tuple[NDArray[Any], Any]:
+    """Concrete labels, numbered in sorted order, and those labels. A missing one is -1."""
+    import pandas
+
+    value = by_row(name, value, n, "label ")
+    column = pandas.Series(np.asarray(value) if isinstance(value, jax.Array) else value)
+    codes, distinct = pandas.factorize(column, sort=True)
+    if (row := first_bad_row(codes < 0, needed, name)) is not None:
+        raise ValueError(f"{name} is missing in row {row}; label or drop that row.")
+    return codes, distinct
+
+
 def mask(where: Any) -> Values | None:
     """The option ``where``: a boolean for each row, or None. A bad traced one keeps no row."""
     if where is None:
         return None
-    if isinstance(where, str):
-        raise TypeError(f"where is {where!r}, but there is no data frame to find that column in.")
+    _refuse_name("where", where)
     array = numbers("where", where)
     if array.ndim != 1:
         raise ValueError(f"where must have one entry for each row, not shape {array.shape}.")
@@ -146,17 +172,21 @@ def require_aligned(x: Any, /, **arguments: Any) -> None:
             )
 
 
+def require_all_aligned(x: Any, /, **arguments: Any) -> None:
+    """The same for a pytree ``x``: against its first labelled leaf, or else the first argument."""
+    if labelled := [a for a in arguments.values() if hasattr(a, "axes")]:
+        leaves = (a for a in jax.tree.leaves(x) if hasattr(a, "axes"))
+        require_aligned(next(leaves, labelled[0]), **arguments)
+
+
 def _describe(value: Any) -> str:
     return "NaN" if np.isnan(value) else str(value)
 
 
 def weights(name: str, value: Any, n: int, where: Values | None = None) -> Values:
     """One finite weight per row, none negative and not all zero. It is zero outside ``where``."""
-    if isinstance(value, str):
-        raise TypeError(f"{name} is {value!r}, but there is no data frame to find that column in.")
-    array = numbers(name, value)
-    if array.shape != (n,):
-        raise ValueError(f"{name} must have shape ({n},), one per row of x, not {array.shape}.")
+    _refuse_name(name, value)
+    array = by_row(name, numbers(name, value), n)
     if where is not None:
         array = (jnp if is_traced(array, where) else np).where(where, array, 0)
     if not is_traced(array):
@@ -196,30 +226,6 @@ def counts(value: Any, n: int, where: Values | None = None) -> Values | None:
     return host
 
 
-def without_padding(rows: Values, weights: Values | None) -> Values:
-    """Traced ``rows``, with the heaviest in place of each that has no weight and is not finite."""
-    if weights is None or not is_traced(rows):
-        return rows
-    rows = jnp.asarray(rows)
-    padding = (weights == 0) & ~jnp.isfinite(rows).reshape(len(rows), -1).all(axis=1)
-    return jnp.where(
-        jnp.expand_dims(padding, range(1, rows.ndim)), rows[weights.argmax()][None], rows
-    )
-
-
-def constant_if_bad(x: Values, weights: Values | None, inputs: Any) -> Any:
-    """``inputs``, which get a gradient of zero, and not NaN, if traced data are bad.
-
-    One bad data set in a ``vmap`` then leaves the gradient of what they all share finite.
-    """
-    if not is_traced(x, weights):
-        return inputs
-    good = jnp.isfinite(x).all() if is_traced(x) else True
-    if weights is not None and is_traced(weights):
-        good &= jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
-    return constant_unless(good, inputs)
-
-
 def directions(value: Any, k: int, p: float) -> Values:
     """Directions of shape ``(k,)`` or ``(m, k)``, inside the unit ball of the dual norm."""
     u = numbers("u", value)
@@ -242,8 +248,8 @@ def directions(value: Any, k: int, p: float) -> Values:
     return u
 
 
-def subset(value: Any, n: int, k: int) -> Values | bool:
-    """The option ``affine``: a static boolean, or k + 1 different row numbers."""
+def subset(value: Any, n: int, k: int, where: Values | None) -> Values | bool:
+    """The option ``affine``: a static boolean, or k + 1 different rows that ``where`` keeps."""
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)
     rows = value if is_traced(value) else np.asarray(value)
@@ -275,6 +281,12 @@ def subset(value: Any, n: int, k: int) -> Values | bool:
             )
         if len(set(rows.tolist())) <= k:
             raise ValueError(f"affine repeats a row in {rows.tolist()}; give different rows.")
+    if where is None:
+        return rows
+    if is_traced(rows, where):
+        return jnp.where(jnp.asarray(where)[rows].all(), rows, 0)  # Repeats mark it as bad.
+    if not (kept := where[rows]).all():
+        raise ValueError(f"affine holds row {rows[kept.argmin()]}, which where leaves out.")
     return rows
 
 

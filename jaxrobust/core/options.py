@@ -41,9 +41,7 @@ def refuse_lacking(name: str, lacking: set[str]) -> None:
             for each, export in exports.items()
             if inspect.isfunction(export) and option in inspect.signature(export).parameters
         ]
-        # A formula stands for a regression, so those are its nearest relatives.
-        like = name.replace("formula", "regression")
-        nearest = difflib.get_close_matches(like, having, _NUM_SUGGESTED, cutoff=0)
+        nearest = difflib.get_close_matches(name, having, _NUM_SUGGESTED, cutoff=0)
         raise TypeError(f"{name} has no option {option}=; {', '.join(nearest)} and others have it.")
 
 

@@ -15,12 +15,11 @@ import numpy as np
 
 from jaxrobust.core.status import Status
 from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.programs import STATIC as STATIC
 
 if TYPE_CHECKING:
     import xarray
 
-STATIC = {"static": True}
-"""Marks a dataclass field as part of a pytree's structure, not one of its leaves."""
 
 _FORBIDDEN = re.compile(r"[/\x00-\x1f\ud800-\udfff]|^\.+$")
 

@@ -5,13 +5,18 @@ no arithmetic, and so no gradient.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core.backend import is_traced, placed_like
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced, is_tracing, placed_like
+from jaxrobust.core.options import from_columns
 from jaxrobust.core.precision import fits_device
+from jaxrobust.core.sizes import padded_rows
+from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
 
@@ -65,3 +70,48 @@ def padding(present: Array | None, num_rows: int, size: int) -> tuple[Array, Arr
     """The row numbers that extend concrete data to ``size`` rows, and which of them are real."""
     real = np.arange(size) < num_rows
     return np.where(real, np.arange(size), 0 if present is None else present.argmax()), real
+
+
+def constant_if_bad(x: Array, weights: Array | None, inputs: Any) -> Any:
+    """``inputs``, which get a gradient of zero, and not NaN, if traced data are bad.
+
+    One bad data set in a ``vmap`` then leaves the gradient of what they all share finite.
+    """
+    if not is_traced(x, weights):
+        return inputs
+    good = jnp.isfinite(x).all() if is_traced(x) else True
+    if weights is not None and is_traced(weights):
+        good &= jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
+    return constant_unless(good, inputs)
+
+
+def weighted_rows(
+    x: Any, weights: Any, where: Any, name: str = "weights"
+) -> tuple[Array, tuple[str, ...] | None, Array | None, Array | None]:
+    """For an estimate: checked rows, their columns' names, their weights, and the mask.
+
+    The weights, or the counts if that is their ``name``, are zero where the mask is False.
+    """
+    x, options = from_columns(x, **{"where": where, name: weights})
+    checks.require_aligned(x, **options)
+    where, weights = checks.mask(options["where"]), options[name]
+    x, names = checks.data(x, where=where)
+    if weights is None:
+        weights = None if where is None else where * 1.0
+    elif name == "counts":
+        weights = checks.counts(weights, len(x), where)
+    else:
+        weights = checks.weights(name, weights, len(x), where)
+    (x,), kept = without_absent([x], where, weights)
+    return x, names, weights if kept is where else weights * kept, kept
+
+
+def in_size_class(
+    x: Array, weights: Array | None, seconds_per_row: float, *others: Any
+) -> tuple[Array, Array | None]:
+    """An estimate's rows and weights, padded unless they or its ``others`` arguments are traced."""
+    size, n = padded_rows(len(x), seconds_per_row), len(x)
+    if size is None or is_traced(x, weights, others) or is_tracing():
+        return x, weights
+    index, real = padding(None if weights is None else weights > 0, n, size)
+    return take(x, index), real * (1.0 if weights is None else weights[index])

@@ -4,12 +4,16 @@ Compiling a sampler takes seconds, and a small fit milliseconds. So a job is pad
 the extra work is small beside a compile, and little or not at all when it is large.
 """
 
+import numpy as np
+from numpy.typing import NDArray
+
 _SMALLEST = 32, 128  # The classes below those that double.
 _FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 2**9, 2**12, 2**17
 _FINE_CLASSES = 16  # In each doubling, so that padding is at most 6.25%.
 _SPARE_SECONDS = 0.25
 _SPARE_SECONDS_FOR_FEW = 2.0
 _MOST_BLOCKS = 16
+_MOST_SHARED_WORK, _SPARE_SECONDS_TO_SHARE = 2, 0.05  # For groups that are padded to one size.
 
 
 def _spare_seconds(num_rows: int) -> float:
@@ -35,3 +39,10 @@ def draws_in_blocks(num_draws: int, block: int, num_rows: int, seconds_per_draw:
     surplus = -num_draws % block * seconds_per_draw
     small = num_rows <= _SOME_ROWS and num_draws <= _MOST_BLOCKS * block
     return small and surplus <= _spare_seconds(num_rows)
+
+
+def sharing_a_program(num_rows: NDArray[np.int_], seconds_per_row: float) -> int:
+    """How many of some jobs, in falling order of their rows, to pad to the size of the first."""
+    padded, given = num_rows[0] * np.arange(1, len(num_rows) + 1), np.cumsum(num_rows)
+    cheap = (padded - _MOST_SHARED_WORK * given) * seconds_per_row <= _SPARE_SECONDS_TO_SHARE
+    return int(np.flatnonzero(cheap)[-1]) + 1

@@ -79,3 +79,8 @@ def worst(status: Array, axis: int) -> Array:
     """One status for several along ``axis``. Invalid input, which gives NaN, outranks the rest."""
     invalid = (status == Status.INVALID_INPUT).any(axis=axis)
     return namespace(status).where(invalid, np.int32(Status.INVALID_INPUT), status.max(axis=axis))
+
+
+def flagged(status: Array, found: Array, fault: Status = Status.LOW_PRECISION) -> Array:
+    """``status``, with ``fault`` in place of ``OK`` where that was ``found``."""
+    return namespace(status, found).where(found & (status == Status.OK), np.int32(fault), status)

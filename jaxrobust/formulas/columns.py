@@ -35,9 +35,9 @@ def categories(values: Any) -> Categories:
 
 
 class Columns:
-    """A frame whose columns are checked as they are asked for."""
+    """A frame, or its rows ``where``, whose columns are checked as they are asked for."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, where: Array | None = None) -> None:
         if isinstance(data, Mapping):
             if is_traced(dict(data)):
                 raise TypeError("A formula needs concrete data; fit traced arrays without one.")
@@ -53,6 +53,10 @@ class Columns:
             )
         if not len(data):
             raise ValueError("The data frame has no rows.")
+        self.positions: Any = range(len(data))
+        if where is not None:
+            self.positions = np.flatnonzero(checks.by_row("where", where, len(data)))
+            data = data.iloc[self.positions] if hasattr(data, "iloc") else data[self.positions]
         self.data, self.names = data, [str(column) for column in data.columns]
 
     def __len__(self) -> int:
@@ -60,8 +64,9 @@ class Columns:
 
     def row(self, position: int) -> str:
         """A row as messages name it: by position, and by its label if that differs."""
-        name = str(self.data.index[position]) if hasattr(self.data, "index") else str(position)
-        return f"row {position}" + ("" if name == str(position) else f" (labelled {name!r})")
+        given = str(self.positions[position])
+        name = str(self.data.index[position]) if hasattr(self.data, "index") else given
+        return f"row {given}" + ("" if name == given else f" (labelled {name!r})")
 
     def series(self, name: str) -> Any:
         """A pandas column without missing values."""

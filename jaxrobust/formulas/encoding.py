@@ -167,9 +167,11 @@ class Formula:
         """The columns that a frame of new rows needs."""
         return syntax.columns_of(self.predictors.factors + self.scale.factors)
 
-    def arguments(self, data: Any, responses: bool = True) -> tuple[Any, Array, Any]:
+    def arguments(
+        self, data: Any, responses: bool = True, where: Array | None = None
+    ) -> tuple[Any, Array, Any]:
         """``x``, ``y`` and ``scale_x`` for a frame. Without ``responses``, ``y`` is zero."""
-        table = Columns(data)
+        table = Columns(data, where)
         y = self.response.columns(table)[:, 0] if responses else np.zeros(len(table))
         return self.predictors.frame(table), y, self.scale.frame(table)
 

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.options import ROW_OPTIONS, from_columns, refuse_lacking
 from jaxrobust.core.results import Posterior, warn
 from jaxrobust.formulas import syntax
 from jaxrobust.formulas.columns import Columns
@@ -15,6 +18,7 @@ from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
 from jaxrobust.quantile_regression.posterior import sample_quantile_regression
 from jaxrobust.regression.posterior import sample_regression
+from jaxrobust_kernels.numerics.arrays import Array
 
 _LISTED = 5
 _REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
@@ -30,7 +34,8 @@ def sample_formula(
         formula: Such as ``"y ~ x + I(x**2) + group"``.
         data: A pandas or polars frame, or a dict of columns.
         scale: Predictors of the log scale, such as ``"~ x"``.
-        **options: Those of ``sample_regression``, such as ``family``.
+        **options: Those of ``sample_regression``, such as ``family``. ``where`` may name a
+            column, which ``.`` then leaves out. The formula learns from the kept rows alone.
 
     Returns:
         A ``Posterior`` with a ``formula``. ``predict``, ``log_likelihood``, ``outlier_weights``
@@ -43,11 +48,10 @@ def sample_formula(
         >>> posterior.model.coef_names
         ('intercept', 'income')
     """
-    _refuse_replaced(options)
-    fitted, intercept = learn(formula, scale, data)
-    x, y, z = fitted.arguments(data)
+    refuse_lacking("sample_formula", options.keys() - {"where"})
+    fitted, (x, y, z), options = _arguments(formula, scale, data, options)
     try:
-        posterior = sample_regression(key, x, y, intercept=intercept, scale_x=z, **options)
+        posterior = sample_regression(key, x, y, scale_x=z, **options)
     except ValueError as error:
         # The sampler knows the rows off an exact fit only by position.
         row = Columns(data).row
@@ -57,27 +61,63 @@ def sample_formula(
 
 
 def sample_quantile_formula(
-    key: jax.Array, formula: str, data: Any, levels: Any, **options: Any
+    key: jax.Array,
+    formula: str,
+    data: Any,
+    levels: Any,
+    *,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
+    **options: Any,
 ) -> Posterior:
     """``sample_quantile_regression`` for a formula, as ``sample_formula`` describes it."""
-    _refuse_replaced(options)
-    fitted, intercept = learn(formula, None, data)
-    checks.require_aligned(data, counts=options.get("counts"))
-    x, y, _ = fitted.arguments(data)
-    posterior = sample_quantile_regression(key, x, y, levels, intercept=intercept, **options)
+    options |= {"where": where, "weights": weights, "counts": counts, "clusters": clusters}
+    fitted, (x, y, _), options = _arguments(formula, None, data, options)
+    posterior = sample_quantile_regression(key, x, y, levels, **options)
     return dataclasses.replace(posterior, formula=fitted)
 
 
-def _refuse_replaced(options: dict[str, Any]) -> None:
+def _arguments(
+    text: str, scale: str | None, data: Any, options: dict[str, Any]
+) -> tuple[Formula, list[Any], dict[str, Any]]:
+    """The learnt formula; ``x``, ``y`` and ``scale_x``; and the sampler's options."""
     for name, remedy in _REPLACED.items():
         if name in options:
             raise TypeError(f"A formula takes the place of {name}; {remedy}.")
+    data, given = (
+        Columns(data).data,
+        {name: options[name] for name in ROW_OPTIONS if name in options},
+    )
+    _, by_row = from_columns(data, **given)
+    checks.require_aligned(data, **by_row)
+    where = checks.mask(by_row.get("where"))
+    kept = None if is_traced(where) else where
+    fitted, intercept = learn(
+        text, scale, data, kept, [a for a in given.values() if isinstance(a, str)]
+    )
+    arguments = list(fitted.arguments(data, where=kept))
+    if kept is not None:  # Rows go back to their places, where they keep their random weights.
+        index = np.maximum(np.cumsum(kept) - 1, 0)
+        arguments = [a if a is None else a.take(index, axis=0) for a in arguments]
+    arguments, by_row = jax.tree.map(_by_position, (arguments, by_row))
+    return fitted, arguments, options | by_row | {"intercept": intercept}
 
 
-def learn(text: str, scale: str | None, data: Any) -> tuple[Formula, bool]:
-    """The formula as ``data`` define it, and whether it has an intercept."""
-    table = Columns(data)
-    source, terms = syntax.parse(text, table.names)
+def _by_position(column: Any) -> Any:
+    return column.reset_index(drop=True) if hasattr(column, "reset_index") else column
+
+
+def learn(
+    text: str, scale: str | None, data: Any, where: Array | None = None, aside: Sequence[str] = ()
+) -> tuple[Formula, bool]:
+    """The formula as the rows ``where`` define it, and whether it has an intercept.
+
+    A dot does not stand for the columns ``aside``.
+    """
+    table = Columns(data, where)
+    source, terms = syntax.parse(text, table.names, aside)
     if source is None:
         raise ValueError(f'The formula {text!r} has no response; write it as "y ~ x".')
     response = Factor.learn(source, table)
@@ -89,7 +129,7 @@ def learn(text: str, scale: str | None, data: Any) -> tuple[Formula, bool]:
     scale_terms: syntax.Terms = []
     if scale is not None:
         others = [name for name in table.names if name not in syntax.columns_of([source])]
-        left, scale_terms = syntax.parse(scale, others)
+        left, scale_terms = syntax.parse(scale, others, aside)
         if left is not None or () not in scale_terms:
             raise ValueError(
                 f'scale must have an intercept and no response, as "~ x" has, not {scale!r}.'

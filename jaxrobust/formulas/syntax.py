@@ -26,14 +26,17 @@ Terms = list[tuple[Source, ...]]
 """Products of factors. The intercept is the empty one."""
 
 
-def parse(formula: str, columns: Sequence[str] | None = None) -> tuple[Source | None, Terms]:
-    """The response, if there is one, and the terms. ``.`` stands for the other ``columns``."""
+def parse(
+    formula: str, columns: Sequence[str] | None = None, aside: Sequence[str] = ()
+) -> tuple[Source | None, Terms]:
+    """The response, if any, and the terms. ``.`` is the other ``columns``, but none ``aside``."""
     import formulaic
     from formulaic.errors import FormulaicError
 
     if not isinstance(formula, str):
         raise TypeError(f'A formula must be text such as "y ~ x", not {type(formula).__name__}.')
-    context = {} if columns is None else {"__formulaic_variables_available__": list(columns)}
+    available = [name for name in columns or () if name not in aside]
+    context = {} if columns is None else {"__formulaic_variables_available__": available}
     try:
         _refuse_traps(formula)
         for name in removed(formula):

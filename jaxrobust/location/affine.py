@@ -13,9 +13,14 @@ from jaxrobust.core.backend import host_float64, is_traced
 from jaxrobust.core.checks import Values
 from jaxrobust.location.conditioning import Conditioned, condition, rescale
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.location import affine as kernels
-from jaxrobust_kernels.location.affine_map import AffineMap
-from jaxrobust_kernels.location.measures import Directions
+from jaxrobust_kernels.location import (
+    AffineMap,
+    Directions,
+    Mapped,
+    choose_subset,
+    map_to_shape,
+    map_to_subset,
+)
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.numerics.norms import reach
 
@@ -23,23 +28,23 @@ Tree = TypeVar("Tree")
 
 
 def frame_for(
-    x: Values, weights: Values | None, p: float, affine: Any, *, counted: bool = False
-) -> tuple[Conditioned, Values | None]:
-    """The frame that the option ``affine`` asks for, and what it leaves of the weights.
+    x: Values, weights: Values | None, p: float, affine: Values | bool, single: Any = None
+) -> Conditioned:
+    """The frame that the checked option ``affine`` asks for.
 
-    The subset's rows lose their weight or, if the weights are ``counted`` frequencies, one
-    observation each. Without weights, what is left is a mask.
+    The subset's rows lose their weight or, given the weight of a ``single`` observation in each
+    row, only that.
     """
-    affine = checks.subset(affine, *x.shape)
     if affine is False:
-        return condition(x, weights, by_column=p == 1), weights
+        return condition(x, weights, by_column=p == 1)
     dtype = jnp.result_type(float)
     with _eagerly(x, weights, affine) as precise:
         frame = condition(x, weights)
         dtype, xp = (dtype, np) if precise else (frame.x.dtype, jnp)
         if affine is True:
+            counted = np.array(single is not None)
             affine, spanned = _run(
-                kernels.choose, precise, frame.x, frame.weights, frame.resolution, np.array(counted)
+                choose_subset, precise, frame.x, frame.weights, frame.resolution, counted
             )
             _require_span(spanned, x, weights)
             rows = xp.where(spanned, affine, 0)
@@ -50,41 +55,40 @@ def frame_for(
 
         others = xp.isin(xp.arange(len(x)), rows, invert=True)
         left = frame.weights * (others | (frame.weights < 0))  # Bad traced weights must still show.
-        if counted and weights is not None:
-            left = xp.maximum(xp.asarray(weights, frame.x.dtype) - ~others, 0)
+        if single is not None:
+            left = xp.maximum(xp.asarray(weights - single * ~others, frame.x.dtype), 0)
         if not is_traced(left) and not left.any():
             raise ValueError(
                 f"affine sets aside rows {rows.tolist()}, and no other row has weight; "
                 f"give at least {len(rows) + 1} rows a positive weight."
             )
-        scaled = rescale(xp, left)
-        mapped = _run(
-            kernels.transform, precise, frame.x, scaled, frame.resolution, rows, reach(dtype)
-        )
+        scaled = rescale(left)
+        mapped = _run(map_to_subset, precise, frame.x, scaled, frame.resolution, rows, reach(dtype))
         if not is_traced(mapped.regular) and not mapped.regular:
             raise ValueError(
                 f"affine names rows {rows.tolist()}, which lie in one hyperplane to within the "
                 f"rounding of {x.dtype}; choose others, or pass affine=True."
             )
-        frame = _with_map(frame._replace(weights=scaled, subset=rows), mapped, dtype)
-        return frame, others if weights is None else left
+        return _with_map(frame._replace(weights=scaled, subset=rows), mapped, dtype)
+
+
+def require_shape(n: int, k: int) -> None:
+    """Refuse data for which Tyler's shape cannot exist, or would cost too much."""
+    checks.require_size("The number of columns of x", k, checks.MAX_LINKED_COLUMNS)
+    if n <= k:
+        raise ValueError(
+            f"A shape for {k} columns needs more rows than that, but x has {n}; use the spatial "
+            "median."
+        )
 
 
 def whitened_frame(x: Values, weights: Values | None) -> Conditioned:
     """A frame in which the Hettmansperger-Randles median is about zero, and its shape round."""
-    checks.require_size("The number of columns of x", x.shape[1], checks.MAX_LINKED_COLUMNS)
-    if len(x) <= x.shape[1]:
-        raise ValueError(
-            f"A shape for {x.shape[1]} columns needs more rows than that, but x has {len(x)}; "
-            "use the spatial median."
-        )
     dtype = jnp.result_type(float)
     with _eagerly(x, weights) as precise:
         frame = condition(x, weights)
         dtype = dtype if precise else frame.x.dtype
-        mapped = _run(
-            kernels.whiten, precise, frame.x, frame.weights, frame.resolution, reach(dtype)
-        )
+        mapped = _run(map_to_shape, precise, frame.x, frame.weights, frame.resolution, reach(dtype))
         _require_span(mapped.regular, x, weights)
         return _with_map(frame, mapped, dtype)
 
@@ -120,13 +124,9 @@ def _run(kernel: Callable[..., Tree], precise: bool, *arguments: Any) -> Tree:
     return jax.device_get(kernel(*arguments)) if precise else kernel(*arguments)
 
 
-def _with_map(frame: Conditioned, mapped: kernels.Mapped, dtype: Any) -> Conditioned:
-    z, weights, rounding_error = (
-        a.astype(dtype) for a in (mapped.z, frame.weights, mapped.resolution)
-    )
-    return frame._replace(
-        x=z, weights=weights, resolution=rounding_error, affine_map=mapped.affine_map
-    )
+def _with_map(frame: Conditioned, mapped: Mapped, dtype: Any) -> Conditioned:
+    z, weights, error = (a.astype(dtype) for a in (mapped.z, frame.weights, mapped.resolution))
+    return frame._replace(x=z, weights=weights, resolution=error, affine_map=mapped.affine_map)
 
 
 def _require_span(spanned: Array, x: Values, weights: Values | None) -> None:

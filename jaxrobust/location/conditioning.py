@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.checks import Values
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.location.affine_map import AffineMap
-from jaxrobust_kernels.location.measures import Directions
-from jaxrobust_kernels.numerics.arrays import Array, power_of_two
+from jaxrobust_kernels.location import AffineMap, AtomMap, Directions
+from jaxrobust_kernels.numerics.arrays import Array, held, namespace, power_of_two
 from jaxrobust_kernels.numerics.norms import reach, shorten
 from jaxrobust_kernels.numerics.order import lower_quantile, typical_size
 
@@ -44,7 +43,7 @@ class Conditioned(NamedTuple):
     weights: Array
     resolution: Array
     affine_map: AffineMap | None = None
-    subset: Array = None
+    subset: Array | None = None
 
     def cast(self, values: Values) -> Array:
         """``values`` in the dtype of the solve."""
@@ -55,6 +54,14 @@ class Conditioned(NamedTuple):
         return Directions(self.x, self.weights, self.cast(u).reshape(-1, u.shape[-1]))
 
 
+def atom_map_of(centre: Array, scale: Array, affine_map: AffineMap | None, dtype: Any) -> AtomMap:
+    """The same conditioning for a prior's atoms, in ``dtype``."""
+    with np.errstate(all="ignore"):
+        high = centre.astype(dtype)
+        parts = namespace(high).stack([high, centre - high])
+        return jax.tree.map(lambda a: a.astype(dtype), AtomMap(parts, scale, affine_map))
+
+
 def condition(x: Values, weights: Values | None, *, by_column: bool = False) -> Conditioned:
     """Condition host data in float64, and JAX arrays on their device.
 
@@ -63,7 +70,7 @@ def condition(x: Values, weights: Values | None, *, by_column: bool = False) -> 
     dtype = jnp.result_type(float)
     if isinstance(x, jax.Array):
         if isinstance(weights, np.ndarray):
-            weights = rescale(np, weights)
+            weights = rescale(weights)
         return _condition_on_device(x, None, weights, by_column)
     if is_traced(weights):
         # The centre depends on the weights, so the digits go to the device in two parts.
@@ -72,32 +79,18 @@ def condition(x: Values, weights: Values | None, *, by_column: bool = False) -> 
         x = x / np.maximum(sizes / limit, 1)
         high = x.astype(dtype)
         return _condition_on_device(high, (x - high).astype(dtype), weights, by_column)
-    if by_column:
-        return _side_by_side(x, [condition(column[:, None], weights) for column in x.T])
-
-    given = None if weights is None else rescale(np, np.asarray(weights, np.float64))
+    given = np.ones(len(x)) if weights is None else rescale(np.asarray(weights, np.float64))
     columns = np.ascontiguousarray(x.T)
-    centre = np.array([_lower_median(column, given) for column in columns])
+    centre = _lower_medians(columns, given)
     d = columns / 2 - centre[:, None] / 2  # Halved, so that no difference overflows.
-    sizes = np.abs(d).max(axis=0)
-    half = _typical_size(sizes, given) or 0.5
-    half = np.ldexp(0.5, min(np.frexp(half)[1], 1023))
-    d /= np.maximum(half, sizes / reach(dtype))
-    rounded = d.astype(dtype) if len(d) > 1 else _keep_apart(d[0].astype(dtype), x[:, 0])[None]
-    given = np.ones(len(x)) if given is None else given
-    resolution = np.minimum(np.spacing(np.abs(centre)) / 2, half) / half
-    return Conditioned(
-        x, 0.0, centre, 2 * half, rounded, given.astype(dtype), resolution.astype(dtype)
-    )
-
-
-def _side_by_side(x: Values, frames: list[Conditioned]) -> Conditioned:
-    """One frame from those of each column."""
-    _, _, centre, scale, rounded, weights, resolution, *_ = zip(*frames, strict=True)
-    join = np.concatenate
-    return Conditioned(
-        x, 0.0, join(centre), np.array(scale), join(rounded), weights[0], join(resolution)
-    )
+    sizes = np.abs(d) if by_column else np.abs(d).max(axis=0, keepdims=True)
+    half = np.ldexp(0.5, np.minimum(np.frexp(_typical_sizes(sizes, given))[1], 1023))
+    rounded = (d / np.maximum(half[:, None], sizes / reach(dtype))).astype(dtype)
+    if by_column or len(d) == 1:
+        rounded = np.stack([*map(_keep_apart, rounded, columns)])
+    resolution = (np.minimum(np.spacing(np.abs(centre)) / 2, half) / half).astype(dtype)
+    scale = 2 * (half if by_column else half[0])
+    return Conditioned(x, np.float64(0), centre, scale, rounded, given.astype(dtype), resolution)
 
 
 def _keep_apart(rounded: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
@@ -111,24 +104,26 @@ def _keep_apart(rounded: NDArray[Any], exact: NDArray[Any]) -> NDArray[Any]:
     )
 
 
-def _lower_median(values: NDArray[Any], weights: NDArray[Any] | None) -> Any:
-    if weights is None:
-        return np.partition(values, middle := (len(values) - 1) // 2)[middle]
-    return np.quantile(values, 0.5, weights=weights, method="inverted_cdf")
+def _lower_medians(values: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+    """Along the last axis."""
+    if not ((weights == 0) | (weights == 1)).all():
+        return np.quantile(values, 0.5, axis=-1, weights=weights, method="inverted_cdf")
+    values = values if weights.all() else values.compress(weights, axis=-1)
+    return np.partition(values, middle := (values.shape[-1] - 1) // 2)[..., middle]
 
 
-def _typical_size(sizes: NDArray[Any], weights: NDArray[Any] | None) -> Any:
-    """As ``order.typical_size``, but unrounded."""
-    if median := _lower_median(sizes, weights):
-        return median
-    weights = (sizes > 0) * (1.0 if weights is None else weights)
-    return _lower_median(sizes, weights) if weights.any() else 0.0
+def _typical_sizes(sizes: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+    """As ``order.typical_size``, but unrounded, and a half in place of zero."""
+    medians = _lower_medians(sizes, weights)
+    for j in np.flatnonzero(medians == 0):
+        others = weights * (sizes[j] > 0)
+        medians[j] = _lower_medians(sizes[j], others) if others.any() else 0.5
+    return medians
 
 
-def rescale(xp: Any, weights: Array) -> Array:
+def rescale(weights: Array) -> Array:
     """Scale weights so that exact ties between their sums survive: to 1, or by a power of two."""
-    largest = xp.abs(weights).max()
-    largest = largest if xp is np else lax.stop_gradient(largest)
+    xp, largest = namespace(weights), abs(held(weights)).max()
     equal = xp.all((weights == largest) | (weights == 0))
     return weights / xp.where(
         equal, largest, power_of_two(xp, xp.frexp(largest)[1] - 1, largest.dtype)
@@ -151,7 +146,7 @@ def _condition_on_device(
     # The barrier keeps XLA from adding two constant parts up before the centre is subtracted.
     low = jnp.zeros_like(high) if low is None else lax.optimization_barrier(low)
     rows = high + low
-    weights = jnp.ones(len(x), dtype) if weights is None else rescale(jnp, weights.astype(dtype))
+    weights = jnp.ones(len(x), dtype) if weights is None else rescale(weights.astype(dtype))
     fixed = lax.stop_gradient(weights)
     centre = lower_quantile(lax.stop_gradient(rows.T), fixed)
     d = (high.T - centre[:, None]) + low.T

@@ -12,14 +12,17 @@ from jax.sharding import Mesh
 from jaxrobust.analysis import failures
 from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.moments import holding
+from jaxrobust.bootstrap.driver import observe, sample_observed
 from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.bootstrap.sample import Options
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced
+from jaxrobust.core.backend import is_traced, on_mesh
 from jaxrobust.core.results import STATIC, Axis, Posterior
 from jaxrobust.core.status import Status
 from jaxrobust.location.depth import spatial_depth
 from jaxrobust.location.estimates import quantile
-from jaxrobust.location.posterior import sample_quantile
+from jaxrobust.location.posterior import Quantiles
+from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.norms import dual_norm
 
@@ -75,9 +78,12 @@ def sample_contours(
     directions: Any = None,
     level: float = 0.95,
     p: float = 2.0,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
     prior: DirichletProcess | None = None,
     num_draws: int = 4000,
-    counts: Any = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Contours:
@@ -101,34 +107,29 @@ def sample_contours(
         >>> jaxrobust.sample_contours(jax.random.key(0), x, 0.5, directions=8)
         Contours(shape=(1, 8, 2), level=0.95, ok=[ True])
     """
-    checks.require_aligned(x, counts=counts, u=directions)
-    (rows, _), p, level = checks.data(x), checks.norm_order(p), checks.level(level)
-    k = rows.shape[1]
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    checks.require_aligned(x, u=directions)
+    p, level = checks.norm_order(p), checks.level(level)
+    _, sample = observe(key, Quantiles(None, p, False), x, options)
+    rows, masses, k = sample.data, sample.measure.masses, sample.data.shape[1]
     radii, rays = _checked_radii(radii), _unit_directions(directions, k, p)
     shape = len(radii), len(rays), k
 
     def along(lengths: Array) -> Array:
         return (lengths.reshape(-1, 1, 1) * rays[None]).reshape(-1, k)
 
-    flat = sample_quantile(
-        key,
-        x,
-        along(radii),
-        p=p,
-        prior=prior,
-        num_draws=num_draws,
-        counts=counts,
-        batch_size=batch_size,
-        mesh=mesh,
+    u = constant_unless(sample.valid, on_mesh(mesh, checks.directions(along(radii), k, p)))
+    flat = sample_observed(
+        Quantiles(u, p, False), sample._replace(traced=sample.traced or is_traced(u))
     )
     draws = flat.draws["quantile"].reshape(-1, *shape)
     xp = namespace(draws)
     # Failed draws show in the status, and must not stop the rest from being ranked.
     vertices = failures.without(draws.reshape(len(draws), -1), failures.excused(flat.status, level))
     vertices = xp.where(xp.isfinite(vertices), vertices, 0).reshape(-1, k)
-    depths = spatial_depth(rows, vertices, weights=counts, p=p).reshape(draws.shape[:-1])
+    depths = spatial_depth(rows, vertices, weights=masses, p=p).reshape(draws.shape[:-1])
     band_radii = _band_radii(1 - depths, xp.asarray(radii, depths.dtype), level)
-    edges = quantile(rows, along(band_radii.T), weights=counts, p=p)
+    edges = quantile(rows, along(band_radii.T), weights=masses, p=p)
     inner, outer = edges.value.reshape(2, *shape)
     free = allowance_for(flat, "quantile", level).unbounded.reshape(len(radii), -1).any(axis=1)
     free = (free & ~xp.isnan(band_radii[:, 1]))[:, None]
@@ -141,6 +142,7 @@ def sample_contours(
         estimate=flat.model.estimate.reshape(shape),
         estimate_status=flat.model.estimate_status.reshape(shape[:2]),
         u=flat.model.u.reshape(shape),
+        cluster_worth=jax.tree.map(lambda a: a.reshape(shape), flat.model.cluster_worth),
     )
     status = xp.maximum(edges.status.reshape(2, *shape[:2]).max(axis=0), model.estimate_status)
     labels = None if is_traced(radii) else tuple(f"{r:.7g}" for r in np.asarray(radii))

@@ -1,7 +1,7 @@
 """Spatial ranks and depths, and their posteriors."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +9,29 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust.analysis.regions import require_order
-from jaxrobust.bootstrap.prior import DirichletProcess, checked_process, checked_schedule
-from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced, on_mesh
+from jaxrobust.bootstrap.driver import sample_functional
+from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored
+from jaxrobust.bootstrap.measure import count_observations, total_mass
+from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.bootstrap.sample import Options, Sample
+from jaxrobust.core import checks, rows
+from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import BootstrapModel, Evidence
-from jaxrobust.core.precision import SPACINGS, atom_dtype, too_coarse
-from jaxrobust.core.results import STATIC, Axis, Posterior, warn_of_failures
-from jaxrobust.core.status import Status
-from jaxrobust.location.conditioning import condition
+from jaxrobust.core.options import explains_lacking
+from jaxrobust.core.precision import SPACINGS
+from jaxrobust.core.results import STATIC, Axis, Posterior
+from jaxrobust.core.status import Status, flagged
+from jaxrobust.location.conditioning import atom_map_of, condition
 from jaxrobust_kernels.batching import constant_unless
-from jaxrobust_kernels.location import ranks
-from jaxrobust_kernels.location.ranks import Points
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.location import Points, RankJob, draw_ranks, estimate_ranks
+from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.plan import choose
+from jaxrobust_kernels.random.measure import RandomMeasure
 
 MAX_WORK = 10**13
 _SMOOTH_ORDERS = 1.5, 3  # At other p, the gradient of the norm is nearly a step.
 _SMOOTH_ROWS = 20  # Fewer may all lie on one side of a point, at any p.
+_SECONDS_PER_WEIGHT, _SECONDS_PER_SIGN = 5e-9, 5e-11  # In one draw, on a CPU.
 _MAX_EXPONENT = 100  # Points further out than this power of two carry an exponent of their own.
 
 
@@ -59,7 +65,10 @@ class DepthModel(BootstrapModel):
         return self.estimate if list(posterior.variables()) == ["depth"] else None
 
 
-def spatial_rank(x: Any, points: Any = None, *, weights: Any = None, p: float = 2.0) -> Array:
+@explains_lacking
+def spatial_rank(
+    x: Any, points: Any = None, *, where: Any = None, weights: Any = None, p: float = 2.0
+) -> Array:
     """The direction ``u`` at which ``quantile(x, u)`` is each point.
 
     It is the mean gradient of ``|point - row|_p`` over the rows; at p = 2, the mean unit vector
@@ -69,6 +78,7 @@ def spatial_rank(x: Any, points: Any = None, *, weights: Any = None, p: float = 
         x: ``(n, k)`` data: an array, list or data frame. A vector is one column.
         points: ``(k,)`` or ``(m, k)``; with one column, a vector of several too. None stands for
             the rows themselves.
+        where: The rows to keep, as for ``quantile``. The others' own ranks are NaN.
         weights: ``(n,)``, not negative, on any scale.
         p: The order of the norm; static.
 
@@ -81,11 +91,13 @@ def spatial_rank(x: Any, points: Any = None, *, weights: Any = None, p: float = 
         array([[0.427, 0.427],
                [0.995, 0.1  ]])
     """
-    checks.require_aligned(x, weights=weights)
-    return _estimate(_place(x, points, p, weights, "weights"), depth=False)
+    return _Ranks(points, checks.norm_order(p), depth=False).estimate(x, weights, where)
 
 
-def spatial_depth(x: Any, points: Any = None, *, weights: Any = None, p: float = 2.0) -> Array:
+@explains_lacking
+def spatial_depth(
+    x: Any, points: Any = None, *, where: Any = None, weights: Any = None, p: float = 2.0
+) -> Array:
     """One less the dual norm of ``spatial_rank``: near 1 at the median, and near 0 for outliers.
 
     The arguments are those of ``spatial_rank``, and the result has one entry for each point.
@@ -95,8 +107,7 @@ def spatial_depth(x: Any, points: Any = None, *, weights: Any = None, p: float =
         >>> jaxrobust.spatial_depth([[0, 0], [2, 0], [0, 2], [2, 2]], [[1, 1], [900, 1]]).round(3)
         array([1., 0.])
     """
-    checks.require_aligned(x, weights=weights)
-    return _estimate(_place(x, points, p, weights, "weights"), depth=True)
+    return _Ranks(points, checks.norm_order(p), depth=True).estimate(x, weights, where)
 
 
 def sample_rank(
@@ -105,9 +116,12 @@ def sample_rank(
     points: Any = None,
     *,
     p: float = 2.0,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
     prior: DirichletProcess | None = None,
     num_draws: int = 4000,
-    counts: Any = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
@@ -122,7 +136,8 @@ def sample_rank(
         >>> jaxrobust.sample_rank(jax.random.key(0), x, [5.0, 3.0])
         Posterior(draws={'rank': (4000, 2)}, num_chains=1, num_rows=50)
     """
-    return _sample(False, key, x, points, p, prior, num_draws, counts, batch_size, mesh)
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    return sample_functional(key, _Ranks(points, checks.norm_order(p), depth=False), x, options)
 
 
 def sample_depth(
@@ -131,9 +146,12 @@ def sample_depth(
     points: Any = None,
     *,
     p: float = 2.0,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
     prior: DirichletProcess | None = None,
     num_draws: int = 4000,
-    counts: Any = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
@@ -147,56 +165,117 @@ def sample_depth(
         >>> jaxrobust.sample_depth(jax.random.key(0), x)
         Posterior(draws={'depth': (4000, 50)}, num_chains=1, num_rows=50)
     """
-    return _sample(True, key, x, points, p, prior, num_draws, counts, batch_size, mesh)
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    return sample_functional(key, _Ranks(points, checks.norm_order(p), depth=True), x, options)
 
 
-class _Placed(NamedTuple):
-    """Checked data, and rows and points as ``(given - centre) / scale``."""
+@dataclasses.dataclass(frozen=True)
+class _Ranks(Functional):
+    """The ranks or depths of ``points``, or of the rows themselves if that is None."""
 
-    x: checks.Values
-    names: tuple[str, ...] | None
-    given_weights: checks.Values | None
-    rows: Points
-    points: Points
-    weights: Array
-    centre: Array
-    scale: Array
-    shape: tuple[int, ...]
+    points: Any
     p: float
-    on_host: bool
+    depth: bool
 
+    def estimate(self, x: Any, weights: Any, where: Any) -> Array:
+        x, names, weights, where = rows.weighted_rows(x, weights, where)
+        points, shape = self._targets(x, names, len(x))
+        x, weights, points = rows.constant_if_bad(x, weights, (x, weights, points))
+        job = self._job(x, weights, points, with_atoms=False)
+        values: Array = estimate_ranks(job, choose(job))
+        if namespace(x, points) is np and not is_traced(values):
+            values = np.asarray(values, np.float64)
+        return self._shown(values[None], shape, where)[0]
 
-def _place(x: Any, points: Any, p: float, weights: Any, role: str) -> _Placed:
-    (x, names), p = checks.data(x), checks.norm_order(p)
-    n, k = x.shape
-    if weights is not None:
-        weights = (
-            checks.counts(weights, n) if role == "counts" else checks.weights(role, weights, n)
+    def cost(self, sample: Sample) -> Cost:
+        m, k = self._targets(sample.data, sample.names, sample.num_rows)[0].shape
+        work = sample.options.num_draws * sample.num_rows * m * k
+        checks.require_size(
+            "num_draws times the rows times the entries of points", work, 10 * MAX_WORK
         )
-    x = checks.without_padding(x, weights)
-    points, shape = (x, (n,)) if points is None else _checked_points(points, names, k)
-    checks.require_size("The rows times the entries of points", n * points.size, MAX_WORK)
-    x, weights, points = checks.constant_if_bad(x, weights, (x, weights, points))
-    if is_traced(points):
-        some_finite = jnp.isfinite(points).all(axis=1).any()
-        x, weights, points = constant_unless(some_finite, (x, weights, points))
-    on_host = isinstance(x, np.ndarray) and isinstance(points, np.ndarray)
-    floats = [
-        a.dtype for a in (x, points) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"
-    ]
-    dtype = jnp.result_type("float32", *floats, *[jnp.result_type(float)] * (len(floats) < 2))
+        return Cost(m if self.depth else m * k, _SECONDS_PER_WEIGHT + _SECONDS_PER_SIGN * m * k)
 
-    centre, scale = np.zeros(k), np.float64(1)
-    if on_host:
-        frame = condition(x, None if is_traced(weights) else weights)
-        centre, scale = frame.centre, frame.scale
-    rows, targets = _split(x, centre, scale, dtype), _split(points, centre, scale, dtype)
-    if not any(isinstance(a.exponent, np.ndarray) and a.exponent.any() for a in (rows, targets)):
-        rows, targets = rows._replace(exponent=None), targets._replace(exponent=None)
-    scaled = np.ones(n) if weights is None else weights
-    scaled = np.asarray(scaled, float) if not is_traced(scaled) else scaled
-    scaled = (scaled / abs(scaled).max()).astype(dtype)
-    return _Placed(x, names, weights, rows, targets, scaled, centre, scale, shape, p, on_host)
+    def prepare(self, sample: Sample) -> Prepared:
+        x, measure = sample.data, sample.measure
+        points, shape = self._targets(x, sample.names, sample.num_rows)
+        job = self._job(x, measure.masses, points, with_atoms=measure.prior is not None)
+        on_host = namespace(x, points) is np
+        return Prepared(draw_ranks, job, measure, job.weights.dtype, on_host, shape)
+
+    def restore(
+        self, sample: Sample, prepared: Prepared, draws: Array, estimate: Array
+    ) -> Restored:
+        xp, shape, measure = namespace(draws), prepared.context, prepared.measure
+        # A rank's posterior spread is about one over the root of the size.
+        coarse = SPACINGS * float(jnp.finfo(prepared.dtype).eps) * total_mass(measure) ** 0.5 > 1
+        if measure.prior is not None:
+            coarse |= sample.too_coarse(np.float64)
+        invalid = xp.isnan(draws).reshape(len(draws), -1).any(axis=1)
+        status = flagged(invalid * np.int32(Status.INVALID_INPUT), coarse)
+        estimate = self._shown(estimate[None], shape, sample.where)[0]
+
+        size = (
+            sample.num_rows
+            if is_traced(measure.masses, measure.clusters)
+            else _num_distinct(measure)
+        )
+        least, most = _SMOOTH_ORDERS
+        smooth = sample.data.shape[1] > 1 and size >= _SMOOTH_ROWS and least <= self.p <= most
+        share = None if smooth else (estimate + (not self.depth)) / 2
+        name = "depth" if self.depth else "rank"
+        axes = (Axis("point"),) * len(shape) + (Axis("column", sample.names),) * (not self.depth)
+        model = DepthModel(estimate=estimate, order=self.p, share=share)
+        return Restored(
+            {name: self._shown(draws, shape, sample.where)}, status, model, ((name, axes),)
+        )
+
+    def _targets(
+        self, x: Array, names: tuple[str, ...] | None, n: int
+    ) -> tuple[Array, tuple[int, ...]]:
+        points, shape = (
+            (x, (n,)) if self.points is None else _checked_points(self.points, names, x.shape[1])
+        )
+        checks.require_size("The rows times the entries of points", n * points.size, MAX_WORK)
+        return points, shape
+
+    def _job(self, x: Array, weights: Array | None, points: Array, with_atoms: bool) -> RankJob:
+        """Host rows and points are taken as ``(given - centre) / scale``."""
+        if is_traced(points):
+            some_finite = jnp.isfinite(points).all(axis=1).any()
+            x, weights, points = constant_unless(some_finite, (x, weights, points))
+        floats = [
+            a.dtype for a in (x, points) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"
+        ]
+        dtype = jnp.result_type("float32", *floats, *[jnp.result_type(float)] * (len(floats) < 2))
+        centre, scale = np.zeros(x.shape[1]), np.float64(1)
+        if namespace(x, points) is np:
+            frame = condition(x, None if is_traced(weights) else weights)
+            centre, scale = frame.centre, frame.scale
+        placed = [_split(a, centre, scale, dtype) for a in (points, x)]
+        if not any(isinstance(a.exponent, np.ndarray) and a.exponent.any() for a in placed):
+            placed = [a._replace(exponent=None) for a in placed]
+        weights = np.ones(len(x)) if weights is None else weights
+        weights = (weights / abs(weights).max()).astype(dtype)
+        atom_map = atom_map_of(centre, scale, None, dtype) if with_atoms else None
+        return RankJob(placed[0], placed[1], weights, self.p, self.depth, atom_map)
+
+    def _shown(self, values: Array, shape: tuple[int, ...], where: Array | None) -> Array:
+        """Stacked values without those of padding, and with NaN for absent rows' own."""
+        if (
+            self.points is None
+            and where is not None
+            and (is_traced(where) or not where[: shape[0]].all())
+        ):
+            kept = where.reshape((1, -1) + (1,) * (values.ndim - 2))
+            values = namespace(values, where).where(kept, values, np.nan)
+        return values[:, : shape[0]] if shape else values[:, 0]
+
+
+def _num_distinct(measure: RandomMeasure) -> float:
+    """The rows that have weight, or fewer if they are worth fewer independent ones."""
+    count, effective = count_observations(measure)
+    present = measure.num_rows if measure.masses is None else np.count_nonzero(measure.masses)
+    return min(present, count if effective is None else effective)
 
 
 def _checked_points(
@@ -229,74 +308,3 @@ def _split(values: checks.Values, centre: Array, scale: Array, dtype: Any) -> Po
     scaled = np.ldexp(halves, -power - exponent)
     high = scaled.astype(dtype)
     return Points(high, (scaled - high).astype(dtype), exponent.astype(dtype))
-
-
-def _deliver(placed: _Placed, values: jax.Array, axis: int) -> Array:
-    """``values``, whose ``axis`` runs over the points, as the caller should get them."""
-    values = values.reshape(values.shape[:axis] + placed.shape + values.shape[axis + 1 :])
-    if placed.on_host and not is_traced(values):
-        return np.asarray(values, np.float64)[()]
-    return values
-
-
-def _estimate(placed: _Placed, *, depth: bool) -> Array:
-    inputs = placed.points, placed.rows, placed.weights
-    values = ranks.estimate(*inputs, p=placed.p, depth=depth, plan=choose(inputs))
-    return _deliver(placed, values, 0)
-
-
-def _sample(
-    depth: bool,
-    key: jax.Array,
-    x: Any,
-    points: Any,
-    p: float,
-    prior: DirichletProcess | None,
-    num_draws: int,
-    counts: Any,
-    batch_size: int | None,
-    mesh: Mesh | None,
-) -> Posterior:
-    checks.require_aligned(x, counts=counts)
-    key, placed = checks.key(key), _place(x, points, p, counts, "counts")
-    (n, k), m, dtype = placed.x.shape, placed.points.high.shape[1], placed.weights.dtype
-    schedule = checked_schedule(num_draws, batch_size, mesh, n, key, placed, prior)
-    num_draws, counts = schedule.num_draws, placed.given_weights
-    checks.require_size("num_draws times the size of one draw", num_draws * m * k ** (not depth))
-    checks.require_size(
-        "num_draws times the rows times the entries of points",
-        num_draws * n * m * k,
-        10 * MAX_WORK,
-    )
-    process = checked_process(prior, k, "the columns of x", n if counts is None else 1)
-    size = np.float64(n) if counts is None else counts.sum()
-    # A rank's posterior spread is about one over the root of the size.
-    coarse, atoms = SPACINGS * float(jnp.finfo(dtype).eps) * size**0.5 > 1, None
-    if process is not None:
-        coarse |= too_coarse(placed.x * 1.0, atom_dtype(process), size)
-        with np.errstate(all="ignore"):
-            high = placed.centre.astype(dtype)
-            centre: Array = np.stack([high, (placed.centre - high).astype(dtype)])
-            atoms = ranks.Atoms(process, centre, placed.scale.astype(dtype))
-
-    frequencies = None if counts is None else counts.astype(dtype)
-    inputs = on_mesh(mesh, (key, placed.points, placed.rows, frequencies, atoms))
-    values = ranks.sample(*inputs, p=placed.p, depth=depth, **schedule._asdict())
-    values = _deliver(placed, values, 1)
-    xp: Any = np if isinstance(values, np.ndarray) else jnp
-    status = xp.where(coarse, np.int32(Status.LOW_PRECISION), np.int32(Status.OK))
-    invalid = xp.isnan(values).reshape(len(values), -1).any(axis=1)
-    status = xp.where(invalid, np.int32(Status.INVALID_INPUT), status)
-    warn_of_failures(status, "draws")
-    estimate = xp.asarray(_estimate(placed, depth=depth))
-    smooth = k > 1 and n >= _SMOOTH_ROWS and _SMOOTH_ORDERS[0] <= placed.p <= _SMOOTH_ORDERS[1]
-    model = DepthModel(
-        estimate=estimate,
-        num_observations=xp.asarray(size, values.dtype),
-        order=placed.p,
-        concentration=0.0 if process is None else process.concentration,
-        share=None if smooth else (estimate + (not depth)) / 2,
-    )
-    name = "depth" if depth else "rank"
-    axes = (Axis("point"),) * len(placed.shape) + (Axis("column", placed.names),) * (not depth)
-    return Posterior({name: values}, status, model, 1, n, placed.names, ((name, axes),))

@@ -4,18 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxrobust.core import checks
+from jaxrobust.core import checks, rows
+from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import Solution, warn_of_failures
 from jaxrobust.location.affine import frame_for, problems
 from jaxrobust.location.conditioning import Conditioned
 from jaxrobust.location.restore import restore
-from jaxrobust_kernels.location.estimate import estimate
-from jaxrobust_kernels.location.solve import Result
+from jaxrobust_kernels.location import Result, estimate_quantiles
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.plan import choose
 
+DRAWS_PER_ESTIMATE = 100  # An estimate has no fast path, and costs as much as this many draws.
 
-def median(x: Any, *, weights: Any = None, p: float = 2.0, affine: Any = False) -> Solution:
+
+@explains_lacking
+def median(
+    x: Any, *, where: Any = None, weights: Any = None, p: float = 2.0, affine: Any = False
+) -> Solution:
     """The lp-median: the point with the least weighted sum of p-norm distances to the rows.
 
     It is ``quantile`` at ``u = 0``, and has ``value`` of shape ``(k,)``.
@@ -25,13 +30,12 @@ def median(x: Any, *, weights: Any = None, p: float = 2.0, affine: Any = False) 
         >>> jaxrobust.median([[0, 0], [2, 0], [0, 2], [900, 900]]).value.round(4)
         array([1., 1.])
     """
-    checks.require_aligned(x, weights=weights)
-    x, _ = checks.data(x)
-    return _solve(x, np.zeros(x.shape[1]), weights, checks.norm_order(p, x.shape[1]), affine)
+    return _solve(x, None, where, weights, p, affine)
 
 
+@explains_lacking
 def quantile(
-    x: Any, u: Any, *, weights: Any = None, p: float = 2.0, affine: Any = False
+    x: Any, u: Any, *, where: Any = None, weights: Any = None, p: float = 2.0, affine: Any = False
 ) -> Solution:
     """Geometric quantiles: minimise ``sum_i w_i (|x_i - t|_p + <u, x_i - t>)`` over ``t``.
 
@@ -42,7 +46,8 @@ def quantile(
         x: ``(n, k)`` data: an array, list or data frame. A vector is one column.
         u: ``(k,)`` or ``(m, k)`` directions, each with a q-norm below 1, where 1/p + 1/q = 1.
             For one column, ``[2 * a - 1]`` gives the a-quantile.
-        weights: ``(n,)``, not negative, on any scale.
+        where: ``(n,)`` booleans. A row where it is False is absent, whatever it holds.
+        weights: ``(n,)``, not negative, on any scale. Both may name a column of a frame.
         p: The order of the norm, from 1 to infinity; static.
         affine: True makes the answer follow any affine map of the rows. It is then solved along
             the edges between k + 1 well-chosen rows, which take no other part, and are reported
@@ -57,19 +62,27 @@ def quantile(
         array([[2.],
                [4.]])
     """
-    checks.require_aligned(x, u=u, weights=weights)
-    x, _ = checks.data(x)
-    p = checks.norm_order(p, x.shape[1])
-    return _solve(x, checks.directions(u, x.shape[1], p), weights, p, affine)
+    checks.require_aligned(x, u=u)
+    return _solve(x, checks.numbers("u", u), where, weights, p, affine)
 
 
-def _solve(x: checks.Values, u: checks.Values, weights: Any, p: float, affine: Any) -> Solution:
-    weights = None if weights is None else checks.weights("weights", weights, len(x))
-    x = checks.without_padding(x, weights)
-    x, weights, u = checks.constant_if_bad(x, weights, (x, weights, u))
-    frame, _ = frame_for(x, weights, p, affine)
-    result, spreads = estimate(problems(frame, u, p), frame.resolution, p, choose(x, u, weights))
+def _solve(x: Any, u: Any, where: Any, weights: Any, p: float, affine: Any) -> Solution:
+    x, _, weights, where = rows.weighted_rows(x, weights, where)
+    (n, k), p = x.shape, checks.norm_order(p, x.shape[1])
+    u = np.zeros(k) if u is None else checks.directions(u, k, p)
+    affine = checks.subset(affine, n, k, where)
+    x, weights = rows.in_size_class(
+        x, weights, DRAWS_PER_ESTIMATE * seconds_per_row(u, p), u, affine
+    )
+    x, weights, u = rows.constant_if_bad(x, weights, (x, weights, u))
+    frame, plan = frame_for(x, weights, p, affine), choose(x, u, weights)
+    result, spreads = estimate_quantiles(problems(frame, u, p), frame.resolution, p, plan)
     return report(frame, result, spreads, u)
+
+
+def seconds_per_row(u: Array, p: float) -> float:
+    """About what a row adds to one draw at these directions, on a CPU."""
+    return u.size * (3e-7 if p == np.inf else 1e-8 if p == 1 or u.shape[-1] == 1 else 3e-9)
 
 
 def report(frame: Conditioned, result: Result, spreads: Array, u: checks.Values) -> Solution:

@@ -4,18 +4,17 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.analysis.tails import is_unbounded
-from jaxrobust.core import checks
+from jaxrobust.core import checks, rows
+from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import warn_of_failures
-from jaxrobust.core.status import Status
+from jaxrobust.core.status import Status, flagged
 from jaxrobust.location.conditioning import condition
 from jaxrobust.location.restore import restore
-from jaxrobust_kernels.location.estimate import estimate
-from jaxrobust_kernels.location.sandwich import sandwich
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.location import estimate_quantiles, sandwich_errors
+from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.norms import dual_norm, is_polyhedral
 from jaxrobust_kernels.plan import choose
 
@@ -52,7 +51,10 @@ class NormalLimit:
         return self.status == Status.OK
 
 
-def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -> NormalLimit:
+@explains_lacking
+def normal_limit(
+    x: Any, u: Any = None, *, p: float = 2.0, where: Any = None, counts: Any = None
+) -> NormalLimit:
     """The plug-in normal limit of the posterior, and of the sample estimate's own law.
 
     The covariance between directions u and v is ``inv(A_u) B_uv inv(A_v) / n``, where A is the
@@ -63,6 +65,7 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
         x: ``(n, k)`` data.
         u: Directions, as for ``quantile``; None for the median.
         p: The order of the norm, above 1 and finite; static.
+        where: The rows to keep, as for ``quantile``.
         counts: Row frequencies, as for ``sample_quantile``.
 
     Example:
@@ -70,8 +73,8 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
         >>> jaxrobust.normal_limit(jaxrobust.datasets.iris().iloc[:50, :4]).sd.round(2)
         array([0.05, 0.05, 0.02, 0.02])
     """
-    checks.require_aligned(x, u=u, counts=counts)
-    (x, _), p = checks.data(x), checks.norm_order(p)
+    checks.require_aligned(x, u=u)
+    (x, _, counts, _), p = rows.weighted_rows(x, counts, where, "counts"), checks.norm_order(p)
     if is_polyhedral(p):
         raise ValueError(
             f"normal_limit needs 1 < p < inf, since the norm has no curvature at p = {p:g}; "
@@ -81,21 +84,19 @@ def normal_limit(x: Any, u: Any = None, *, p: float = 2.0, counts: Any = None) -
     u = np.zeros(k) if u is None else checks.directions(u, k, p)
     checks.require_size("The side of the covariance matrix", u.size, MAX_SIZE)
     checks.require_size("The number of rows times the size of u", n * u.size)
-    counts = checks.counts(counts, n)
-    x = checks.without_padding(x, counts)
-    x, u = checks.constant_if_bad(x, counts, (x, u))
+    x, u = rows.constant_if_bad(x, counts, (x, u))
     frame = condition(x, counts)
     data = frame.directions(u)
-    result, spreads = estimate(data, frame.resolution, p, choose(x, u, counts))
+    result, spreads = estimate_quantiles(data, frame.resolution, p, choose(x, u, counts))
     mean, status = restore(frame, result, spreads)
     frequencies = frame.weights if counts is None else frame.cast(counts)
-    parts = sandwich(frame.x, frequencies, data.u, result.value, spreads, p)
+    parts = sandwich_errors(frame.x, frequencies, data.u, result.value, spreads, p)
 
-    xp: Any = np if isinstance(mean, np.ndarray) else jnp
+    xp = namespace(mean)
     sd, correlation, stable = (xp.asarray(a, mean.dtype) for a in parts)
     size, extent = xp.asarray(frequencies).sum(), dual_norm(xp.asarray(data.u), p)
     stable = (stable != 0) & ~is_unbounded(size, (1 + extent) / 2, _LEVEL)
-    status = xp.where((status == Status.OK) & ~stable, np.int32(Status.UNSTABLE), status)
+    status = flagged(status, ~stable, Status.UNSTABLE)
     warn_of_failures(status, "limits")
     sd = sd.reshape(u.shape) * xp.asarray(frame.scale, mean.dtype)
     return NormalLimit(mean.reshape(u.shape), sd, correlation, status.reshape(u.shape[:-1]))

@@ -1,8 +1,6 @@
 """Posteriors of medians and quantiles under a Dirichlet process."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,21 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrobust.bootstrap.prior import DirichletProcess, checked_prior, checked_schedule
+from jaxrobust.bootstrap.driver import sample_functional
+from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored, Solve
+from jaxrobust.bootstrap.measure import cluster_worth, total_mass
+from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks
-from jaxrobust.core.backend import on_mesh
 from jaxrobust.core.model import BootstrapModel, Evidence
-from jaxrobust.core.results import STATIC, Axis, Posterior, warn_of_failures
-from jaxrobust.core.status import Status
-from jaxrobust.location.affine import frame_for, problems, whitened_frame
-from jaxrobust.location.conditioning import Conditioned
+from jaxrobust.core.results import STATIC, Axis, Posterior
+from jaxrobust.location.affine import frame_for, problems
+from jaxrobust.location.conditioning import Conditioned, atom_map_of
+from jaxrobust.location.estimates import seconds_per_row
 from jaxrobust.location.restore import restore
-from jaxrobust_kernels.location import tyler
-from jaxrobust_kernels.location.estimate import Estimate
-from jaxrobust_kernels.location.measures import Prior, num_atoms
-from jaxrobust_kernels.location.posterior import sample
-from jaxrobust_kernels.location.solve import Result
+from jaxrobust_kernels.location import Estimate, QuantileJob, Result, draw_quantiles
 from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.random.measure import RandomMeasure
 
 
 @jax.tree_util.register_dataclass
@@ -68,10 +66,13 @@ def sample_median(
     x: Any,
     *,
     p: float = 2.0,
-    prior: DirichletProcess | None = None,
     affine: Any = False,
-    num_draws: int = 4000,
+    where: Any = None,
+    weights: Any = None,
     counts: Any = None,
+    clusters: Any = None,
+    prior: DirichletProcess | None = None,
+    num_draws: int = 4000,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
@@ -85,7 +86,8 @@ def sample_median(
         >>> jaxrobust.sample_median(jax.random.key(0), x)
         Posterior(draws={'median': (4000, 2)}, num_chains=1, num_rows=50)
     """
-    return sample_location(key, x, None, p, affine, prior, num_draws, counts, batch_size, mesh)
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    return sample_functional(key, Quantiles(None, checks.norm_order(p), affine), x, options)
 
 
 def sample_quantile(
@@ -94,10 +96,13 @@ def sample_quantile(
     u: Any,
     *,
     p: float = 2.0,
-    prior: DirichletProcess | None = None,
     affine: Any = False,
-    num_draws: int = 4000,
+    where: Any = None,
+    weights: Any = None,
     counts: Any = None,
+    clusters: Any = None,
+    prior: DirichletProcess | None = None,
+    num_draws: int = 4000,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
@@ -111,10 +116,14 @@ def sample_quantile(
         x: ``(n, k)`` data: an array, list or data frame. A vector is one column.
         u: ``(k,)`` or ``(m, k)`` directions, as for ``quantile``.
         p: The order of the norm, from 1 to infinity; static.
-        prior: A ``DirichletProcess``, or None for the Bayesian bootstrap.
         affine: As for ``quantile``. All draws share the subset, and weight the other rows.
-        num_draws: Static.
+        where: ``(n,)`` booleans. A row where it is False is absent, whatever it holds, and the
+            other rows keep their weights. Like the next three, it may name a column of a frame.
+        weights: ``(n,)`` sampling weights, on any scale. They add no observations.
         counts: ``(n,)`` whole numbers: how many observations each row stands for.
+        clusters: ``(n,)`` labels. Rows with the same label share one random weight.
+        prior: A ``DirichletProcess``, or None for the Bayesian bootstrap.
+        num_draws: Static.
         batch_size: Draws in memory at once on a device. The default suits the device.
         mesh: Devices among which to share the draws.
 
@@ -128,94 +137,82 @@ def sample_quantile(
         Posterior(draws={'quantile': (4000, 2)}, num_chains=1, num_rows=50)
     """
     checks.require_aligned(x, u=u)
-    u = checks.numbers("u", u)
-    return sample_location(key, x, u, p, affine, prior, num_draws, counts, batch_size, mesh)
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    quantiles = Quantiles(checks.numbers("u", u), checks.norm_order(p), affine)
+    return sample_functional(key, quantiles, x, options)
 
 
-def sample_location(
-    key: jax.Array,
-    x: Any,
-    u: Any,
-    p: float,
-    affine: Any,
-    prior: DirichletProcess | None,
-    num_draws: int,
-    counts: Any,
-    batch_size: int | None,
-    mesh: Mesh | None,
-    *,
-    own_shape: bool = False,
-) -> Posterior:
-    """Draw quantiles, or medians if ``u`` is None: Hettmansperger-Randles ones if ``own_shape``."""
-    checks.require_aligned(x, counts=counts)
-    key, (x, names), name = checks.key(key), checks.data(x), "median" if u is None else "quantile"
-    n, k = x.shape
-    p = checks.norm_order(p, k)
-    u = np.zeros(k) if u is None else checks.directions(u, k, p)
-    prior, counts = checked_prior(prior, k), checks.counts(counts, n)
-    schedule = checked_schedule(num_draws, batch_size, mesh, n, key, x, u, prior, counts)
-    num_draws = schedule.num_draws
-    checks.require_size("num_draws times the size of one draw", num_draws * u.size * k**own_shape)
+@dataclasses.dataclass(frozen=True)
+class Quantiles(Functional):
+    """Geometric quantiles at directions ``u``, or the median if that is None."""
 
-    x = checks.without_padding(x, counts)
-    x, u, prior = checks.constant_if_bad(x, counts, (x, u, prior))
-    key, x, u, prior, affine = on_mesh(mesh, (key, x, u, prior, affine))
-    kernel: Callable[..., tuple[Result, Estimate]]
-    if own_shape and k > 1:
-        frame, left, kernel = whitened_frame(x, counts), counts, tyler.sample
-    else:
-        frame, left = frame_for(x, counts, p, affine, counted=True)
-        kernel = functools.partial(sample, p=p)
-    # Counts can leave a single observation, and the truncation must not depend on their values.
-    fewest = 1 if counts is not None else n if left is None else n - k - 1
-    truncated = None if prior is None else _truncate(prior, frame, fewest)
-    result, pilot = kernel(
-        key,
-        problems(frame, u, p),
-        left if counts is None or left is None else frame.cast(left),
-        truncated,
-        frame.resolution,
-        **schedule._asdict(),
-    )
+    u: Array | None
+    p: float
+    affine: Any
 
-    size = np.float64(fewest) if counts is None or left is None else left.sum()
-    spacing = _atom_spacing(truncated)
-    vertices = k > 1 and (p == np.inf or (p == 1 and frame.affine_map is not None))
-    values, status = restore(frame, result, pilot.spreads, size, spacing, vertices=vertices)
-    xp: Any = np if isinstance(values, np.ndarray) else jnp
-    invalid = (status == Status.INVALID_INPUT).any(axis=1)
-    status = xp.where(invalid, np.int32(Status.INVALID_INPUT), status.max(axis=1))
-    warn_of_failures(status, "draws")
-    estimate, estimate_status = restore(frame, *pilot)
-    model = LocationModel(
-        estimate=estimate.reshape(u.shape),
-        estimate_status=estimate_status.reshape(u.shape[:-1]),
-        u=xp.asarray(u, values.dtype),
-        num_observations=xp.asarray(size, values.dtype),
-        p=p,
-        concentration=0.0 if prior is None else prior.concentration,
-        subset=frame.subset,
-        equivariant=frame.affine_map is not None,
-    )
-    axes = (Axis("direction"), Axis("column", names))[-u.ndim :]
-    draws = {name: values.reshape(num_draws, *u.shape)}
-    return Posterior(draws, status, model, 1, n, names, ((name, axes),))
+    def directions(self, x: Array) -> Array:
+        """``u``, which is zero for the median."""
+        return np.zeros(x.shape[1]) if self.u is None else self.u
 
+    def read(self, data: Any, where: Array | None) -> tuple[Any, tuple[str, ...] | None]:
+        """Check ``p`` and ``u`` too."""
+        x, names = super().read(data, where)
+        checks.directions(self.directions(x), x.shape[1], checks.norm_order(self.p, x.shape[1]))
+        return x, names
 
-def _truncate(prior: DirichletProcess, frame: Conditioned, num_observations: int) -> Prior:
-    atoms = num_atoms(prior.concentration, num_observations)
-    checks.require_size("The prior's atoms times the columns of x", atoms * len(frame.x))
-    xp: Any = np if isinstance(frame.centre, np.ndarray) else jnp
-    high = frame.cast(frame.centre)
-    centre = xp.stack([high, frame.cast(frame.centre - high)])
-    scale, affine_map = jax.tree.map(frame.cast, (frame.scale, frame.affine_map))
-    return Prior(prior.base, centre, scale, prior.concentration, atoms, affine_map)
+    def cost(self, sample: Sample) -> Cost:
+        """In proportion to the size of ``u``."""
+        return Cost((u := self.directions(sample.data)).size, seconds_per_row(u, self.p))
 
+    def prepare(self, sample: Sample) -> Prepared:
+        """With ``affine``, each row of the subset gives up one observation."""
+        x, measure = sample.data, sample.measure
+        affine = checks.subset(self.affine, sample.num_rows, x.shape[1], sample.where)
+        factors = 1.0 if measure.factors is None else measure.factors
+        frame = frame_for(
+            x, measure.masses, self.p, affine, None if measure.counts is None else factors
+        )
+        if frame.subset is not None:
+            xp = np if isinstance(frame.subset, np.ndarray) else jnp
+            aside = xp.isin(xp.arange(len(x)), frame.subset)
+            if measure.counts is None:
+                measure = dataclasses.replace(measure, factors=factors * ~aside)
+            else:
+                measure = dataclasses.replace(measure, counts=xp.maximum(measure.counts - aside, 0))
+        return self.in_frame(draw_quantiles, frame, measure)
 
-def _atom_spacing(prior: Prior | None) -> float:
-    if prior is None:
-        return 0.0
-    dtype = jax.eval_shape(Prior.sample, prior, np.zeros(2, np.uint32), 0).dtype
-    return float(
-        jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else prior.centre.dtype).eps
-    )
+    def in_frame(self, solve: Solve, frame: Conditioned, measure: RandomMeasure) -> Prepared:
+        """The job of conditioned data."""
+        data, dtype = problems(frame, self.directions(frame.rows), self.p), frame.x.dtype
+        atom_map = measure.prior and atom_map_of(frame.centre, frame.scale, frame.affine_map, dtype)
+        job = QuantileJob(data, frame.resolution, atom_map, self.p)
+        return Prepared(solve, job, measure, dtype, isinstance(frame.rows, np.ndarray), frame)
+
+    def restore(
+        self, sample: Sample, prepared: Prepared, draws: Result, estimate: Estimate
+    ) -> Restored:
+        """The variable is named "median" or "quantile"."""
+        frame, measure, u = prepared.context, prepared.measure, self.directions(sample.data)
+        equivariant, k = frame.affine_map is not None, u.shape[-1]
+        spacing = 0.0 if measure.prior is None else float(jnp.finfo(measure.prior.dtype).eps)
+        vertices = k > 1 and (self.p == np.inf or (self.p == 1 and equivariant))
+        size = total_mass(measure)
+        values, status = restore(frame, draws, estimate.spreads, size, spacing, vertices=vertices)
+        value, its_status = restore(frame, *estimate)
+
+        def beyond(quantile: Array, direction: Array) -> Array:
+            return (frame.rows - quantile[None]) * (1 - 2 * (direction[None] < 0)) > 0
+
+        worth = cluster_worth(measure, beyond, value, u.reshape(-1, k))
+        model = LocationModel(
+            estimate=value.reshape(u.shape),
+            estimate_status=its_status.reshape(u.shape[:-1]),
+            u=u * 1.0,
+            p=self.p,
+            subset=frame.subset,
+            equivariant=equivariant,
+            cluster_worth=None if worth is None else worth.reshape(u.shape),
+        )
+        name = "median" if self.u is None else "quantile"
+        axes = (Axis("direction"), Axis("column", sample.names))[-u.ndim :]
+        return Restored({name: values.reshape(-1, *u.shape)}, status, model, ((name, axes),))

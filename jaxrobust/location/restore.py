@@ -1,7 +1,6 @@
 """Move answers back into the data's units, and flag those that rounding has spoilt."""
 
-import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,21 +8,17 @@ import numpy as np
 from jax import lax
 
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.status import Status
+from jaxrobust.core.precision import LEAST_SPREAD, MIN_DRAWS, SPACINGS
+from jaxrobust.core.status import Status, flagged
 from jaxrobust.location.conditioning import Conditioned
-from jaxrobust_kernels import programs
-from jaxrobust_kernels.location.affine_map import AffineMap
-from jaxrobust_kernels.location.newton import NO_ROW
-from jaxrobust_kernels.location.solve import Result
-from jaxrobust_kernels.numerics import arrays
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.location import NO_ROW, AffineMap, Result
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, namespace, spacing
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import reach
 
-_SPACINGS = 100  # A spread must span this many steps of the dtype.
+_SD_PER_DEVIATION = 1.25  # A normal law's standard deviation over its mean absolute deviation.
 _NOISE_SPACINGS = 4
 _ACCURACY = 1e-5  # Of a usual solve, over the widest spread.
-_MIN_DRAWS = 10  # Fewer do not show a posterior's spread.
 
 
 def restore(
@@ -45,98 +40,122 @@ def restore(
         atom_spacing: The relative spacing of the dtype of a base measure's atoms.
         vertices: Whether draws can pile up on points between the rows, as for a polyhedral norm.
     """
-    with np.errstate(all="ignore"):
-        if isinstance(frame.rows, np.ndarray):
-            if not is_traced(result):
-                result, spreads, size = jax.device_get((result, spreads, size))
-                return _restore(np, frame, result, spreads, size, atom_spacing, vertices)
+    if isinstance(frame.rows, np.ndarray) and not is_traced(result):
+        result, spreads, size = jax.device_get((result, spreads, size))
+    elif isinstance(frame.rows, np.ndarray):
+        with np.errstate(all="ignore"):
             rows, centre, scale = map(frame.cast, (frame.rows, frame.centre, frame.scale))
             low = frame.cast(frame.rows - rows)
-            frame = frame._replace(rows=rows, low=low, centre=centre, scale=scale)
-        return _restore_on_device(frame, result, spreads, size, atom_spacing, vertices)
+        frame = frame._replace(rows=rows, low=low, centre=centre, scale=scale)
+    return _restore(frame, result, spreads, size, atom_spacing, vertices)
 
 
+class _Answers(NamedTuple):
+    """Solutions in the data's units, each part with the shape of ``value``.
+
+    Attributes:
+        spacing: That of the dtype at ``value``, or of the atoms' dtype if it is coarser.
+        distance: From the frame's centre.
+        exact: Where ``value`` is an entry of one column, picked without rounding.
+    """
+
+    value: Array
+    spacing: Array
+    distance: Array
+    exact: Array
+
+
+@anywhere()
 def _restore(
-    xp: Any,
     frame: Conditioned,
     result: Result,
     spreads: Array,
     size: Array | None,
-    atom_spacing: Array,
-    vertices: Array,
+    atom_spacing: float,
+    vertices: bool,
 ) -> tuple[Array, Array]:
-    hold = (lambda a: a) if xp is np else lax.stop_gradient
+    xp, mapped = namespace(frame, result), held(result.value)
     if frame.affine_map is not None:
-        extent = 1 + xp.abs(hold(result.value))
-        result, spreads = _unmapped(xp, frame.affine_map, result), hold(frame.affine_map.units)
-    t = result.value.astype(frame.rows.dtype)
-    scale, pair = xp.broadcast_to(frame.scale, t.shape), result.rows.reshape(*t.shape[:-1], 2, -1)
-    value = xp.broadcast_to(frame.centre, t.shape) + scale * t
-    # An answer that sits on rows is given with all of their digits.
-    on_rows = (pair[..., 0, :] >= 0) & (pair.max(axis=-2) < len(frame.rows))
-    exact = sum(_pick(xp, frame.rows, pair[..., i, :]) / 2 for i in (0, 1))
-    value = xp.where(on_rows, hold(exact) + scale * (t - hold(t)), value)
-
-    frame, fixed, distance = hold(frame), hold(value), scale * xp.abs(hold(t))
-    if xp is jnp:  # XLA would otherwise add constant rows to their low digits, and lose those.
-        frame = lax.optimization_barrier(frame)
-    spacing = arrays.spacing(xp, fixed) * xp.maximum(1, atom_spacing / xp.finfo(value.dtype).eps)
-    spread = scale * xp.broadcast_to(spreads, t.shape) + distance
-    varies = (xp.broadcast_to(spreads, t.shape) > 0) | (t != 0)
-    coarse = ~xp.isfinite(fixed)
-    if size is not None:
-        offsets = xp.nan_to_num(fixed - fixed[:1])
-        middle = offsets.mean(axis=0, keepdims=True)
-        drawn = 1.25 * xp.abs(offsets - middle).mean(axis=0, keepdims=True)
-        spread = xp.maximum(drawn, 0.1 * spread / xp.sqrt(size))
-        if len(t) >= _MIN_DRAWS:
-            # A posterior can be far narrower than its distance from the centre, and is then lost
-            # in the rounding of the solve too. One column's rows are picked without rounding.
-            solved = xp.finfo(frame.x.dtype).eps * distance
-            solved = xp.where(on_rows & (pair.shape[-1] == t.shape[-1]), 0, solved)
-            window = _SPACINGS * xp.maximum(spacing, solved).mean(axis=0)
-            place = (fixed[:1] + middle)[0]
-            coarse |= _collapsed(xp, frame, place, drawn[0], window, vertices)[None]
-    coarse |= varies & ~(_SPACINGS * spacing < spread)
-    if frame.affine_map is None and xp.ndim(frame.scale) == 0:
-        coarse &= ~(xp.isfinite(fixed) & _immaterial(xp, frame.scale * spreads, spacing, size))
+        result, spreads = _unmapped(frame.affine_map, result), held(frame.affine_map.units)
+    value, answers = _in_data_units(frame, result, atom_spacing)
+    # XLA would otherwise add constant rows to their low digits, and lose those.
+    frame = frame if xp is np else lax.optimization_barrier(held(frame))
+    coarse = _too_coarse(frame, answers, spreads, size, vertices)
     if frame.affine_map is not None:
         # Correlated columns have a thin direction, which no one column's spread shows.
-        rounding = (spacing / scale) / xp.broadcast_to(spreads, t.shape) + xp.finfo(t.dtype).eps / 2
-        rounding_error = _dot(xp)(rounding, xp.abs(frame.affine_map.inverse).T)
-        coarse |= ~(_SPACINGS * rounding_error < extent / (1 if size is None else xp.sqrt(size)))
-    coarse = coarse.any(axis=-1) & (result.status == Status.OK)
-    return value, xp.where(coarse, np.int32(Status.LOW_PRECISION), result.status)
+        units = xp.broadcast_to(frame.scale * spreads, value.shape)
+        rounding = answers.spacing / units + xp.finfo(value.dtype).eps / 2
+        error = matmul(rounding, abs(frame.affine_map.inverse).T)
+        coarse |= ~(SPACINGS * error < (1 + abs(mapped)) / (1 if size is None else size**0.5))
+    return value, flagged(result.status, coarse.any(axis=-1))
 
 
-def _immaterial(xp: Any, spreads: Array, spacing: Array, size: Array | None) -> Array:
+def _in_data_units(
+    frame: Conditioned, result: Result, atom_spacing: float
+) -> tuple[Array, _Answers]:
+    """The values with their derivatives, and what is known of their rounding."""
+    xp, t = namespace(frame, result), result.value.astype(frame.rows.dtype)
+    scale, pair = xp.broadcast_to(frame.scale, t.shape), result.rows.reshape(*t.shape[:-1], 2, -1)
+    # An answer that sits on rows is given with all of their digits.
+    on_rows = (pair[..., 0, :] >= 0) & (pair.max(axis=-2) < len(frame.rows))
+    midpoint = sum(_pick(frame.rows, pair[..., i, :]) / 2 for i in (0, 1))
+    value = xp.broadcast_to(frame.centre, t.shape) + scale * t
+    value = xp.where(on_rows, held(midpoint) + scale * (t - held(t)), value)
+    steps = spacing(xp, held(value)) * xp.maximum(1, atom_spacing / xp.finfo(value.dtype).eps)
+    exact = on_rows & (pair.shape[-1] == t.shape[-1])
+    return value, held(_Answers(value, steps, scale * abs(t), exact))
+
+
+def _too_coarse(
+    frame: Conditioned, answers: _Answers, spreads: Array, size: Array | None, vertices: bool
+) -> Array:
+    """Where the spacing of the answers is not far below their spread, or the posterior's."""
+    xp, (value, steps, distance, exact) = namespace(frame, answers), answers
+    spread = xp.broadcast_to(frame.scale * spreads, value.shape) + distance
+    varies, coarse = spread != 0, ~xp.isfinite(value)
+    if size is not None:
+        offsets = xp.nan_to_num(value - value[:1])
+        middle = offsets.mean(axis=0, keepdims=True)
+        drawn = _SD_PER_DEVIATION * abs(offsets - middle).mean(axis=0, keepdims=True)
+        spread = xp.maximum(drawn, LEAST_SPREAD * spread / xp.sqrt(size))
+        if len(value) >= MIN_DRAWS:
+            # A posterior can be far narrower than its distance from the centre, and is then lost
+            # in the rounding of the solve too.
+            solved = xp.where(exact, 0, xp.finfo(frame.x.dtype).eps * distance)
+            window = SPACINGS * xp.maximum(steps, solved).mean(axis=0)
+            coarse |= _collapsed(frame, (value[:1] + middle)[0], drawn[0], window, vertices)[None]
+    coarse |= varies & ~(SPACINGS * steps < spread)
+    if frame.affine_map is None and xp.ndim(frame.scale) == 0:
+        coarse &= ~(xp.isfinite(value) & _immaterial(frame.scale * spreads, steps, size))
+    return coarse
+
+
+def _immaterial(spreads: Array, steps: Array, size: Array | None) -> Array:
     """Where a column's rounding is far below the accuracy of an answer, which all columns share.
 
     Draws give each column an interval too, so it must also be constant but for that rounding.
     """
-    small = spacing < _ACCURACY * spreads.max()
+    small = steps < _ACCURACY * spreads.max()
     if size is None:
         return small
-    return small & (xp.broadcast_to(spreads, spacing.shape) <= _NOISE_SPACINGS * spacing)
+    return small & (namespace(steps).broadcast_to(spreads, steps.shape) <= _NOISE_SPACINGS * steps)
 
 
-def _pick(xp: Any, rows: Array, indices: Array) -> Array:
+def _pick(rows: Array, indices: Array) -> Array:
     """Whole rows, if the last axis of ``indices`` has one entry; or else a row for each column."""
+    xp = namespace(rows, indices)
     if indices.shape[-1] == 1:
         return xp.take(rows, indices[..., 0], axis=0, mode="clip")
     flat = xp.clip(indices, 0, len(rows) - 1).reshape(-1, rows.shape[1])
     return xp.take_along_axis(rows, flat, axis=0).reshape(indices.shape)
 
 
-def _dot(xp: Any) -> Any:
-    return np.matmul if xp is np else matmul
-
-
-def _unmapped(xp: Any, affine_map: AffineMap, result: Result) -> Result:
+def _unmapped(affine_map: AffineMap, result: Result) -> Result:
     """Solutions in an affine map's coordinates, in those of its frame."""
+    xp = namespace(affine_map, result)
     # NaN goes round the product, or it would spoil the gradient of the axes.
     failed = xp.isnan(result.value).any(axis=-1, keepdims=True)
-    offsets = _dot(xp)(
+    offsets = matmul(
         xp.where(failed, 0, result.value).astype(affine_map.axes.dtype), affine_map.axes.T
     )
     offsets = xp.where(failed, xp.nan, offsets)
@@ -151,9 +170,10 @@ def _unmapped(xp: Any, affine_map: AffineMap, result: Result) -> Result:
 
 
 def _collapsed(
-    xp: Any, frame: Conditioned, middle: Array, spread: Array, window: Array, vertices: Array
+    frame: Conditioned, middle: Array, spread: Array, window: Array, vertices: bool
 ) -> Array:
     """Where draws lie within a ``window``, and not because the rows there share one value."""
+    xp = namespace(frame, middle)
 
     def untied(job: tuple[Array, Array]) -> Array:
         d = (frame.rows - job[0][None]) + frame.low
@@ -167,6 +187,3 @@ def _collapsed(
     for i in np.flatnonzero(narrow.any(axis=1)):
         narrow[i] &= untied((middle[i], window[i]))
     return narrow
-
-
-_restore_on_device = programs.jit()(functools.partial(_restore, jnp))

@@ -4,23 +4,25 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrobust.bootstrap.driver import sample_functional
+from jaxrobust.bootstrap.functional import Cost, Prepared
 from jaxrobust.bootstrap.prior import DirichletProcess
-from jaxrobust.core import checks
+from jaxrobust.bootstrap.sample import Options, Sample
+from jaxrobust.core import rows
+from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import Posterior, Solution
-from jaxrobust.location.affine import whitened_frame
-from jaxrobust.location.estimates import median, report
-from jaxrobust.location.posterior import sample_location
-from jaxrobust_kernels import programs
-from jaxrobust_kernels.location import tyler
-from jaxrobust_kernels.location.affine_map import AffineMap
-from jaxrobust_kernels.numerics import arrays
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust.location.affine import require_shape, whitened_frame
+from jaxrobust.location.estimates import DRAWS_PER_ESTIMATE, median, report
+from jaxrobust.location.posterior import Quantiles
+from jaxrobust_kernels.location import AffineMap, draw_hr_medians, estimate_hr_median
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.plan import choose
+
+_SECONDS = 5e-8  # For each entry of the data in one draw, on a CPU.
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +33,8 @@ class ShapeSolution(Solution):
     shape: Array = None
 
 
-def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
+@explains_lacking
+def hr_median(x: Any, *, where: Any = None, weights: Any = None) -> ShapeSolution:
     """The affine-equivariant median of Hettmansperger and Randles, with Tyler's shape.
 
     Seen from ``value``, and whitened by ``shape``, the rows' directions have mean zero and equal
@@ -40,6 +43,7 @@ def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
 
     Args:
         x: ``(n, k)`` data of full rank: an array, list or data frame.
+        where: The rows to keep, as for ``quantile``.
         weights: ``(n,)``, not negative, on any scale.
 
     Example:
@@ -47,49 +51,41 @@ def hr_median(x: Any, *, weights: Any = None) -> ShapeSolution:
         >>> jaxrobust.hr_median(jaxrobust.datasets.iris().iloc[:50, :2]).value.round(2)
         array([5.  , 3.41])
     """
-    checks.require_aligned(x, weights=weights)
-    x, _ = checks.data(x)
+    x, _, weights, _ = rows.weighted_rows(x, weights, where)
     if x.shape[1] == 1:
         solution = median(x, weights=weights)
         return ShapeSolution(**vars(solution), shape=0 * solution.value[None] + 1)
-    weights = None if weights is None else checks.weights("weights", weights, len(x))
-    x = checks.without_padding(x, weights)
-    x, weights = checks.constant_if_bad(x, weights, (x, weights))
+    require_shape(*x.shape)
+    x, weights = rows.in_size_class(x, weights, DRAWS_PER_ESTIMATE * _SECONDS * x.shape[1])
+    x, weights = rows.constant_if_bad(x, weights, (x, weights))
     frame, u = whitened_frame(x, weights), np.zeros(x.shape[1])
-    result, root = tyler.estimate(frame.directions(u), frame.resolution, choose(x, weights))
+    result, root = estimate_hr_median(frame.directions(u), frame.resolution, choose(x, weights))
     solution = report(frame, result, None, u)
+    root = np.asarray(root, np.float64) if isinstance(solution.value, np.ndarray) else root
     assert frame.affine_map is not None
-    if isinstance(solution.value, np.ndarray):
-        with np.errstate(all="ignore"):
-            shape = _shape(np, np.matmul, frame.affine_map, np.asarray(root, np.float64))
-    else:
-        shape = _shape_on_device(frame.affine_map, root)
-    return ShapeSolution(**vars(solution), shape=shape)
+    return ShapeSolution(**vars(solution), shape=_shape(frame.affine_map, root))
 
 
-def _shape(xp: Any, dot: Any, affine_map: AffineMap, root: Array) -> Array:
-    factor = matmul(affine_map.axes, arrays.linalg(xp).inv(root))
+@anywhere()
+def _shape(affine_map: AffineMap, root: Array) -> Array:
+    xp, (_, units, axes, _) = namespace(affine_map, root), affine_map
     # The units are powers of two, so dividing by a middle one is exact and keeps products in range.
-    units = affine_map.units / xp.sort(affine_map.units)[len(root) // 2]
-    log_det = (
-        arrays.linalg(xp).slogdet(affine_map.axes)[1]
-        - arrays.linalg(xp).slogdet(root)[1]
-        + xp.log(units).sum()
-    )
-    factor = (units * xp.exp(-log_det / len(root)))[:, None] * factor
+    units = units / xp.sort(units)[len(root) // 2]
+    log_det = linalg(xp).slogdet(axes)[1] - linalg(xp).slogdet(root)[1] + xp.log(units).sum()
+    factor = (units * xp.exp(-log_det / len(root)))[:, None] * matmul(axes, linalg(xp).inv(root))
     return matmul(factor, factor.T)
-
-
-_shape_on_device = programs.jit()(lambda affine_map, root: _shape(jnp, matmul, affine_map, root))
 
 
 def sample_hr_median(
     key: jax.Array,
     x: Any,
     *,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
     prior: DirichletProcess | None = None,
     num_draws: int = 4000,
-    counts: Any = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
@@ -103,5 +99,17 @@ def sample_hr_median(
         >>> jaxrobust.sample_hr_median(jax.random.key(0), x)
         Posterior(draws={'median': (4000, 2)}, num_chains=1, num_rows=50)
     """
-    options = prior, num_draws, counts, batch_size, mesh
-    return sample_location(key, x, None, 2.0, False, *options, own_shape=True)
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    return sample_functional(key, _HrMedian(None, 2.0, False), x, options)
+
+
+class _HrMedian(Quantiles):
+    def cost(self, sample: Sample) -> Cost:
+        return Cost((k := sample.data.shape[1]) ** 2, _SECONDS * k)
+
+    def prepare(self, sample: Sample) -> Prepared:
+        if (k := sample.data.shape[1]) == 1:
+            return super().prepare(sample)
+        require_shape(sample.num_rows, k)
+        frame = whitened_frame(sample.data, sample.measure.masses)
+        return self.in_frame(draw_hr_medians, frame, sample.measure)

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxrobust.analysis.regions import confidence_region, credible_region
+from jaxrobust.bootstrap.groups import combined_labels
 from jaxrobust.core import checks
 from jaxrobust.core.results import Posterior
 from jaxrobust.location.contours import Contours
-from jaxrobust.location.groups import combined_labels, take_groups
+from jaxrobust.location.groups import take_groups
 from jaxrobust.location.posterior import LocationModel
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
@@ -113,8 +114,10 @@ def _series(given: Any) -> dict[str, Posterior]:
             label, own = (axes[0].labels or ())[i], jax.tree.map(lambda a, i=i: a[i], model)
         else:
             label = f"u = ({', '.join(f'{a:.3g}' for a in model.u[i])})"
-            fields = {a: getattr(model, a)[i] for a in ("u", "estimate", "estimate_status")}
-            own = dataclasses.replace(model, **fields)
+            parts = {
+                a: vars(model)[a] for a in ("u", "estimate", "estimate_status", "cluster_worth")
+            }
+            own = dataclasses.replace(model, **jax.tree.map(lambda a, i=i: a[i], parts))
         series[label] = dataclasses.replace(
             posterior, draws={name: draws[:, i]}, model=own, axes=((name, axes[1:]),)
         )

@@ -7,9 +7,11 @@ it acts as a quantile of the rows with positive loadings, less one of those with
 
 import numpy as np
 
+from jaxrobust.bootstrap.measure import by_cluster
 from jaxrobust.core.design import Design
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.random.measure import RandomMeasure
 
 # All three were chosen by simulation; bench/intervals.py measures the outcome.
 _NEGLIGIBLE = 0.1  # A loading below this share of the typical one does not count its row.
@@ -17,8 +19,10 @@ _UNEVEN_CREDIT = 1.8  # Uneven loadings bound an interval from fewer effective r
 _EVEN = 0.95  # The least ratio of effective to counted rows for loadings that are all alike.
 
 
-def deciding_rows(design: Design, counts: Array | None, combinations: Array) -> tuple[Array, Array]:
-    """The rows behind ``(m, k)`` combinations of the coefficients.
+def deciding_rows(
+    design: Design, measure: RandomMeasure | None, combinations: Array
+) -> tuple[Array, Array]:
+    """The rows, or clusters, behind ``(m, k)`` combinations of the coefficients.
 
     Returns:
         Two ``(m, 2)`` arrays, for the rows that raise each combination and those that lower it:
@@ -28,23 +32,37 @@ def deciding_rows(design: Design, counts: Array | None, combinations: Array) -> 
     directions = matmul(design.coefficients(np.eye(k, dtype=design.mixing.dtype)), combinations.T)
     with np.errstate(all="ignore"):
         directions = directions / abs(directions).max(axis=0, keepdims=True)
-    return _count(design.basis, counts, directions)
+    by_row = (None,) * 3 if measure is None else (measure.factors, measure.counts, measure.clusters)
+    return _count(design.basis, directions, *held(by_row))
 
 
 @anywhere()
-def _count(basis: Array, counts: Array | None, directions: Array) -> tuple[Array, Array]:
-    xp = namespace(basis, counts, directions)
-    weights = xp.ones(len(basis), basis.dtype)
-    if counts is not None:
-        weights = counts.astype(basis.dtype)
-        gram = matmul(basis.T * (weights / weights.sum())[None], basis)
+def _count(
+    basis: Array,
+    directions: Array,
+    factors: Array | None,
+    counts: Array | None,
+    clusters: Array | None,
+) -> tuple[Array, Array]:
+    xp, ones = (
+        namespace(basis, directions, factors, counts, clusters),
+        np.ones(len(basis), basis.dtype),
+    )
+    even = factors is None and counts is None
+    factors, counts = (ones if a is None else a.astype(basis.dtype) for a in (factors, counts))
+    if not even:
+        gram = matmul(basis.T * (factors * counts / (factors * counts).sum())[None], basis)
         directions = matmul(linalg(xp).inv(gram), directions)
-    loadings = matmul(basis, directions)
+    loadings = matmul(basis, directions) * (factors * (counts > 0))[:, None]
     loadings = loadings / xp.abs(loadings).max(axis=0, keepdims=True)
 
     def side(a: Array) -> tuple[Array, Array, Array]:
-        first, second, third = (matmul(weights, b) for b in (a, a * a, a * a * a))
-        counted = matmul(weights, (a > _NEGLIGIBLE * (third / second)[None]).astype(a.dtype))
+        copies = counts
+        if clusters is not None:
+            a = by_cluster(clusters, a * counts[:, None])
+            copies = ones[: len(a)]
+        first, second, third = (matmul(copies, b) for b in (a, a * a, a * a * a))
+        counted = matmul(copies, (a > _NEGLIGIBLE * (third / second)[None]).astype(a.dtype))
         return second, first**2 / second, counted
 
     sides = zip(side(xp.maximum(loadings, 0)), side(xp.maximum(-loadings, 0)), strict=True)

@@ -8,18 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrobust.bootstrap.prior import DirichletProcess, checked_process, checked_schedule
-from jaxrobust.core import checks, design
-from jaxrobust.core.backend import is_traced, on_mesh, refuse_derivatives
+from jaxrobust.bootstrap.driver import sample_functional
+from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored
+from jaxrobust.bootstrap.measure import cluster_worth, total_mass
+from jaxrobust.bootstrap.prior import DirichletProcess
+from jaxrobust.bootstrap.sample import Options, Sample
+from jaxrobust.core import checks, design, rows
+from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import BootstrapModel, Evidence
-from jaxrobust.core.precision import atom_dtype, too_coarse
-from jaxrobust.core.results import STATIC, Axis, Posterior, warn_of_failures
-from jaxrobust.core.status import Status
-from jaxrobust.quantile_regression.conditioning import condition, leave_out, restore
+from jaxrobust.core.results import STATIC, Axis, Posterior
+from jaxrobust.core.status import flagged
+from jaxrobust.quantile_regression.conditioning import condition
 from jaxrobust.quantile_regression.loadings import deciding_rows
+from jaxrobust.quantile_regression.restore import restore
 from jaxrobust_kernels.numerics.arrays import Array, namespace
-from jaxrobust_kernels.quantile_regression.posterior import sample
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.quantile_regression import Fit, draw_fits
 
+_SECONDS = 2.5e-8  # For each row, coefficient and level in one draw, on a CPU.
 _LEAST_COST = 1e-15  # No weights can tell a level nearer to 0 or 1 from this.
 
 
@@ -60,9 +66,12 @@ def sample_quantile_regression(
     levels: Any,
     *,
     intercept: bool = True,
+    where: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
     prior: DirichletProcess | None = None,
     num_draws: int = 4000,
-    counts: Any = None,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
 ) -> Posterior:
@@ -70,6 +79,8 @@ def sample_quantile_regression(
 
     Draw ``i`` minimises Koenker and Bassett's check loss under the weights of
     ``draw_weights(key, n, [i])``, which all levels share. No law of the errors is assumed.
+    ``sample_quantile`` describes the options. Names of columns refer to a frame ``x``, and a
+    prior's base draws rows ``(*x, y)`` of ``d + 1`` numbers.
 
     Args:
         key: A JAX PRNG key.
@@ -78,12 +89,6 @@ def sample_quantile_regression(
         y: ``(n,)`` responses.
         levels: One or several numbers strictly between 0 and 1.
         intercept: Whether to put a column of ones before ``x``.
-        prior: A ``DirichletProcess`` whose base draws rows ``(*x, y)`` of ``d + 1`` numbers, or
-            None for the Bayesian bootstrap.
-        num_draws: Static.
-        counts: ``(n,)`` whole numbers: how many observations each row stands for.
-        batch_size: Draws in memory at once on a device. The default suits the device.
-        mesh: Devices among which to share the draws.
 
     Returns:
         A ``Posterior`` whose ``draws["coef"]`` is ``(num_draws, levels, coefficients)``, with the
@@ -96,64 +101,78 @@ def sample_quantile_regression(
         >>> jaxrobust.sample_quantile_regression(jax.random.key(0), x, y, [0.1, 0.9])
         Posterior(draws={'coef': (4000, 2, 2)}, num_chains=1, num_rows=150)
     """
-    checks.require_aligned(x, y=y, counts=counts)
-    checks.require_aligned(y, counts=counts)
+    options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
+    checks.require_aligned(x, y=y)
+    checks.require_aligned(y, where=where, weights=weights, counts=counts, clusters=clusters)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, and static, not {intercept!r}.")
-    key, y, levels, intercept = (
-        checks.key(key),
-        design.response(y),
-        _levels(levels),
-        bool(intercept),
-    )
-    n = len(y)
-    (x, names), counts = design.predictors("x", x, n), checks.counts(counts, n)
-    labels = design.labels(names, x.shape[1], intercept)
-    schedule = checked_schedule(num_draws, batch_size, mesh, n, key, x, y, counts, prior)
-    checks.require_size(
-        "num_draws times the size of one draw", schedule.num_draws * len(levels) * len(labels)
-    )
-    fewest = n if counts is None else 1
-    process = checked_process(prior, x.shape[1] + 1, "the columns of x and then y", fewest)
-    on_device = namespace(x, y) is jnp
-    dtype = jnp.result_type(*(_float(a) for a in (x, y) if isinstance(a, jax.Array) == on_device))
+    return sample_functional(key, _Fits(y, _levels(levels), bool(intercept)), x, options)
 
-    x, y, levels, process = refuse_derivatives(
-        "sample_quantile_regression", (x, y, levels, process)
-    )
-    x, y = leave_out(x, counts), leave_out(y[:, None], counts)
-    whitened = design.whiten("x", x, names, intercept)
-    data, frame = condition(x, y, whitened, intercept, counts, dtype)
-    xp = namespace(levels)
-    costs = xp.stack([levels, 1 - levels], axis=1)
-    costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
-    draws, estimates = sample(*on_mesh(mesh, (key, data, costs, process)), **schedule._asdict())
 
-    size = np.float64(n) if counts is None else counts.sum()
-    on_host = not (on_device or is_traced(draws))
-    values, status = restore(frame, draws, estimates, size, on_host)
-    xp = namespace(values)
-    if process is not None:
-        rounded = min(atom_dtype(process), dtype, key=lambda a: np.dtype(a).itemsize)
-        coarse = too_coarse(x * 1.0, rounded, size) | too_coarse(y * 1.0, rounded, size)
-        status = xp.where(coarse & (status == Status.OK), np.int32(Status.LOW_PRECISION), status)
-    invalid = (status[1:] == Status.INVALID_INPUT).any(axis=1)
-    overall = xp.where(invalid, np.int32(Status.INVALID_INPUT), status[1:].max(axis=1))
-    warn_of_failures(overall, "draws")
-    rows, like_quantile = deciding_rows(whitened, counts, np.eye(len(labels), dtype=dtype))
-    model = QuantileRegressionModel(
-        estimate=values[0],
-        estimate_status=status[0],
-        levels=xp.asarray(levels, values.dtype),
-        num_observations=xp.asarray(size, values.dtype),
-        intercept=intercept,
-        concentration=0.0 if process is None else process.concentration,
-        deciding_rows=xp.asarray(rows, values.dtype),
-        like_quantile=xp.asarray(like_quantile),
-    )
-    ticks = None if is_traced(levels) else tuple(f"{a:.7g}" for a in np.asarray(levels))
-    axes = Axis("level", ticks), Axis("coefficient", labels)
-    return Posterior({"coef": values[1:]}, overall, model, 1, n, names, (("coef", axes),))
+@dataclasses.dataclass(frozen=True)
+class _Fits(Functional):
+    y: Any
+    levels: Array
+    intercept: bool
+
+    without_derivative = "sample_quantile_regression"
+    row = "the columns of x and then y"
+
+    def read(self, data: Any, where: Array | None) -> tuple[Any, tuple[str, ...] | None]:
+        y = design.response(self.y, where)
+        x, names = design.predictors("x", data, len(y), where)
+        design.labels(names, x.shape[1], self.intercept)
+        return (x, y[:, None]), names
+
+    def cost(self, sample: Sample) -> Cost:
+        entries = len(self.levels) * (sample.data[0].shape[1] + self.intercept)
+        return Cost(entries, _SECONDS * entries)
+
+    def prepare(self, sample: Sample) -> Prepared:
+        (x, y), present = sample.data, sample.present
+        on_host = namespace(x, y) is np
+        dtype = jnp.result_type(*(_float(a) for a in (x, y) if on_host or isinstance(a, jax.Array)))
+        if present is not None:  # A remote row without weight would set the scale of its column.
+            x, y = (
+                a if is_traced(present) > is_traced(a) else rows.replaced(a, ~present, present)
+                for a in (x, y)
+            )
+        whitened = design.whiten("x", x, sample.names, self.intercept, present=present)
+        xp = namespace(self.levels)
+        costs = xp.stack([self.levels, 1 - self.levels], axis=1)
+        costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
+        job, scaling = condition(x, y, present, whitened, self.intercept, costs)
+        return Prepared(draw_fits, job, sample.measure, dtype, on_host, (scaling, whitened))
+
+    def restore(self, sample: Sample, prepared: Prepared, draws: Fit, estimate: Fit) -> Restored:
+        (scaling, whitened), measure, dtype = prepared.context, prepared.measure, prepared.dtype
+        if not prepared.on_host:
+            with np.errstate(over="ignore"):
+                scaling = jax.tree.map(lambda a: a.astype(dtype), scaling)
+        values, status = restore(scaling, draws, estimate, total_mass(measure))
+        if measure.prior is not None:
+            status = flagged(status, sample.too_coarse(dtype))
+        x, y = sample.data if is_traced(values) else jax.device_get(sample.data)
+
+        def beyond(coef: Array, level: Array) -> Array:
+            residuals = y - matmul(x, coef[self.intercept :, None]) - self.intercept * coef[0]
+            return residuals * (1 - 2 * (level < 0.5)) > 0
+
+        labels = design.labels(sample.names, x.shape[1], self.intercept)
+        deciding, like_quantile = deciding_rows(whitened, measure, np.eye(len(labels), dtype=dtype))
+        worth = cluster_worth(measure, beyond, values[0], self.levels)
+        model = QuantileRegressionModel(
+            estimate=values[0],
+            estimate_status=status[0],
+            levels=self.levels,
+            intercept=self.intercept,
+            deciding_rows=deciding,
+            like_quantile=like_quantile,
+            cluster_worth=None if worth is None else worth[:, 0],
+        )
+        ticks = None if is_traced(self.levels) else tuple(f"{a:.7g}" for a in self.levels)
+        axes = Axis("level", ticks), Axis("coefficient", labels)
+        return Restored({"coef": values[1:]}, status[1:], model, (("coef", axes),))
 
 
 def _float(array: checks.Values) -> Any:

@@ -93,7 +93,7 @@ class Plan:
     ) -> tuple[int, ...]:
         """The batch sizes for ``drain``. If ``sparse``, most of the jobs are expected to be done.
 
-        An accelerator gets a second, narrow size, so that a pilot or a straggler is cheap.
+        An accelerator gets a second, narrow size, so that an estimate or a straggler is cheap.
         """
         wide = min(self.batch_size(kernel, entries), batch_size or total, total)
         if not self.accelerator:
@@ -106,6 +106,11 @@ class Plan:
         """The rows that a pass sums at a time. On an accelerator this only limits the rounding."""
         halved = num_rows > _CACHED_TILE and not self.accelerator
         return even_size(num_rows, _CACHED_TILE // 2 if halved else _CACHED_TILE)
+
+    @property
+    def block_size(self) -> int:
+        """The draws that one run of a small job makes, so that any number reuses its program."""
+        return 2**12 if self.accelerator else 2**10
 
     def stored_draws(self, entries: int) -> int:
         """How many draws of so many entries may wait in memory, outside any cache."""

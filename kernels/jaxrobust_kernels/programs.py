@@ -19,6 +19,9 @@ from jaxrobust_kernels import footprint
 MAX_EQUATIONS = 60_000  # In all that are kept: a dozen samplers, and under 20,000 mappings.
 _OVERHEAD = 100  # What any program costs beside its equations.
 
+STATIC = {"static": True}
+"""Marks a dataclass field as part of a pytree's structure, not one of its leaves."""
+
 Result = TypeVar("Result")
 
 _kept: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()

@@ -13,9 +13,9 @@ from scipy import stats
 import jaxrobust
 import oracle
 from jaxrobust import ReliabilityWarning, Status, difference, location_test, sample_group_medians
-from jaxrobust.location import groups as grouping
+from jaxrobust.bootstrap import driver
+from jaxrobust.bootstrap.groups import _buckets
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.location.posterior import sample
 from posteriors import bootstrap_means, posterior_of, spatial_medians
 from samples import student
 
@@ -35,7 +35,9 @@ def table():
 def grouped(table):
     before = set(programs._kept)
     posterior = sample_group_medians(KEY, table, "site", num_draws=200)
-    made = [signature for signature in set(programs._kept) - before if signature[0] is sample]
+    made = [
+        signature for signature in set(programs._kept) - before if signature[0] is driver._solve
+    ]
     assert len(made) <= 1, "the groups must share one program"
     return posterior
 
@@ -70,7 +72,7 @@ def test_a_difference_of_groups(grouped):
 
 def test_padding_is_bounded_and_sizes_are_few():
     sizes = np.concatenate([[10**6, 3 * 10**5], np.arange(1, 2000)])
-    buckets = list(grouping._buckets(sizes, 4000))
+    buckets = [members for members, _ in _buckets(sizes, 4000 * 6e-9, traced=False)]
     assert sorted(np.concatenate(buckets)) == list(range(len(sizes)))
     assert sum(len(b) * sizes[b].max() for b in buckets) < 2 * sizes.sum()
     assert len(buckets) <= 8

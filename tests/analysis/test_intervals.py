@@ -21,6 +21,7 @@ from jaxrobust.location.depth import DepthModel
 from jaxrobust.location.posterior import LocationModel
 from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
+from jaxrobust_kernels.random.measure import RandomMeasure
 from posteriors import posterior_of
 
 KEY = jax.random.key(0)
@@ -53,7 +54,8 @@ def regression(x, levels, counts=None):
     """Made-up draws, with the rows that stand behind the coefficients of ``x``."""
     x = np.reshape(x, (len(x), -1)) * 1.0
     k, n = x.shape[1] + 1, np.float64(len(x) if counts is None else counts.sum())
-    rows = deciding_rows(design.whiten("x", x, None, True), counts, np.eye(k))
+    measure = RandomMeasure(None, len(x), counts=counts)
+    rows = deciding_rows(design.whiten("x", x, None, True), measure, np.eye(k))
     draws = np.random.default_rng(0).normal(size=(1000, len(levels), k))
     model = QuantileRegressionModel(
         estimate=draws[0],

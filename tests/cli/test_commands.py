@@ -18,6 +18,7 @@ import jaxrobust
 import oracle
 from jaxrobust.cli import app, regression, running
 from jaxrobust.cli.reader.tables import read_table
+from jaxrobust.cli.rows import RowOptions
 
 IRIS, SCHOOL = (resources.files(jaxrobust.datasets) / f"{name}.csv" for name in ("iris", "school"))
 FORMULA = "expenditure ~ income"
@@ -138,7 +139,7 @@ def test_dates_become_categories_only_on_request(suffix):
     frame = pd.DataFrame({"y": np.sin(np.arange(30)), "day": days})
     getattr(frame, f"to_{suffix.replace('xlsx', 'excel')}")(name := f"days.{suffix}")
     assert "holds dates" in run("regress", name, "y ~ day", code=1).stderr
-    assert regression._data(read_table(name), "y ~ C(day)", None).day.nunique() == 3
+    assert regression._data(read_table(name), "y ~ C(day)", None, RowOptions()).day.nunique() == 3
 
 
 def test_the_words_for_a_missing_value_can_be_given(tmp_path):

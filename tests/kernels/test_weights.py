@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxrobust
-from jaxrobust_kernels.location.measures import num_atoms
 from jaxrobust_kernels.random.philox import philox
+from jaxrobust_kernels.random.process import Process
 from jaxrobust_kernels.random.weights import Order, interleave, row_weights, stick_weights
 
 KEY = jax.random.key(7)
@@ -60,7 +60,7 @@ def test_counts_of_one_change_nothing():
 
 @pytest.mark.parametrize("concentration", [0.3, 20.0])
 def test_sticks_break_a_gamma_mass(concentration):
-    atoms = num_atoms(concentration, 10)
+    atoms = Process(None, SEED, concentration, x64=False).num_atoms
     make = jax.vmap(lambda draw: stick_weights(SEED, draw, concentration, atoms, "float32"))
     sticks = np.asarray(jax.jit(make)(jnp.arange(20000)), float)
     mass = sticks.sum(axis=1)

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from scipy import optimize
 import jaxrobust
 import oracle
 from jaxrobust import ReliabilityWarning, Status
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.location import newton
 from jaxrobust_kernels.location.problem import Problem
 from samples import KINDS, direction, student
@@ -158,6 +161,7 @@ def test_a_direction_that_grazes_the_sphere_is_flagged():
 
 def test_running_out_of_steps_is_flagged(monkeypatch):
     monkeypatch.setattr(newton, "MAX_STEPS", 2)
+    monkeypatch.setattr(programs, "_kept", collections.OrderedDict())  # Those have the old limit.
     with pytest.warns(ReliabilityWarning, match="1 of 1 solves are NOT_CONVERGED"):
         assert not jaxrobust.median(X[:17]).ok
 

@@ -10,9 +10,11 @@ import jaxrobust
 import oracle
 from jaxrobust import DirichletProcess, ReliabilityWarning, Status
 from jaxrobust_kernels.location import gradient, secant
-from jaxrobust_kernels.location.measures import Draws, Prior, num_atoms
+from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.plan import choose
+from jaxrobust_kernels.random.measure import RandomMeasure
+from jaxrobust_kernels.random.process import Process
 from jaxrobust_kernels.random.weights import row_weights
 from samples import KINDS, direction, student
 
@@ -69,11 +71,11 @@ def test_hundreds_of_rows_that_do_not_fill_their_last_block_of_weights():
 @pytest.mark.parametrize("p", [1.5, 2, 3, 4, 8])
 def test_the_fast_path_certifies_no_point_that_has_run_off(p):
     x = jnp.asarray(student(np.random.default_rng(12), 20, 2).T)
-    draws = Draws(x, None, jnp.zeros(2), None, jax.random.key_data(KEY), jnp.int32(0))
+    draws = Draws(x, jnp.zeros(2), RandomMeasure(jax.random.key_data(KEY), 20, size=np.float32(20)))
 
     @jax.jit
     def step_to(far):
-        guide = secant.make_guide(Problem(x, jnp.ones(20), draws.u), draws.u, jnp.ones(2), p)
+        guide = secant.make_guide(Problem(x, jnp.ones(20), draws.u), 20.0, draws.u, jnp.ones(2), p)
         tiles = gradient.tile(draws, guide.local, p, choose())
         batch, neg_gradient = gradient.load(draws, tiles, guide.local, jnp.arange(far.shape[1]), p)
         state = secant.State(
@@ -139,13 +141,15 @@ def test_one_column_follows_its_exact_law(concentration, counted):
 )
 def test_draws_under_a_prior_solve_their_rows_and_atoms(base, p, rank_promotion):
     x, u, seed = student(np.random.default_rng(5), 15, 2), [0.3, -0.2], jax.random.key_data(KEY)
-    prior = Prior(base, jnp.zeros((2, 2)), jnp.ones(()), 5.0, num_atoms(5.0, 15))
+    prior = Process(base, seed, 5.0, x64=False)
     posterior = jaxrobust.sample_quantile(
         KEY, x, u, p=p, prior=DirichletProcess(5, base), num_draws=100
     )
-    atoms, sticks = jax.vmap(prior.measure, (None, 0))(seed, jnp.arange(100))
+    atoms, sticks = jax.vmap(lambda i: (prior.atoms(i), prior.weights(i, "float32")))(
+        jnp.arange(100)
+    )
     weights = row_weights(seed, jnp.arange(100)[:, None], jnp.arange(15)[None], None, "float32")
-    points = np.concatenate([np.broadcast_to(x, (100, 15, 2)), atoms.swapaxes(1, 2)], axis=1)
+    points = np.concatenate([np.broadcast_to(x, (100, 15, 2)), atoms], axis=1)
     expected = oracle.solve(points, np.hstack([weights, sticks]), u, p)
     assert_allclose(posterior.draws["quantile"], expected, atol=1e-4 * oracle.spread(points))
     assert_allclose(posterior.model.estimate, oracle.solve(x, np.ones((1, 15)), u, p)[0], atol=1e-4)

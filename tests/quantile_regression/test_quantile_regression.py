@@ -131,7 +131,7 @@ def test_frames_name_the_coefficients():
         ({"y": Y[1:]}, ValueError, "rows"),
         ({"y": np.r_[Y[1:], np.nan]}, ValueError, "y is not finite in row 149"),
         ({"x": X[:, [0, 1, 0]]}, ValueError, "Column 2 of x is collinear"),
-        ({"counts": np.arange(N) < 3}, ValueError, "collinear"),
+        ({"counts": np.arange(N) < 3}, ValueError, "too few rows: 4 coefficients .* not 3"),
         ({"intercept": "no"}, TypeError, "True or False"),
         ({"num_draws": 2**29}, ValueError, "limit"),
         ({"prior": jaxrobust.DirichletProcess(1, dist.Normal().expand([3]))}, ValueError, "then y"),

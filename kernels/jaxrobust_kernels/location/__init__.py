@@ -3,3 +3,37 @@
 Data are laid out as ``(k, n)`` here, so that sums over rows run along memory, and are
 expected to be conditioned: centred on a robust centre, with a spread of about one.
 """
+
+from jaxrobust_kernels.location.affine import Mapped, choose_subset, map_to_shape, map_to_subset
+from jaxrobust_kernels.location.affine_map import AffineMap
+from jaxrobust_kernels.location.estimate import Estimate, estimate_quantiles
+from jaxrobust_kernels.location.measures import AtomMap, Directions, QuantileJob
+from jaxrobust_kernels.location.newton import NO_ROW
+from jaxrobust_kernels.location.posterior import draw_quantiles
+from jaxrobust_kernels.location.ranks import Points, RankJob, draw_ranks, estimate_ranks
+from jaxrobust_kernels.location.sandwich import sandwich_errors
+from jaxrobust_kernels.location.solve import Result
+from jaxrobust_kernels.location.tyler import draw_hr_medians, estimate_hr_median
+
+__all__ = [
+    "NO_ROW",
+    "AffineMap",
+    "AtomMap",
+    "Directions",
+    "Estimate",
+    "Mapped",
+    "Points",
+    "QuantileJob",
+    "RankJob",
+    "Result",
+    "choose_subset",
+    "draw_hr_medians",
+    "draw_quantiles",
+    "draw_ranks",
+    "estimate_hr_median",
+    "estimate_quantiles",
+    "estimate_ranks",
+    "map_to_shape",
+    "map_to_subset",
+    "sandwich_errors",
+]

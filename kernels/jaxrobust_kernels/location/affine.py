@@ -104,7 +104,7 @@ def _standardise(x: Array, weights: Array, resolution: Array) -> Mapped:
 
 
 @programs.jit()
-def whiten(x: Array, weights: Array, resolution: Array, limit: float) -> Mapped:
+def map_to_shape(x: Array, weights: Array, resolution: Array, limit: float) -> Mapped:
     """The affine map for the Hettmansperger-Randles median. Derivatives need not see it move."""
     mapped = _standardise(*lax.stop_gradient((x, weights, resolution)))
     z = shorten(mapped.affine_map.coordinates(constant_unless(mapped.regular, x)), 1.0, limit)
@@ -112,7 +112,9 @@ def whiten(x: Array, weights: Array, resolution: Array, limit: float) -> Mapped:
 
 
 @programs.jit()
-def choose(x: Array, weights: Array, resolution: Array, counted: Array) -> tuple[Array, Array]:
+def choose_subset(
+    x: Array, weights: Array, resolution: Array, counted: Array
+) -> tuple[Array, Array]:
     """A good subset among the rows with weight, and whether those rows have full rank.
 
     Unless the weights are ``counted``, the subset loses all of its own, so heavy rows are spared.
@@ -126,7 +128,7 @@ def choose(x: Array, weights: Array, resolution: Array, counted: Array) -> tuple
 
 
 @programs.jit()
-def transform(x: Array, weights: Array, resolution: Array, rows: Array, limit: float) -> Mapped:
+def map_to_subset(x: Array, weights: Array, resolution: Array, rows: Array, limit: float) -> Mapped:
     """The affine map whose axes are the edges from ``rows[0]`` to the other ``rows``.
 
     ``weights`` are those of the problems to be solved in it.

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -34,8 +35,9 @@ class Estimate(NamedTuple):
 
 
 @programs.jit("p", "plan")
-def estimate(source: Directions, resolution: Array, p: float, plan: Plan) -> Estimate:
+def estimate_quantiles(source: Directions, resolution: Array, p: float, plan: Plan) -> Estimate:
     """Quantiles of conditioned data. ``resolution`` is as for ``line.solve``."""
+    chex.assert_shape([source.x, source.u], [(len(resolution), None), (None, len(resolution))])
     fixed = lax.stop_gradient(source)
     spreads = column_spreads(fixed.x, fixed.weights)
     units, general = lengths(spreads), None

@@ -14,6 +14,7 @@ from jaxrobust_kernels.location.vectors import Vectors
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.reductions import column_max, column_sum, sums_in_one_kernel
 from jaxrobust_kernels.plan import Kernel, Plan
+from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.random.weights import Order, interleave
 
 STRAGGLER_SHARE = 8  # One draw in this many, the slowest of a batch, finishes apart.
@@ -29,14 +30,14 @@ class Tiles(NamedTuple):
 
     Attributes:
         x: ``(tiles, k, size)``.
-        counts: ``(tiles, 1, size)``, or None.
+        measure: With its rows as ``(tiles, 1, size)``.
         scores: The scores at the origin over a row of ones, ``(tiles, k + 1, size)``.
         order: That of the rows in a tile.
         fused: Whether a pass takes all tiles in one kernel, and not one by one through a cache.
     """
 
     x: Array
-    counts: Array | None
+    measure: RandomMeasure
     scores: Array
     order: Order
     fused: bool
@@ -45,7 +46,7 @@ class Tiles(NamedTuple):
 def default_batch_size(draws: Draws, p: float, plan: Plan, num_directions: int) -> int:
     """How many draws to hold, if so many directions share their weights."""
     k, n = draws.x.shape
-    atoms = 0 if draws.prior is None else draws.prior.num_atoms * k
+    atoms = 0 if draws.measure.prior is None else draws.measure.prior.num_atoms * k
     if not plan.accelerator:
         entries = plan.tile_size(n) * (1 if p == 2 else max(1, k // 4)) + atoms + k
     else:
@@ -59,13 +60,8 @@ def default_batch_size(draws: Draws, p: float, plan: Plan, num_directions: int) 
 def tile(draws: Draws, local: Callable[[Array], Array], p: float, plan: Plan) -> Tiles:
     """Split the rows, moved by ``local`` to where the draws lie around the origin."""
     n = draws.x.shape[1]
-    order = (
-        Order.BLOCKS
-        if plan.accelerator
-        else Order.ANY
-        if n < _MIN_INTERLEAVED
-        else Order.INTERLEAVED
-    )
+    on_cpu = Order.ANY if n < _MIN_INTERLEAVED else Order.INTERLEAVED
+    order = Order.BLOCKS if plan.accelerator else on_cpu
     size = plan.tile_size(n)
     size += 0 if order is Order.ANY else -size % 4
 
@@ -74,8 +70,8 @@ def tile(draws: Draws, local: Callable[[Array], Array], p: float, plan: Plan) ->
         parts = padded.reshape(len(a), -1, size).swapaxes(0, 1)
         return interleave(parts) if order is Order.INTERLEAVED else parts
 
-    x, counts = local(draws.x), None if draws.counts is None else split(draws.counts[None])
-    return Tiles(split(x), counts, split(_scores_and_ones(x, p)), order, plan.accelerator)
+    x, measure = local(draws.x), draws.measure.map_rows(lambda a: split(a[None]))
+    return Tiles(split(x), measure, split(_scores_and_ones(x, p)), order, plan.accelerator)
 
 
 class Batch(NamedTuple):
@@ -97,7 +93,7 @@ def _weights(draws: Draws, tiles: Tiles, indices: Array) -> Array:
     n, rows = draws.x.shape[1], jnp.arange(tiles.x[:, 0].size).reshape(len(tiles.x), 1, -1)
     rows = interleave(rows) if tiles.order is Order.INTERLEAVED else rows
     # Only ratios of weights matter. Cancelling the minus sign of -log spares XLA two passes.
-    weights = -draws.weigh((draws.first + indices)[None, :, None], rows, tiles.counts, tiles.order)
+    weights = -tiles.measure.weights(indices[None, :, None], rows, tiles.order)
     weights = weights if rows.size == n else jnp.where(rows < n, weights, 0)
     # XLA would store Philox's words as well, so as to take their logarithms in each reader.
     return lax.optimization_barrier(weights) if tiles.fused else weights
@@ -106,7 +102,7 @@ def _weights(draws: Draws, tiles: Tiles, indices: Array) -> Array:
 def take(draws: Draws, tiles: Tiles, batch: Batch, indices: Array, chosen: Array) -> Batch:
     """Some of the draws of the batch that was loaded from ``indices``."""
     atoms, sticks = jax.tree.map(lambda a: a[chosen], (batch.atoms, batch.sticks))
-    again = tiles.fused and draws.counts is None  # Making such weights costs less than a read.
+    again = tiles.fused and draws.measure.counts is None  # They cost less to make than to read.
     weights = _weights(draws, tiles, indices[chosen]) if again else batch.weights[:, chosen]
     return Batch(weights, atoms, sticks, batch.total[:, chosen])
 
@@ -121,8 +117,8 @@ def load(
     else:
         sums = lax.map(lambda part: _products(*part), (tiles.scores, weights)).sum(0)
     atoms, sticks = None, None
-    if draws.prior is not None:
-        atoms, sticks = jax.vmap(draws.prior.measure, (None, 0))(draws.seed, draws.first + indices)
+    if draws.atom_map is not None:
+        atoms, sticks = jax.vmap(draws.atoms)(indices)
         atoms, sticks = jax.vmap(local)(atoms), -sticks
         sums += _atom_sums(atoms, sticks, p)
     batch, apart = Batch(weights, atoms, sticks, sums[k:]), tiles.fused and k <= _MAX_APART

@@ -1,8 +1,7 @@
 """Families of problems: many directions under one measure, or many draws of a random measure."""
 
 import dataclasses
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,8 @@ from jax import Array
 from jaxrobust_kernels.location.affine_map import AffineMap
 from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.numerics.norms import reach, shorten
-from jaxrobust_kernels.random.process import sample_atoms
-from jaxrobust_kernels.random.weights import Order, row_weights, stick_weights
-
-_NEGLIGIBLE_MASS = 1e-7
+from jaxrobust_kernels.programs import STATIC
+from jaxrobust_kernels.random.measure import RandomMeasure
 
 Measure = tuple[Array, Array]
 """Points, ``(k, n)``, and their weights."""
@@ -32,87 +29,68 @@ class Directions(NamedTuple):
         return Problem(self.x, self.weights, self.u[index])
 
 
-def num_atoms(concentration: float, num_observations: int) -> int:
-    """Enough sticks that the expected posterior mass left for the last one is negligible."""
-    share = concentration / (concentration + num_observations)
-    needed = math.log(share / _NEGLIGIBLE_MASS) / math.log1p(1 / concentration)
-    return 1 + max(1, math.ceil(needed))
+class AtomMap(NamedTuple):
+    """The map that conditioned the data, for a prior's atoms to go through.
+
+    Attributes:
+        centre: ``(2, k)``: the data's centre, and what rounding it to this dtype left out.
+        affine_map: What came after the centre and the scale, if anything.
+    """
+
+    centre: Array
+    scale: Array
+    affine_map: AffineMap | None = None
+
+    def centred(self, atoms: Array) -> Array:
+        """``(num_atoms, k)`` atoms less the centre, as ``(k, num_atoms)``."""
+        high, low = self.centre[:, :, None]
+        return ((atoms.T - high) - low).astype(self.centre.dtype)
+
+    def apply(self, atoms: Array, weights: Array) -> Measure:
+        """Atoms in the coordinates of the rows, and their weights."""
+        x = shorten(self.centred(atoms), self.scale, reach(self.centre.dtype))
+        return x if self.affine_map is None else self.affine_map.coordinates(x), weights
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Prior:
-    """A truncated Dirichlet process, with the map that conditioned the data.
+class QuantileJob:
+    """Conditioned data and directions, for a sampler. ``resolution`` is as for ``line.solve``."""
 
-    Attributes:
-        base: A pytree with NumPyro's ``sample(key, shape)``.
-        centre: ``(2, k)``: the data's centre, and what rounding it to this dtype left out.
-        scale: The data's scale.
-        affine_map: The affine map that came after those, if any.
-    """
-
-    base: Any
-    centre: Array
-    scale: Array
-    concentration: float = dataclasses.field(metadata={"static": True})
-    num_atoms: int = dataclasses.field(metadata={"static": True})
-    affine_map: AffineMap | None = None
-
-    def sample(self, seed: Array, draw: Array) -> Array:
-        """One draw's atoms as the base measure gives them, ``(k, num_atoms)``."""
-        return sample_atoms(self.base, self.num_atoms, seed, draw).T
-
-    def measure(self, seed: Array, draw: Array) -> Measure:
-        """One draw's conditioned atoms, and their weights on the scale of the rows' weights."""
-        dtype = self.centre.dtype
-        atoms = self.sample(seed, draw) - self.centre[0, :, None]
-        atoms = (atoms - self.centre[1, :, None]).astype(dtype)
-        weights = stick_weights(seed, draw, self.concentration, self.num_atoms, dtype)
-        atoms = shorten(atoms, self.scale, reach(dtype))
-        return atoms if self.affine_map is None else self.affine_map.coordinates(atoms), weights
+    data: Directions
+    resolution: Array
+    atom_map: AtomMap | None
+    p: float = dataclasses.field(metadata=STATIC)
 
 
 class Draws(NamedTuple):
-    """The posterior of a Dirichlet process; the Bayesian bootstrap if ``prior`` is None.
-
-    Attributes:
-        x: Conditioned data, ``(k, n)``.
-        counts: Row frequencies, a mask of the rows seen once, or None for one each.
-        u: One direction, ``(k,)``.
-        first: The number of the draw that has index 0.
-    """
+    """The draws of a random measure on conditioned ``(k, n)`` data, at one direction ``u``."""
 
     x: Array
-    counts: Array | None
     u: Array
-    prior: Prior | None
-    seed: Array
-    first: Array
+    measure: RandomMeasure
+    atom_map: AtomMap | None = None
 
-    def weigh(
-        self, draw: Array, rows: Array, counts: Array | None, order: Order = Order.ANY
-    ) -> Array:
-        """``row_weights``, which a mask spares the gamma sampler."""
-        if counts is not None and counts.dtype == bool:
-            return counts * self.weigh(draw, rows, None, order)
-        return row_weights(self.seed, draw, rows, counts, self.x.dtype, order)
+    def atoms(self, index: Array) -> Measure:
+        """The prior's part of one draw."""
+        assert self.atom_map is not None
+        return self.atom_map.apply(*self.measure.atoms(index))
 
     def problem(self, index: Array) -> Problem:
         """The problem of one draw: the rows, then the atoms."""
-        x, draw = self.x, self.first + index
-        weights = self.weigh(draw, jnp.arange(x.shape[1]), self.counts)
-        if self.prior is not None:
-            atoms, sticks = self.prior.measure(self.seed, draw)
-            x, weights = jnp.concatenate([x, atoms], axis=1), jnp.concatenate([weights, sticks])
-        return Problem(x, weights if self.counts is None else weights / self.counts.max(), self.u)
+        x, weights, masses = self.x, self.measure.weights(index), self.measure.masses
+        if self.atom_map is not None:
+            x, weights = _joined((x, weights), self.atoms(index))
+        largest = 1 if masses is None else jax.lax.stop_gradient(masses).max()
+        return Problem(x, weights / largest, self.u)
 
-    def mean_measure(self) -> Measure:
-        """Points and expected weights; one fixed set of atoms stands in for the base measure."""
-        counts = (
-            jnp.ones_like(self.x[0]) if self.counts is None else self.counts.astype(self.x.dtype)
-        )
-        if self.prior is None:
-            return self.x, counts
-        atoms, _ = self.prior.measure(self.seed, jnp.int32(-1))
-        masses = jnp.full_like(atoms[0], self.prior.concentration / self.prior.num_atoms)
-        return jnp.concatenate([self.x, atoms], axis=1), jnp.concatenate([counts, masses])
+    def mean(self) -> Measure:
+        """Points and their expected weights."""
+        rows = self.x, self.measure.mean()
+        if self.atom_map is None:
+            return rows
+        return _joined(rows, self.atom_map.apply(*self.measure.mean_atoms()))
+
+
+def _joined(rows: Measure, atoms: Measure) -> Measure:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-1), rows, atoms)

@@ -1,20 +1,18 @@
 """Posterior draws of quantiles: the fast path where it applies, then the safeguarded solver."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
 
-from jaxrobust_kernels import programs
-from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side, share_out
+from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side
 from jaxrobust_kernels.location import gradient, secant
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
-from jaxrobust_kernels.location.estimate import Estimate, estimate, polyhedral, settle
-from jaxrobust_kernels.location.measures import Directions, Draws, Measure, Prior
+from jaxrobust_kernels.location.estimate import Estimate, estimate_quantiles, polyhedral, settle
+from jaxrobust_kernels.location.measures import Draws, Measure, QuantileJob
 from jaxrobust_kernels.location.newton import Packed
 from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
 from jaxrobust_kernels.location.solve import (
@@ -27,83 +25,49 @@ from jaxrobust_kernels.location.solve import (
 )
 from jaxrobust_kernels.numerics.norms import is_polyhedral
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.random.philox import seed_from
+from jaxrobust_kernels.random.measure import RandomMeasure
+
+_ESTIMATES = 2  # For the rows alone, and for the mean measure. They use the draws' places.
 
 
-@programs.jit("p", "num_draws", "plan", "batch_size", "mesh")
-def sample(
-    key: Array,
-    data: Directions,
-    counts: Array | None,
-    prior: Prior | None,
-    resolution: Array,
-    *,
-    p: float,
-    num_draws: int,
-    plan: Plan,
-    batch_size: int | None = None,
-    mesh: Mesh | None = None,
+def draw_quantiles(
+    job: QuantileJob, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
 ) -> tuple[Result, Estimate]:
-    """Joint posterior draws, stacked as ``(num_draws, m)``, and the sample estimate.
+    """Joint posterior draws, stacked as ``(count, m)``, and the sample estimate.
 
-    The weights of ``data`` are proportional to ``counts``. All devices of ``mesh`` share the draws.
+    The weights of the job's data are proportional to the measure's expected ones.
     """
-    draws = Draws(data.x, lax.stop_gradient(counts), data.u[0], prior, seed_from(key), jnp.int32(0))
-    mean = lax.stop_gradient(draws).mean_measure()
-    spreads = column_spreads(*lax.stop_gradient(data)[:2])
+    data, p, (m, k) = job.data, job.p, job.data.u.shape
+    chex.assert_shape([data.x, data.weights[None]], [(k, measure.num_rows), (1, measure.num_rows)])
+    draws, places = Draws(data.x, data.u[0], measure, job.atom_map), max(count, _ESTIMATES)
+    mean, spreads = lax.stop_gradient(draws).mean(), column_spreads(*lax.stop_gradient(data)[:2])
     # Errors are measured against the rows for their own estimate, and with the atoms for draws.
-    units = lengths(spreads), lengths(spreads if prior is None else column_spreads(*mean))
+    units = lengths(spreads), lengths(spreads if job.atom_map is None else column_spreads(*mean))
+    # Directions that run side by side share their weights, launches and waits. Each holds a
+    # Hessian, the rows' terms for it, and a state for every draw.
+    width = even_size(m, plan.side_by_side(Kernel.NEWTON, entries(draws) + k * (k + places)))
+    own = plan.split(width)
+    sizes = batch_size, batch_size or gradient.default_batch_size(draws, p, plan, width)
+
+    def at_direction(direction: tuple[Array, Array]) -> tuple[Result, Result | None]:
+        source, valid = draws._replace(u=direction[0]), direction[1]
+        fixed = lax.stop_gradient(source)
+        if k == 1:
+            result, fitted = _on_line(fixed, places, p, own, batch_size), None
+        elif is_polyhedral(p):
+            result, fitted = polyhedral(fixed, places, units[1], p, own, batch_size), None
+        else:
+            result, fitted = _in_space(fixed, mean, valid, units, places, p, plan, *sizes)
+        result = flag(result, valid, fixed.x, fixed.u, p)
+        value = attach(source, result.value, result.rows, units[1], p, own)
+        return result._replace(value=value), fitted
+
     valid = is_valid(Problem(*lax.stop_gradient(data)), p)
-
-    def run(
-        draws: Draws, share: int, mean: Measure, u: Array, valid: Array, units: tuple[Array, Array]
-    ) -> tuple[Result, Result | None]:
-        # Directions that run side by side share their weights, launches and waits. Each holds a
-        # Hessian, the rows' terms for it, and a state for every draw.
-        k = len(draws.u)
-        width = even_size(
-            len(u), plan.side_by_side(Kernel.NEWTON, entries(draws) + k * (k + share))
-        )
-        own = plan.split(width)
-        sizes = batch_size, batch_size or gradient.default_batch_size(draws, p, plan, width)
-
-        def one(direction: tuple[Array, Array]) -> tuple[Result, Result | None]:
-            source, valid = draws._replace(u=direction[0]), direction[1]
-            fixed = lax.stop_gradient(source)
-            if k == 1:
-                result, pilot = _on_line(fixed, share, p, own, batch_size), None
-            elif is_polyhedral(p):
-                result, pilot = polyhedral(fixed, share, units[1], p, own, batch_size), None
-            else:
-                result, pilot = _in_space(fixed, mean, valid, units, share, p, plan, *sizes)
-            result = flag(result, valid, fixed.x, fixed.u, p)
-            value = attach(source, result.value, result.rows, units[1], p, own)
-            return result._replace(value=value), pilot
-
-        result, pilot = map_side_by_side(one, (u, valid), width)
-        return jax.tree.map(lambda a: a.swapaxes(0, 1), result), pilot
-
-    result, pilot = share_draws(run, draws, num_draws, mesh, mean, data.u, valid, units)
-    if len(data.x) > 1 and is_polyhedral(p):
-        return result, estimate(data, resolution, p, plan)
-    return result, Estimate(settle(data, pilot, units[0], resolution, p, plan), spreads)
-
-
-def share_draws(
-    run: Callable[..., tuple[Result, Any]],
-    draws: Draws,
-    num_draws: int,
-    mesh: Mesh | None,
-    *arguments: Any,
-) -> tuple[Result, Any]:
-    """``share_out`` for ``run(draws, share, *arguments)``, where ``draws`` start at that share."""
-
-    def part(inputs: tuple[Any, ...], first: Array, share: int) -> tuple[Result, Any]:
-        # The pilot solves need two places.
-        result, common = run(inputs[0]._replace(first=first), max(2, share), *inputs[1:])
-        return jax.tree.map(lambda a: a[:share], result), common
-
-    return share_out(part, (draws, *arguments), num_draws, mesh)
+    result, fitted = map_side_by_side(at_direction, (data.u, valid), width)
+    result = jax.tree.map(lambda a: a.swapaxes(0, 1)[:count], result)
+    if k > 1 and is_polyhedral(p):
+        return result, estimate_quantiles(data, job.resolution, p, plan)
+    return result, Estimate(settle(data, fitted, units[0], job.resolution, p, plan), spreads)
 
 
 def _on_line(draws: Draws, num_draws: int, p: float, plan: Plan, batch_size: int | None) -> Result:
@@ -113,11 +77,11 @@ def _on_line(draws: Draws, num_draws: int, p: float, plan: Plan, batch_size: int
 
 
 class _Stage(NamedTuple):
-    """The draws or, if ``pilot``, two problems: the rows alone, and the mean measure."""
+    """The draws or, if ``estimating``, two problems: the rows alone, and the mean measure."""
 
     draws: Draws
     mean: Measure
-    pilot: Array
+    estimating: Array
 
     def problem(self, index: Array) -> Problem:
         x, masses = self.mean
@@ -126,8 +90,8 @@ class _Stage(NamedTuple):
         )
         drawn = self.draws.problem(index)
         return Problem(
-            drawn.x if self.draws.prior is None else jnp.where(self.pilot, x, drawn.x),
-            jnp.where(self.pilot, masses / masses.max(), drawn.weights),
+            drawn.x if self.draws.atom_map is None else jnp.where(self.estimating, x, drawn.x),
+            jnp.where(self.estimating, masses / masses.max(), drawn.weights),
             drawn.u,
         )
 
@@ -145,32 +109,35 @@ def _in_space(
 ) -> tuple[Result, Result]:
     """Draws at one direction, and the Newton solver's answer for the rows alone.
 
-    The pilot solves, which the fast path starts from, and the draws that it leaves over take
+    The estimates, which the fast path starts from, and the draws that it leaves over take
     turns in one loop. The Newton solver, which is most of the program, then compiles only once.
     """
     fast = len(draws.u) <= secant.MAX_COLUMNS and p <= MAX_ROUND_ORDER
-    last_pilot = 0 if draws.prior is None else 1
+    size = draws.measure.size + draws.measure.concentration
+    last_estimate = 0 if draws.atom_map is None else 1
     none = jnp.zeros(num_draws, bool)
     centre = jnp.zeros((num_draws, len(draws.u)), draws.u.dtype)
 
     def start(origin: Array) -> tuple[Array, Array]:
         if not fast:
             return origin[None] + centre, none
-        guide = secant.make_guide(Problem(*mean, draws.u), origin, units[1], p)
+        guide = secant.make_guide(Problem(*mean, draws.u), size, origin, units[1], p)
         values, steps = secant.solve(draws, guide, num_draws, p, secant_size, plan)
         return values, steps > 0
 
     def stage(number: Array, carry: tuple[Packed, Packed]) -> tuple[Packed, Packed]:
-        previous, pilot = carry[0], number == 0
-        origin = jnp.nan_to_num(previous.unpack().value[last_pilot])
-        values, certified = lax.cond(pilot, lambda _: (centre, none), start, origin)
-        unit = jnp.where(pilot, jnp.minimum(*units), units[1])
-        distance = jnp.max(unit) * jnp.where(pilot, 1, lax.rsqrt(mean[1].sum()))
-        pending = valid & ~certified & (~pilot | (jnp.arange(num_draws) <= last_pilot))
+        previous, estimating = carry[0], number == 0
+        origin = jnp.nan_to_num(previous.unpack().value[last_estimate])
+        values, certified = lax.cond(estimating, lambda _: (centre, none), start, origin)
+        unit = jnp.where(estimating, jnp.minimum(*units), units[1])
+        distance = jnp.max(unit) * jnp.where(estimating, 1, lax.rsqrt(size))
+        pending = valid & ~certified & (~estimating | (jnp.arange(num_draws) <= last_estimate))
         states = begin(values, distance, pending, certified)
-        result = finish(_Stage(draws, mean, pilot), states, unit, p, plan, newton_size, sparse=fast)
+        result = finish(
+            _Stage(draws, mean, estimating), states, unit, p, plan, newton_size, sparse=fast
+        )
         return result, jax.tree.map(lambda a: a[0], previous)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(begin, centre, centre[0, 0], none))
-    drawn, pilot = lax.fori_loop(0, 2, stage, (blank, jax.tree.map(lambda a: a[0], blank)))
-    return Result.of(drawn), Result.of(pilot)
+    drawn, fitted = lax.fori_loop(0, 2, stage, (blank, jax.tree.map(lambda a: a[0], blank)))
+    return Result.of(drawn), Result.of(fitted)

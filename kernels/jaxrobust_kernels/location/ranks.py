@@ -1,23 +1,24 @@
 """Spatial ranks: weighted means of the norm's gradient, from each row towards a point."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
 
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side, share_out
+from jaxrobust_kernels.batching import even_size, map_batches, map_side_by_side
+from jaxrobust_kernels.location.measures import AtomMap
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import norm
 from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.random.philox import seed_from
-from jaxrobust_kernels.random.process import Process
-from jaxrobust_kernels.random.weights import row_weights
+from jaxrobust_kernels.programs import STATIC
+from jaxrobust_kernels.random.measure import RandomMeasure
 
 _BLOCK_ROWS = 2**11
 
@@ -36,12 +37,17 @@ class Points(NamedTuple):
     exponent: Array | None
 
 
-class Atoms(NamedTuple):
-    """A prior, and the ``(2, k)`` centre and the scale that take its atoms to the rows' frame."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RankJob:
+    """Points to rank among weighted rows; for their depths, if ``depth``."""
 
-    process: Process
-    centre: Array
-    scale: Array
+    points: Points
+    rows: Points
+    weights: Array
+    p: float = dataclasses.field(metadata=STATIC)
+    depth: bool = dataclasses.field(metadata=STATIC)
+    atom_map: AtomMap | None = None
 
 
 def _take(points: Points, indices: Array) -> Points:
@@ -128,88 +134,61 @@ def _over_points(function: Callable[[Points], Array], points: Points, size: int)
     return map_batches(lambda i: function(_take(points, i)).swapaxes(0, 1), m, size).swapaxes(0, 1)
 
 
-def _finish(ranks: Array, valid: Array, p: float, depth: bool) -> Array:
-    ranks = jnp.where(valid, ranks, jnp.nan)
-    return depth_of(ranks, p) if depth else ranks
+def _finish(job: RankJob, some: Points, sums: Array, total: Array) -> Array:
+    valid = jnp.isfinite(job.rows.high).all() & (job.weights >= 0).all()
+    valid &= jnp.isfinite(some.high).all(axis=0)[None, :, None]
+    ranks = jnp.where(valid, sums / total[:, None, None], jnp.nan)
+    return depth_of(ranks, job.p) if job.depth else ranks
 
 
-@programs.jit("p", "depth", "plan")
-def estimate(
-    points: Points, rows: Points, weights: Array, *, p: float, depth: bool, plan: Plan
-) -> Array:
-    """``(m, k)`` ranks or ``(m,)`` depths of points among weighted rows; NaN for bad input."""
-    valid = jnp.isfinite(rows.high).all() & (weights >= 0).all()
-    sizes = _tiling(points, rows, plan)
+@programs.jit("plan")
+def estimate_ranks(job: RankJob, plan: Plan) -> Array:
+    """``(m, k)`` ranks or ``(m,)`` depths; NaN for bad input."""
+    chex.assert_shape(job.rows.high, (len(job.points.high), len(job.weights)))
+    sizes = _tiling(job.points, job.rows, plan)
 
     def tile(some: Points) -> Array:
-        sums, total = _sums(some, rows, lambda indices: weights[indices][None], p, sizes.rows)
-        finite = jnp.isfinite(some.high).all(axis=0)[None, :, None]
-        return _finish(sums / total[:, None, None], valid & finite, p, depth)
+        sums = _sums(some, job.rows, lambda i: job.weights[i][None], job.p, sizes.rows)
+        return _finish(job, some, *sums)
 
-    return _over_points(tile, points, sizes.points)[0]
+    return _over_points(tile, job.points, sizes.points)[0]
 
 
-@programs.jit("p", "depth", "num_draws", "plan", "batch_size", "mesh")
-def sample(
-    key: Array,
-    points: Points,
-    rows: Points,
-    counts: Array | None,
-    atoms: Atoms | None,
-    *,
-    p: float,
-    depth: bool,
-    num_draws: int,
-    plan: Plan,
-    batch_size: int | None,
-    mesh: Mesh | None,
-) -> Array:
-    """Posterior draws of what ``estimate`` gives, stacked."""
-    dtype, k = rows.high.dtype, len(rows.high)
-    plan = plan.split(2)  # Between the signs and the draws.
-    sizes = _tiling(points, rows, plan)
-    num_atoms = 0 if atoms is None else atoms.process.num_atoms
-    most = batch_size or plan.batch_size(Kernel.RANKS, sizes.rows + k * (sizes.points + num_atoms))
-    Inputs = tuple[Array, Points, Points, Array | None, Atoms | None]
+def draw_ranks(
+    job: RankJob, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
+) -> tuple[Array, Array]:
+    """Posterior draws of what ``estimate_ranks`` gives, stacked, and that itself."""
+    chex.assert_shape(job.weights, (measure.num_rows,))
+    k, half = len(job.rows.high), plan.split(2)  # Between the signs and the draws.
+    sizes = _tiling(job.points, job.rows, half)
+    num_atoms = 0 if measure.prior is None else measure.prior.num_atoms
+    most = batch_size or half.batch_size(Kernel.RANKS, sizes.rows + k * (sizes.points + num_atoms))
 
-    def run(inputs: Inputs, first: Array, count: int) -> tuple[Array, None]:
-        seed, points, rows, counts, atoms = inputs
-        valid = jnp.isfinite(rows.high).all()
+    def batch(draws: Array) -> Array:
+        def weigh(rows: Array) -> Array:
+            return measure.map_rows(lambda a: a[rows][None]).weights(draws[:, None], rows[None])
 
-        def batch(numbers: Array) -> Array:
-            draws = first + numbers
+        def tile(some: Points) -> Array:
+            sums, total = _sums(some, job.rows, weigh, job.p, sizes.rows)
+            if num_atoms:
+                one = functools.partial(_atom_sums, job, measure, some, sizes.rows)
+                terms = k * sizes.points * min(num_atoms, sizes.rows)
+                extra, mass = map_side_by_side(one, draws, half.side_by_side(Kernel.SIGNS, terms))
+                sums, total = sums + extra, total + mass
+            return _finish(job, some, sums, total)
 
-            def weigh(indices: Array) -> Array:
-                chosen = None if counts is None else counts[indices][None]
-                return row_weights(seed, draws[:, None], indices[None], chosen, dtype)
+        return _over_points(tile, job.points, sizes.points)
 
-            def tile(some: Points) -> Array:
-                sums, total = _sums(some, rows, weigh, p, sizes.rows)
-                if atoms is not None:
-                    one = functools.partial(_atom_sums, some, atoms, seed, p=p, block=sizes.rows)
-                    terms = k * sizes.points * min(num_atoms, sizes.rows)
-                    width = plan.side_by_side(Kernel.SIGNS, terms)
-                    extra, mass = map_side_by_side(one, draws, width)
-                    sums, total = sums + extra, total + mass
-                finite = jnp.isfinite(some.high).all(axis=0)[None, :, None]
-                return _finish(sums / total[:, None, None], valid & finite, p, depth)
-
-            return _over_points(tile, points, sizes.points)
-
-        return map_batches(batch, count, most), None
-
-    inputs = seed_from(key), points, rows, lax.stop_gradient(counts), atoms
-    return share_out(run, inputs, num_draws, mesh)[0]
+    return map_batches(batch, count, most), estimate_ranks(job, plan)
 
 
 def _atom_sums(
-    points: Points, atoms: Atoms, seed: Array, draw: Array, p: float, block: int
+    job: RankJob, measure: RandomMeasure, points: Points, block: int, draw: Array
 ) -> tuple[Array, Array]:
     """What one draw's atoms add to ``_sums``."""
-    dtype = points.high.dtype
-    drawn = atoms.process.atoms(seed, draw).T - atoms.centre[0, :, None]
-    high = ((drawn - atoms.centre[1, :, None]) / atoms.scale).astype(dtype)
+    assert job.atom_map is not None
+    atoms, weights = measure.atoms(draw)
+    high = job.atom_map.centred(atoms) / job.atom_map.scale
     rows = Points(high, jnp.zeros_like(high), jnp.zeros_like(high[:1]))
-    weights = atoms.process.weights(seed, draw, dtype)
-    sums, total = _sums(points, rows, lambda indices: weights[indices][None], p, block)
+    sums, total = _sums(points, rows, lambda indices: weights[indices][None], job.p, block)
     return jnp.where(jnp.isfinite(high).all(), sums[0], jnp.nan), total[0]

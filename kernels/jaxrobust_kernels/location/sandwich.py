@@ -13,7 +13,7 @@ from jaxrobust_kernels.numerics.reductions import column_max
 
 
 @programs.jit("p")
-def sandwich(
+def sandwich_errors(
     x: Array, counts: Array, u: Array, values: Array, spreads: Array, p: float
 ) -> tuple[Array, Array, Array]:
     """Standard errors and correlations of the flattened ``values``, and which rows are stable.

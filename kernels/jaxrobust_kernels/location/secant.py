@@ -77,12 +77,12 @@ class State(NamedTuple):
         return jnp.concatenate([*self.value.parts, self.progress - MAX_STEPS])
 
 
-def make_guide(mean: Problem, origin: Array, lengths: Array, p: float) -> Guide:
-    """Summarise the mean problem, whose weights are counts, around its solution ``origin``."""
+def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: float) -> Guide:
+    """Summarise the mean problem, of ``size`` observations, around its solution ``origin``."""
     eps = jnp.finfo(origin.dtype).eps
     lengths = lengths + jnp.abs(origin)
-    unit, size = jnp.max(lengths), mean.weights.sum()
-    lengths, weights = lengths / unit, mean.weights / size
+    unit = jnp.max(lengths)
+    lengths, weights = lengths / unit, mean.weights / mean.weights.sum()
     wander = lengths / jnp.sqrt(size)
     radius = 3 * jnp.linalg.norm(wander)
 

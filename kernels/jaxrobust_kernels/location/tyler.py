@@ -9,24 +9,23 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain_pooled
 from jaxrobust_kernels.location.derivative import attach_rule
 from jaxrobust_kernels.location.estimate import Estimate
-from jaxrobust_kernels.location.measures import Directions, Draws, Prior
+from jaxrobust_kernels.location.measures import Directions, Draws, QuantileJob
 from jaxrobust_kernels.location.newton import NO_ROW
-from jaxrobust_kernels.location.posterior import share_draws
 from jaxrobust_kernels.location.problem import Problem, Problems, is_valid
 from jaxrobust_kernels.location.solve import Result, entries, flag
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.random.philox import seed_from
+from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.status import PENDING, Outcome
 
 MAX_STEPS = 2000
@@ -172,34 +171,21 @@ def _solve(
 
 
 @programs.jit("plan")
-def estimate(data: Directions, resolution: Array, plan: Plan) -> tuple[Result, Array]:
+def estimate_hr_median(data: Directions, resolution: Array, plan: Plan) -> tuple[Result, Array]:
     """The median of whitened data as a stack of one, and the matrix that whitens them fully."""
     result, roots = _solve(data, 1, jnp.max(resolution), plan, None)
     return result, roots[0]
 
 
-@programs.jit("num_draws", "plan", "batch_size", "mesh")
-def sample(
-    key: Array,
-    data: Directions,
-    counts: Array | None,
-    prior: Prior | None,
-    resolution: Array,
-    *,
-    num_draws: int,
-    plan: Plan,
-    batch_size: int | None = None,
-    mesh: Mesh | None = None,
+def draw_hr_medians(
+    job: QuantileJob, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
 ) -> tuple[Result, Estimate]:
-    """Posterior draws of the median, stacked as ``(num_draws, 1)``, and the sample estimate."""
-    draws = Draws(data.x, lax.stop_gradient(counts), data.u[0], prior, seed_from(key), jnp.int32(0))
-
-    def run(draws: Draws, share: int, rounding_error: Array) -> tuple[Result, None]:
-        result, _ = _solve(draws, share, rounding_error, plan, batch_size)
-        return jax.tree.map(lambda a: a[:, None], result), None
-
-    pilot = Estimate(estimate(data, resolution, plan)[0], jnp.ones_like(resolution))
-    return share_draws(run, draws, num_draws, mesh, jnp.max(resolution))[0], pilot
+    """Posterior draws of the median, stacked as ``(count, 1)``, and the sample estimate."""
+    chex.assert_shape(job.data.x, (len(job.resolution), measure.num_rows))
+    draws = Draws(job.data.x, job.data.u[0], measure, job.atom_map)
+    result, _ = _solve(draws, count, jnp.max(job.resolution), plan, batch_size)
+    fitted, _ = estimate_hr_median(job.data, job.resolution, plan)
+    return jax.tree.map(lambda a: a[:, None], result), Estimate(fitted, jnp.ones_like(draws.u))
 
 
 def _follow(problem: Problem, change: Problem, joined: Array, _rows: Array, _: tuple[()]) -> Array:

@@ -1,6 +1,7 @@
 """Minimise a weighted loss for every draw, each started from the minimum for the mean weights."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ from jaxrobust_kernels.minimize import preconditioner as preconditioning
 from jaxrobust_kernels.minimize.preconditioner import Preconditioner
 from jaxrobust_kernels.minimize.search import Given, Lbfgs
 from jaxrobust_kernels.plan import Kernel, Plan
-from jaxrobust_kernels.random.pytrees import Measure, Source
+from jaxrobust_kernels.random.measure import RandomRows, Weighted
 from jaxrobust_kernels.status import PENDING, Outcome
 
 _MAX_STAGES = 20
+_AT_MINIMUM = 2  # The gradient, in allowances, at which the estimate is taken.
 _STEPS_WITHOUT_HOPE = 50
 _STATE_COPIES = 4
 
@@ -57,7 +59,7 @@ class Solver:
         return State(self.rule.init(preconditioner), jnp.int32(0), jnp.int32(PENDING))
 
     def step(
-        self, state: State, measure: Measure, preconditioner: Preconditioner, most: Array | int
+        self, state: State, measure: Weighted, preconditioner: Preconditioner, most: Array | int
     ) -> State:
         """Judge the present parameters and, unless that ends the search, move on."""
         rows, weights = measure
@@ -78,19 +80,22 @@ class Solver:
         return State(select(status == PENDING, search, state.search), state.num_steps + 1, status)
 
 
+class _Stage(NamedTuple):
+    number: Array
+    origin: Array
+    preconditioner: Preconditioner
+
+
 def estimate(
-    solver: Solver, source: Source, start: Array, plan: Plan
+    solver: Solver, source: RandomRows, start: Array, plan: Plan
 ) -> tuple[Preconditioner, Array]:
     """The preconditioner at the minimum for the mean weights, and each parameter's leverage there.
 
-    The preconditioner's status covers the search too. Each stage ends by the preconditioner of its start, so only a
+    Its status covers the search too. Each stage ends by the units taken at its start, so only a
     stage with nothing left to do proves a minimum. A loss that falls for ever has none.
     """
     rows, weights = measure = source.mean()
-
-    def losses(params: Array) -> Array:
-        return solver.losses(params, rows)
-
+    losses = functools.partial(solver.losses, rows=rows)
     batch_size = plan.batch_size(Kernel.STATISTIC, _entries(solver, source, start, plan))
 
     def take(origin: Array, unused: Array) -> Preconditioner:
@@ -98,48 +103,48 @@ def estimate(
             losses, weights, source.total, origin, start, unused, solver.tolerance, batch_size
         )
 
-    def stage(carry: tuple[Array, Array, Preconditioner]) -> tuple[Array, Array, Preconditioner]:
-        number, origin, previous = carry
-        preconditioner = take(origin, previous.flat)
+    def advance(stage: _Stage) -> _Stage:
+        units = take(stage.origin, stage.preconditioner.flat)
         state = lax.while_loop(
-            lambda s: ~s.done & (preconditioner.error > 2),
-            lambda s: solver.step(s, measure, preconditioner, solver.max_steps),
-            solver.init(preconditioner),
+            lambda state: ~state.done & (units.error > _AT_MINIMUM),
+            lambda state: solver.step(state, measure, units, solver.max_steps),
+            solver.init(units),
         )
-        return number + 1, solver.rule.params(state.search, preconditioner), preconditioner
+        return _Stage(stage.number + 1, solver.rule.params(state.search, units), units)
+
+    def unfinished(stage: _Stage) -> Array:
+        return (stage.number < _MAX_STAGES) & (stage.preconditioner.error > _AT_MINIMUM)
 
     shapes = jax.eval_shape(take, start, start > 0)
-    blank = jax.tree.map(lambda a: jnp.full(a.shape, 3, a.dtype), shapes)
-    number, _, preconditioner = lax.while_loop(
-        lambda c: (c[0] < _MAX_STAGES) & (c[2].error > 2), stage, (jnp.int32(0), start, blank)
-    )
-    status = jnp.where(preconditioner.error <= 2, preconditioner.status, Outcome.NOT_CONVERGED)
-    status = jnp.where(
-        jnp.isnan(preconditioner.error) & (number == 1), Outcome.INVALID_INPUT, status
-    )
-    preconditioner = preconditioner._replace(status=status.astype(jnp.int32))
-    return preconditioner, leverage.of_minimizer(solver.losses, source, preconditioner, batch_size)
+    blank = jax.tree.map(lambda a: jnp.full(a.shape, _AT_MINIMUM + 1, a.dtype), shapes)
+    number, _, last = lax.while_loop(unfinished, advance, _Stage(jnp.int32(0), start, blank))
+    status = jnp.where(last.error <= _AT_MINIMUM, last.status, Outcome.NOT_CONVERGED)
+    status = jnp.where(jnp.isnan(last.error) & (number == 1), Outcome.INVALID_INPUT, status)
+    last = last._replace(status=status.astype(jnp.int32))
+    return last, leverage.leverages(solver.losses, source, last, batch_size)
 
 
 def solve(
     solver: Solver,
-    source: Source,
+    source: RandomRows,
     preconditioner: Preconditioner,
-    first: Array,
     count: int,
     plan: Plan,
     batch_size: int | None,
 ) -> tuple[Array, Array]:
-    """Parameters and statuses for ``count`` draws from number ``first`` on."""
+    """Parameters and statuses for ``count`` draws."""
     start = solver.init(preconditioner)
     entries = _entries(solver, source, preconditioner.origin, plan)
     hopeless = preconditioner.status == Outcome.NOT_CONVERGED
     most = jnp.where(hopeless, min(_STEPS_WITHOUT_HOPE, solver.max_steps), solver.max_steps)
-    axes = None if source.prior is None else 0, 0  # Without a prior, draws share their rows.
+    axes = (
+        None if source.measure.prior is None else 0,
+        0,
+    )  # Without a prior, draws share their rows.
 
     def group(draws: Array) -> tuple[Array, Array]:
         def load(indices: Array) -> Callable[[State], State]:
-            measures = jax.vmap(source.draw, out_axes=axes)(first + draws[indices])
+            measures = jax.vmap(source.draw, out_axes=axes)(draws[indices])
             step = jax.vmap(solver.step, (0, axes, None, None))
             return lambda states: step(states, measures, preconditioner, most)
 
@@ -153,7 +158,7 @@ def solve(
     return map_batches(group, count, plan.stored_draws(held))
 
 
-def _entries(solver: Solver, source: Source, params: Array, plan: Plan) -> int:
+def _entries(solver: Solver, source: RandomRows, params: Array, plan: Plan) -> int:
     """What the gradient of one draw's loss counts for in a batch."""
 
     def total(params: Array) -> Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_batches
@@ -44,6 +45,11 @@ def anywhere(
         return call
 
     return decorate
+
+
+def held(tree: Tree) -> Tree:
+    """``stop_gradient`` for the leaves that are traced; the others stay where they are."""
+    return jax.tree.map(lambda a: lax.stop_gradient(a) if isinstance(a, Tracer) else a, tree)
 
 
 def linalg(xp: Any) -> Any:
@@ -115,3 +121,12 @@ def spacing(xp: Any, values: Any) -> Any:
 def is_coarse(values: Any, spread: Any) -> Any:
     """Where the spacing of the dtype at ``values`` is above 1% of their ``spread``."""
     return ~(100 * spacing(namespace(values), values) < spread)
+
+
+def lower_median(values: Array, present: Array) -> Array:
+    """Along the first axis, that of the entries which are ``present``; zero where none is."""
+    xp = namespace(values, present)
+    count = xp.broadcast_to(present, values.shape).sum(axis=0, keepdims=True)
+    ordered = xp.sort(xp.where(present, values, xp.inf), axis=0)
+    middle = xp.take_along_axis(ordered, xp.maximum(count - 1, 0) // 2, axis=0)
+    return xp.where(count > 0, middle, 0)[0]

@@ -142,7 +142,8 @@ def end(
     rounding += eps * (simplex.length(correction) + jnp.where(certain, 0, state.path))
     error_bound = matmul(jnp.abs(matmul(reported, state.inverse)), rounding)
     # The posterior's own slope along an edge is at least this, whatever the counts.
-    slopes = jnp.maximum(weights[state.rows], simplex.length(state.inverse) * len(weights) ** 0.5)
+    num_rows = jnp.sum(weights > 0, dtype=weights.dtype)
+    slopes = jnp.maximum(weights[state.rows], simplex.length(state.inverse) * jnp.sqrt(num_rows))
     verdict = jnp.where(jnp.all(100 * state.slack < slopes), Outcome.OK, Outcome.LOW_PRECISION)
     status = jnp.where(
         state.num_steps > _PATIENCE * simplex.usual_steps(k), Outcome.NOT_CONVERGED, PENDING

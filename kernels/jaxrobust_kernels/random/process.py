@@ -1,6 +1,7 @@
 """The part of a Dirichlet process's posterior that comes from its prior."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,14 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxrobust_kernels.programs import STATIC
 from jaxrobust_kernels.random.philox import key_from, philox
 from jaxrobust_kernels.random.weights import Stream, stick_weights
 
-
-def sample_atoms(base: Any, num_atoms: int, seed: Array, draw: Array) -> Array:
-    """One draw's atoms as the base measure gives them, ``(num_atoms, k)``."""
-    words = jnp.stack(philox((Stream.ATOMS, 0), (0, draw, *seed))[:2])
-    return base.sample(key_from(words), (num_atoms,)).reshape(num_atoms, -1)
+_NEGLIGIBLE_MASS = 1e-7
 
 
 @jax.tree_util.register_dataclass
@@ -29,15 +27,29 @@ class Process:
     """
 
     base: Any
-    concentration: float = dataclasses.field(metadata={"static": True})
-    num_atoms: int = dataclasses.field(metadata={"static": True})
-    x64: bool = dataclasses.field(metadata={"static": True})
+    seed: Array
+    concentration: float = dataclasses.field(metadata=STATIC)
+    x64: bool = dataclasses.field(metadata=STATIC)
 
-    def atoms(self, seed: Array, draw: Array) -> Array:
-        """One draw's atoms, ``(num_atoms, k)``."""
+    @property
+    def num_atoms(self) -> int:
+        """Enough sticks that the last one's expected mass is negligible, even beside one row."""
+        share = self.concentration / (self.concentration + 1)
+        needed = math.log(share / _NEGLIGIBLE_MASS) / math.log1p(1 / self.concentration)
+        return 1 + max(1, math.ceil(needed))
+
+    def atoms(self, draw: Array) -> Array:
+        """One draw's atoms as the base measure gives them, ``(num_atoms, k)``."""
         with jax.enable_x64(self.x64):
-            return sample_atoms(self.base, self.num_atoms, seed, draw)
+            words = jnp.stack(philox((Stream.ATOMS, 0), (0, draw, *self.seed))[:2])
+            return self.base.sample(key_from(words), (self.num_atoms,)).reshape(self.num_atoms, -1)
 
-    def weights(self, seed: Array, draw: Array, dtype: DTypeLike) -> Array:
+    def weights(self, draw: Array, dtype: DTypeLike) -> Array:
         """Their weights, on the scale of the rows' weights."""
-        return stick_weights(seed, draw, self.concentration, self.num_atoms, dtype)
+        return stick_weights(self.seed, draw, self.concentration, self.num_atoms, dtype)
+
+    @property
+    def dtype(self) -> Any:
+        """The float that the atoms are rounded to."""
+        dtype = jax.eval_shape(Process.atoms, self, 0).dtype
+        return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)

@@ -6,6 +6,7 @@ are ``(stream, attempt)``. With the seed in the counter, the round keys are cons
 """
 
 import enum
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -99,7 +100,7 @@ def row_weights(
     single = exponentials(seed, draw, rows, Stream.ROWS, dtype, order)
     if counts is None:
         return single
-    several = gamma(seed, draw, rows, jnp.where(counts > 1, counts, 1), Stream.COUNTED_ROWS)
+    several = gamma(seed, draw, rows, counts, Stream.COUNTED_ROWS, counts > 1)
     return jnp.where(counts > 1, several, single * counts)
 
 
@@ -117,12 +118,22 @@ def stick_weights(
     return left * (-jnp.expm1(-losses[1:])).at[-1].set(1)
 
 
-def gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) -> Array:
-    """Gamma variables of shape at least 1, by Marsaglia and Tsang's rejection method."""
+class _Attempts(NamedTuple):
+    number: Array
+    found: Array  # Zero until a proposal is accepted.
+
+
+def gamma(
+    seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream, wanted: Array | bool = True
+) -> Array:
+    """Gamma variables of shape at least 1, by Marsaglia and Tsang's rejection method.
+
+    Those not ``wanted`` are one. If none is, they cost nothing.
+    """
     d = lax.stop_gradient(shape) - 1 / 3
 
-    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        number, found = carry
+    def attempt(state: _Attempts) -> _Attempts:
+        number, found = state
         words = philox((stream, number), (rows, draw, *seed))
         y = lax.erf_inv(2 * uniform(words[0], d.dtype) - 1) * jnp.sqrt(2 / (9 * d))
         # The series spares large counts the cancellation in the closed form.
@@ -132,7 +143,8 @@ def gamma(seed: Array, draw: Array, rows: Array, shape: Array, stream: Stream) -
             jnp.log1p(y) - y + y**2 / 2 - y**3 / 3,
         )
         accepted = (jnp.log(uniform(words[1], d.dtype)) < 3 * d * tail) | ~jnp.isfinite(d)
-        return number + 1, jnp.where((found == 0) & accepted, d * (1 + y) ** 3, found)
+        return _Attempts(number + 1, jnp.where((found == 0) & accepted, d * (1 + y) ** 3, found))
 
     nothing = jnp.zeros(jnp.broadcast_shapes(draw.shape, rows.shape), d.dtype)
-    return lax.while_loop(lambda c: jnp.any(c[1] == 0), attempt, (jnp.int32(0), nothing))[1]
+    start = _Attempts(jnp.int32(0), jnp.where(wanted, nothing, 1))
+    return lax.while_loop(lambda state: jnp.any(state.found == 0), attempt, start).found

@@ -1,0 +1,175 @@
+"""The driver of every Bayesian bootstrap: checks, size classes, meshes, statuses and the result."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrobust.bootstrap import measure as measures
+from jaxrobust.bootstrap.functional import Functional, Prepared, Solve
+from jaxrobust.bootstrap.prior import checked_process
+from jaxrobust.bootstrap.sample import Options, Sample
+from jaxrobust.core import checks, rows, sizes
+from jaxrobust.core.backend import host_float64, is_traced, on_mesh, placed_like, refuse_derivatives
+from jaxrobust.core.options import ROW_OPTIONS, from_columns
+from jaxrobust.core.results import Posterior, warn_of_failures
+from jaxrobust.core.status import Status, worst
+from jaxrobust_kernels import programs
+from jaxrobust_kernels.batching import constant_unless, share_out
+from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.plan import Plan, choose
+from jaxrobust_kernels.random.measure import RandomMeasure
+
+_ROWS_PER_ATOM = 4  # Every draw makes its own atoms, so each costs as much as several rows.
+
+
+def sample_functional(key: Any, functional: Functional, data: Any, options: Options) -> Posterior:
+    """The posterior of ``functional`` under the random measure that ``options`` describe."""
+    return sample_observed(*observe(key, functional, data, options))
+
+
+def observe(
+    key: Any, functional: Functional, data: Any, options: Options
+) -> tuple[Functional, Sample]:
+    """Check all of a call's arguments. Bad traced ones get no gradient, and are marked."""
+    data, by_row = from_columns(data, **dict(zip(ROW_OPTIONS, options, strict=False)))
+    checks.require_all_aligned(data, **by_row)
+    key, where = checks.key(key), checks.mask(by_row.pop("where"))
+    data, names = functional.read(data, where)
+    arrays, structure = jax.tree.flatten(data)
+    n, width = len(arrays[0]), sum(math.prod(a.shape[1:]) for a in arrays)
+    measure = measures.checked_measure(key, n, where, **by_row)
+    prior = checked_process(options.prior, measure.seed, width, functional.row)
+    measure, options = dataclasses.replace(measure, prior=prior), _checked_options(options, n)
+
+    arrays, where = rows.without_absent(arrays, where, measure.masses)
+    valid = measures.is_valid(measure) & (np.True_ if where is None else where.any())
+    for array in filter(is_traced, arrays):
+        valid &= jnp.isfinite(array).all()
+
+    def guarded(tree: Any) -> Any:
+        if functional.without_derivative:
+            tree = refuse_derivatives(functional.without_derivative, tree)
+        return on_mesh(options.mesh, constant_unless(valid, tree) if is_traced(valid) else tree)
+
+    data, measure = guarded((structure.unflatten(arrays), measure))
+    traced = is_traced(data, measure, vars(functional))  # Under jit the seed is always a tracer.
+    return functional.map(guarded), Sample(data, names, measure, where, n, valid, traced, options)
+
+
+def _checked_options(options: Options, n: int) -> Options:
+    num_draws, size = checks.positive_integer("num_draws", options.num_draws), options.batch_size
+    checks.require_size("num_draws", num_draws)
+    if size is not None:
+        size = checks.positive_integer("batch_size", size)
+        checks.require_size("batch_size times the number of rows", min(size, num_draws) * n)
+    return options._replace(num_draws=num_draws, batch_size=size)
+
+
+def sample_observed(functional: Functional, sample: Sample) -> Posterior:
+    """The posterior of a checked sample, which is padded to its size class if it can be."""
+    (entries, seconds), n = functional.cost(sample), sample.num_rows
+    checks.require_size("num_draws times the size of one draw", sample.options.num_draws * entries)
+    if sample.traced or not seconds:
+        seconds = None
+    elif size := sizes.padded_rows(n, seconds * sample.options.num_draws):
+        sample = sample.take(*rows.padding(sample.present, n, size), n)
+    posterior = run(functional, sample, seconds)
+    warn_of_failures(posterior.status, "draws")
+    return posterior
+
+
+def run(functional: Functional, sample: Sample, seconds: float | None) -> Posterior:
+    """Prepare, solve and restore. Given a row's ``seconds``, small jobs draw in whole blocks."""
+    sample = sample._replace(measure=measures.normalised(sample.measure))
+    prepared = functional.prepare(sample)
+    count, effective = measures.count_observations(prepared.measure)
+    size = count if effective is None else effective
+    measure = measures.in_dtype(prepared.measure, prepared.dtype, size)
+    with host_float64() if prepared.dtype == np.float64 else contextlib.nullcontext():
+        blocks = _solve_blocks(prepared, measure, sample.options, seconds)
+    raw, given = blocks[0], jax.tree.leaves(blocks[0])[0]
+    on_host = prepared.on_host and not is_traced(raw)
+    if on_host or len(given) != sample.options.num_draws or len(blocks) > 1:
+        # Joining and cutting on the device would compile a program for each number of draws.
+        blocks, context = jax.device_get((blocks, prepared.context))
+        draws = jax.tree.map(
+            lambda *parts: np.concatenate(parts)[: sample.options.num_draws],
+            *(block[0] for block in blocks),
+        )
+        prepared, raw = prepared._replace(context=context), (draws, blocks[0][1])
+    draws, status, model, axes = functional.restore(
+        sample, prepared._replace(on_host=on_host), *raw
+    )
+
+    model = dataclasses.replace(
+        model, num_observations=count, num_effective=effective, concentration=measure.concentration
+    )
+    status = worst(status.reshape(len(status), -1), axis=1)
+    posterior = Posterior(draws, status, model, 1, sample.num_rows, sample.names, axes)
+    deliver = _on_host if on_host else functools.partial(_on_device, prepared.dtype, given)
+    posterior = jax.tree.map(deliver, posterior)
+    return _voided_unless(sample.valid, posterior) if is_traced(sample.valid) else posterior
+
+
+def _solve_blocks(
+    prepared: Prepared, measure: RandomMeasure, options: Options, seconds: float | None
+) -> list[tuple[Any, Any]]:
+    job, measure = on_mesh(options.mesh, (prepared.job, measure))
+    plan, n, count = choose(job, measure, mesh=options.mesh), measure.num_rows, options.num_draws
+    atoms = 0 if measure.prior is None else measure.prior.num_atoms * _ROWS_PER_ATOM
+    if seconds and sizes.draws_in_blocks(count, plan.block_size, n, seconds * (n + atoms)):
+        count = plan.block_size
+    static = prepared.solve, count, plan, options.batch_size, options.mesh
+    firsts = np.arange(0, options.num_draws, count, np.int32)
+    return [_solve(job, dataclasses.replace(measure, first=first), *static) for first in firsts]
+
+
+@programs.jit("solve", "count", "plan", "batch_size", "mesh")
+def _solve(
+    job: Any,
+    measure: RandomMeasure,
+    solve: Solve,
+    count: int,
+    plan: Plan,
+    batch_size: int | None,
+    mesh: Mesh | None,
+) -> tuple[Any, Any]:
+    def part(inputs: tuple[Any, RandomMeasure], first: jax.Array, share: int) -> tuple[Any, Any]:
+        job, measure = inputs
+        measure = dataclasses.replace(measure, first=measure.first + first)
+        return solve(job, measure, share, plan, batch_size)
+
+    return share_out(part, (job, measure), count, mesh)
+
+
+def _on_host(array: Array) -> Array:
+    return np.array(array, np.float64 if jnp.issubdtype(array.dtype, jnp.floating) else None)
+
+
+def _on_device(dtype: Any, like: jax.Array, array: Array) -> Array:
+    """Floats from the host take the dtype of the solve."""
+    if not isinstance(array, jax.Array):
+        array = np.asarray(array, dtype if array.dtype.kind == "f" else None)
+        array = jnp.asarray(array) if is_traced(like) else placed_like(array, like)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _voided_unless(valid: Array, posterior: Posterior) -> Posterior:
+    def void(a: Array) -> Array:
+        return jnp.where(valid, a, jnp.nan) if jnp.issubdtype(a.dtype, jnp.inexact) else a
+
+    model = posterior.model
+    draws, estimate = jax.tree.map(void, (posterior.draws, model.estimate))
+    status, its_status = jax.tree.map(
+        lambda a: jnp.where(valid, a, np.int32(Status.INVALID_INPUT)),
+        (posterior.status, model.estimate_status),
+    )
+    model = dataclasses.replace(model, estimate=estimate, estimate_status=its_status)
+    return dataclasses.replace(posterior, draws=draws, status=status, model=model)
