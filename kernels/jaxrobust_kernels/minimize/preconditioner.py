@@ -1,4 +1,4 @@
-"""The curvature of a mean loss and the scatter of its gradient, which give it natural units.
+"""Precondition a mean loss by its Hessian, and judge its gradient by its sampling error.
 
 From draw to draw the gradient at a fixed point has a standard deviation. Near a minimum, a
 gradient of some fraction of that means a distance of about that fraction of the posterior's own
@@ -18,33 +18,57 @@ from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import norm
 from jaxrobust_kernels.status import Outcome
 
+_MARGIN = 100  # A standard deviation counts as resolved at this many times its rounding.
+_LONE_SHARE = 0.9999  # A row with this share of an axis's deviation decides that axis alone.
+_REACH_DEVIATIONS = 3
+# A probe's length is the larger of these; a long one serves if the ridge overstates the curvature.
+_PROBE_DEVIATIONS, _PROBE_ALLOWANCES, _LONG_PROBE_FACTOR = 0.3, 30, 300
+_LEAST_CURVATURE = 0.03  # What a probe must find, where the Hessian predicts 1.
+_CLEAR_DESCENT = 1000  # A fall in the loss, in units of its rounding.
+
 
 class Preconditioner(NamedTuple):
-    """Units for a loss of ``d`` parameters, taken at ``origin``.
-
-    Attributes:
-        axes: ``(d, d)``: columns along which the Hessian is about the identity.
-        allowance: The gradient along each axis that counts as zero.
-        reach: A length along the axes that takes in the minimum and most draws.
-        noise: A bound on the rounding of the mean loss.
-        error: The gradient at ``origin``, in allowances.
-        flat: Parameters that no row's loss depends on, here or at an earlier preconditioner.
-        status: What would be wrong with a minimum here.
-    """
+    """Coordinates and tolerances for a loss of ``d`` parameters, measured at ``origin``."""
 
     origin: Array
-    axes: Array
-    allowance: Array
-    reach: Array
-    noise: Array
-    error: Array
-    flat: Array
-    status: Array
+    axes: Array  # ``(d, d)``: columns along which the Hessian is about the identity.
+    allowance: Array  # The gradient along each axis that counts as zero.
+    reach: Array  # A length along the axes that takes in the minimum and most draws.
+    noise: Array  # A bound on the rounding of the mean loss.
+    error: Array  # The gradient at ``origin``, in allowances.
+    flat: Array  # Parameters that no row's loss depends on, here and at every earlier origin.
+    status: Array  # What would be wrong with a minimum here.
 
     def judge(self, gradient: Array) -> Array:
         """The size of a gradient, in allowances."""
-        sizes = jnp.abs(matmul(gradient, self.axes))
-        return jnp.max(jnp.where(sizes == 0, 0, sizes / self.allowance))
+        return _in_allowances(jnp.abs(matmul(gradient, self.axes)), self.allowance)
+
+
+def _in_allowances(slopes: Array, allowance: Array) -> Array:
+    return jnp.max(jnp.where(slopes == 0, 0, slopes / allowance))
+
+
+class _Loss:
+    """The mean loss ``weights @ rows(params)``, linearised at ``origin``."""
+
+    def __init__(self, rows: Callable[[Array], Array], weights: Array, origin: Array, batch: int):
+        self.rows, self.weights, self.origin, self.batch = rows, weights, origin, batch
+        self.values, self.slopes = jax.linearize(rows, origin)
+        (self.gradient,) = jax.linear_transpose(self.slopes, origin)(weights)
+        self.magnitude = jnp.sum(weights * jnp.abs(self.values))
+        self.identity = jnp.eye(len(origin), dtype=origin.dtype)
+        self.spreads = self.map(self.scatter, self.identity)[:, 0]  # By parameter.
+
+    def map(self, function: Callable[[Array], Array], items: Array) -> Array:
+        return map_batches(lambda i: jax.vmap(function)(items[i]), len(items), self.batch)
+
+    def scatter(self, direction: Array) -> Array:
+        """The root mean square of the rows' slopes, and the largest row's part in it."""
+        terms = jnp.sqrt(self.weights) * self.slopes(direction)
+        return jnp.stack([norm(terms, 2), jnp.max(jnp.abs(terms))])
+
+    def change(self, params: Array) -> Array:
+        return jnp.sum(self.weights * (self.rows(params) - self.values))
 
 
 def measure(
@@ -61,95 +85,95 @@ def measure(
 
     ``start`` is where the search began, and ``unused`` marks parameters that were flat so far.
     """
-    d, eps = len(origin), jnp.finfo(origin.dtype).eps
-    values, slopes = jax.linearize(losses, origin)
-    (gradient,) = jax.linear_transpose(slopes, origin)(weights)
-    magnitude, identity = jnp.sum(weights * jnp.abs(values)), jnp.eye(d, dtype=origin.dtype)
+    loss, info = _Loss(losses, weights, origin, batch_size), jnp.finfo(origin.dtype)
+    hessian = _damped_hessian(loss)
+    flat = (loss.spreads == 0) & ~jnp.any(hessian != 0, axis=0)
+    ignored = flat & unused & ~jnp.all(flat)
+    axes, singular = _whiten(loss, hessian, ignored)
+    # The gradient's standard deviation from draw to draw along each axis, and one row's part.
+    deviations, largest = loss.map(loss.scatter, axes.T).T / jnp.sqrt(size)
 
-    def along(function: Callable[[Array], Array], directions: Array) -> Array:
-        return map_batches(lambda i: jax.vmap(function)(directions[i]), len(directions), batch_size)
+    # The gradient moves when the parameters are rounded, and is itself a rounded sum.
+    spacings = info.eps * (jnp.abs(origin) + info.eps * jnp.abs(start))
+    from_params = matmul(jnp.abs(matmul(axes.T, hessian)), spacings)
+    from_sum = 8 * info.eps * matmul(loss.spreads, jnp.abs(axes)) / jnp.sqrt(size)
+    rounding = from_params + from_sum
+    noise = 16 * info.eps * loss.magnitude + 2 * jnp.sum(loss.spreads * spacings)
+    exact = deviations * jnp.sqrt(size) <= 4 * from_params  # Every row is at its own minimum.
+    units, coarse = _units(axes, deviations, largest, rounding, exact)
+    allowance = tolerance * units + rounding
 
-    def scatter(direction: Array) -> Array:
-        """The root mean square of the rows' slopes, and the largest row's part in it."""
-        terms = jnp.sqrt(weights) * slopes(direction)
-        return jnp.stack([norm(terms, 2), jnp.max(jnp.abs(terms))])
+    undetermined = singular & jnp.any((deviations <= _MARGIN * from_sum) & ~ignored)
+    # A gradient also vanishes where it underflows, as on separated classes.
+    undetermined |= jnp.any((loss.spreads > 0) & (loss.spreads < info.tiny / info.eps))
+    undetermined |= ~jnp.all(_rises(loss, axes, deviations, allowance) | ignored[None])
+    # The way down may lie between the axes, so also probe onwards along the line from the start.
+    behind, ahead = loss.change(start), loss.change(2 * origin - start)
+    undetermined |= (behind > _CLEAR_DESCENT * noise) & (ahead <= 0)
+    status = jnp.where(coarse, Outcome.LOW_PRECISION, Outcome.OK)
+    status = jnp.where(undetermined, Outcome.UNDETERMINED, status).astype(jnp.int32)
 
-    # Far from a minimum the curvature can vanish. Where the rows pull the same way, the outer
-    # product of their gradients adds enough of it to keep a step from overshooting a loss of zero.
-    spreads = along(scatter, identity)[:, 0]
-    agreement = jnp.max(jnp.where(spreads > 0, jnp.abs(gradient) / spreads, 0))
-    damping = jnp.where(magnitude > 0, 0.25 * agreement**2 / magnitude, 0)
+    slopes = jnp.abs(matmul(loss.gradient, axes))
+    reach = norm(slopes + _REACH_DEVIATIONS * deviations + rounding, 2)
+    reach = jnp.where(reach > 0, reach, 1)
+    error = jnp.where(jnp.isfinite(loss.magnitude), _in_allowances(slopes, allowance), jnp.nan)
+    return Preconditioner(origin, axes, allowance, reach, noise, error, flat & unused, status)
+
+
+def _damped_hessian(loss: _Loss) -> Array:
+    """The Hessian, which far from a minimum can vanish, plus outer products of rows' gradients.
+
+    If those gradients agree, this adds the curvature of a parabola whose least loss is zero.
+    """
+    agreement = jnp.max(jnp.where(loss.spreads > 0, jnp.abs(loss.gradient) / loss.spreads, 0))
+    damping = jnp.where(loss.magnitude > 0, 0.25 * agreement**2 / loss.magnitude, 0)
 
     def damped(params: Array) -> Array:
-        here = losses(params)
-        return jnp.sum(weights * (here + (damping * (here - values)) * (here - values)))
+        new, old = loss.rows(params), loss.values
+        return jnp.sum(loss.weights * (new + (damping * (new - old)) * (new - old)))
 
-    hessian = along(jax.linearize(jax.grad(damped), origin)[1], identity)
-    hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
-    curvatures = jnp.abs(jnp.diagonal(hessian))
-    flat = (spreads == 0) & ~jnp.any(hessian != 0, axis=0)
-    ignored = flat & unused & ~jnp.all(flat)
-    fallback = jnp.where(spreads > 0, jnp.sqrt(magnitude) / spreads, 1)
+    hessian = loss.map(jax.linearize(jax.grad(damped), loss.origin)[1], loss.identity)
+    return jnp.where(jnp.isfinite(hessian), hessian, 0)
+
+
+def _whiten(loss: _Loss, hessian: Array, ignored: Array) -> tuple[Array, Array]:
+    """Axes along which the Hessian, with a ridge, is the identity; and whether it is singular."""
+    curvatures, sloped = jnp.abs(jnp.diagonal(hessian)), loss.spreads > 0
+    fallback = jnp.where(sloped, jnp.sqrt(loss.magnitude) / loss.spreads, 1)
     scales = jnp.where(curvatures > 0, lax.rsqrt(curvatures), fallback)
     scaled = scales[:, None] * hessian * scales[None]
-    scaled = (scaled + scaled.T) / 2 + jnp.diag((ignored | ((curvatures == 0) & (spreads > 0))) * 1)
+    scaled = (scaled + scaled.T) / 2 + jnp.diag((ignored | ((curvatures == 0) & sloped)) * 1)
+    spectrum, identity = jnp.linalg.eigvalsh(scaled), loss.identity
+    ridge = 4 * jnp.finfo(identity.dtype).eps * jnp.maximum(spectrum[-1], 1)
     # Unlike eigenvectors, a Cholesky factor never mixes parameters that the loss keeps apart.
-    spectrum = jnp.linalg.eigvalsh(scaled)
-    ridge = 4 * eps * jnp.maximum(spectrum[-1], 1)
     factor = jnp.linalg.cholesky(scaled + (ridge - 2 * jnp.minimum(spectrum[0], 0)) * identity)
     axes = scales[:, None] * solve_triangular(factor, identity, lower=True).T
+    return axes, spectrum[0] < 4 * ridge
 
-    deviations, largest = along(scatter, axes.T).T / jnp.sqrt(size)
-    widths = norm(axes * deviations[None], 2)  # About the posterior's, by parameter.
-    # The gradient moves when the parameters are rounded, and is itself a rounded sum.
-    spacings = eps * (jnp.abs(origin) + eps * jnp.abs(start))
-    stepped = matmul(jnp.abs(matmul(axes.T, hessian)), spacings)
-    summed = 8 * eps * matmul(spreads, jnp.abs(axes)) / jnp.sqrt(size)
-    rounding = stepped + summed
 
-    # Along an axis on which every row is at its own minimum, the other axes lend the unit.
-    exact = deviations * jnp.sqrt(size) <= 4 * stepped
-    lent = jnp.min(jnp.where(axes == 0, jnp.inf, widths[:, None] / jnp.abs(axes)), axis=0)
-    # One row that decides an axis alone leaves no spread but its own distance from the minimum.
-    lone = largest > 0.9999 * deviations
-    coarse = jnp.any(100 * matmul(jnp.abs(axes), jnp.where(exact | lone, 0, rounding)) > widths)
-    level = (spectrum[0] < 4 * ridge) & jnp.any((deviations <= 100 * summed) & ~ignored)
-    allowance = tolerance * jnp.where(exact, lent, deviations) + rounding
+def _units(
+    axes: Array, deviations: Array, largest: Array, rounding: Array, exact: Array
+) -> tuple[Array, Array]:
+    """Each axis's unit of error, and whether rounding is too coarse for some parameter's draws."""
+    widths = norm(axes * deviations[None], 2)  # About each parameter's posterior deviation.
+    # An exact axis has no deviation. Use the longest step that moves no parameter past its width.
+    longest = jnp.min(jnp.where(axes == 0, jnp.inf, widths[:, None] / jnp.abs(axes)), axis=0)
+    # More digits would not help such an axis, or one that a single row decides: neither varies.
+    rounding = jnp.where(exact | (largest > _LONE_SHARE * deviations), 0, rounding)
+    coarse = jnp.any(_MARGIN * matmul(jnp.abs(axes), rounding) > widths)
+    return jnp.where(exact, longest, deviations), coarse
 
-    # A gradient also vanishes where it underflows, as on separated classes. Only at a minimum
-    # does the loss rise on both sides.
-    lengths = jnp.maximum(0.3 * deviations, 30 * allowance)
+
+def _rises(loss: _Loss, axes: Array, deviations: Array, allowance: Array) -> Array:
+    """``(2, d)``: whether a short or a long probe finds the loss rising, each way on each axis."""
+    d, lengths = len(axes), _PROBE_DEVIATIONS * deviations
+    lengths = jnp.maximum(lengths, _PROBE_ALLOWANCES * allowance)
     lengths = jnp.where(lengths > 0, lengths, 1)
 
-    def rises(number: Array) -> Array:
-        # The longer steps serve where the ridge has overstated the curvature.
+    def probe(number: Array) -> Array:
         axis, length = axes[:, number % d] * (1 - 2 * (number // d % 2)), lengths[number % d]
-        place = origin + axis * length * jnp.where(number < 2 * d, 1, 300)
-        slope = jax.jvp(lambda params: jnp.sum(weights * losses(params)), (place,), (axis,))[1]
-        return slope - jnp.maximum(jnp.sum(gradient * axis), 0) > 0.03 * length
+        place = loss.origin + axis * length * jnp.where(number < 2 * d, 1, _LONG_PROBE_FACTOR)
+        slope = jax.jvp(lambda a: jnp.sum(loss.weights * loss.rows(a)), (place,), (axis,))[1]
+        return slope - jnp.maximum(jnp.sum(loss.gradient * axis), 0) > _LEAST_CURVATURE * length
 
-    level |= ~jnp.all(along(rises, jnp.arange(4 * d)).reshape(2, 2, d).any(axis=0) | ignored[None])
-    level |= jnp.any((spreads > 0) & (spreads < jnp.finfo(origin.dtype).tiny / eps))
-    # The way down may lie between the axes. It is then the way that the search has come.
-    noise = 16 * eps * magnitude + 2 * jnp.sum(spreads * spacings)
-    behind, ahead = (
-        jnp.sum(weights * (losses(place) - values)) for place in (start, 2 * origin - start)
-    )
-    level |= (behind > 1000 * noise) & (ahead <= 0)
-    status = jnp.where(
-        level, Outcome.UNDETERMINED, jnp.where(coarse, Outcome.LOW_PRECISION, Outcome.OK)
-    )
-    reach = norm(jnp.abs(matmul(gradient, axes)) + 3 * deviations + rounding, 2)
-    preconditioner = Preconditioner(
-        origin=origin,
-        axes=axes,
-        allowance=allowance,
-        reach=jnp.where(reach > 0, reach, 1),
-        noise=noise,
-        error=magnitude,
-        flat=flat & unused,
-        status=status.astype(jnp.int32),
-    )
-    return preconditioner._replace(
-        error=jnp.where(jnp.isfinite(magnitude), preconditioner.judge(gradient), jnp.nan)
-    )
+    return loss.map(probe, jnp.arange(4 * d)).reshape(2, 2, d).any(axis=0)
