@@ -18,10 +18,18 @@ from jaxrobust_kernels.batching import select
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER, hessian_solver, row_terms
 from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.numerics.norms import dual_norm, reach
+from jaxrobust_kernels.numerics.pairs import Pair, two_sum
 from jaxrobust_kernels.numerics.reductions import column_max
 
 MAX_STEPS = 1000
 NO_ROW = -1
+_PATIENCE, _MAX_ROUNDINGS = 40, 128  # After these steps, more roundings count as noise, up to this.
+_SHRINK_LIMITS = 1e-4, 0.1  # Of the factor on the smoothing, from one centring to the next.
+_PROBE_RADIUS = 4  # A row within this many steps is tested as the minimiser.
+# The line search accepts a slope between these shares of the first, as in Wolfe's condition.
+_LEAST_SLOPE, _MOST_SLOPE = -0.1, 0.3
+_GROWTH, _WIDE_BRACKET, _SECANT_LIMITS = 2.5, 4, (0.2, 0.8)
+_NARROWEST_BRACKET, _SHORTEST_TRIAL = 1e-5, 1e-12
 
 
 class Mode(enum.IntEnum):
@@ -133,48 +141,22 @@ def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     """Advance a solve that is not ``done``; ``lengths`` is the unit of error of each column."""
     dtype = problem.x.dtype
     search, probing = Search(*state.search), state.mode == Mode.PROBING
-    point = _add(state.value, state.remainder + search.trial * state.direction)
-    value, remainder = select(
-        probing, (problem.x[:, state.row], jnp.zeros_like(state.value)), point
-    )
-    widest, lengths = jnp.max(lengths), lengths + jnp.abs(value)
+    trial = two_sum(state.value, state.remainder + search.trial * state.direction)
+    point = select(probing, Pair(problem.x[:, state.row], jnp.zeros_like(state.value)), trial)
+    widest, lengths = jnp.max(lengths), lengths + jnp.abs(point.high)
     least_smoothing = tolerance(dtype) * jnp.finfo(dtype).eps * jnp.min(lengths)
     smoothing = jnp.where(probing, least_smoothing, state.smoothing)
     # Two roundings explain the noise in most gradients. A solve that drags on is granted more.
-    roundings = jnp.clip(2 * (state.num_steps.astype(dtype) / 40) ** 3, 2, max(128, 2 * p))
+    roundings = 2 * (state.num_steps.astype(dtype) / _PATIENCE) ** 3
+    roundings = jnp.clip(roundings, 2, max(_MAX_ROUNDINGS, 2 * p))
     softness = smoothing / widest if p > MAX_ROUND_ORDER else None
-    local = _evaluate(problem, value, remainder, smoothing, softness, lengths, roundings, p)
+    local = _evaluate(problem, point, smoothing, softness, lengths, roundings, p)
 
-    # Within the trusted distance the Hessian holds, so a shorter Newton step measures the error.
-    allowed, level = tolerance(dtype) * lengths, tolerance(dtype) * max(1, p / 24)
-    centred = jnp.abs(local.newton) <= 0.5 * local.trusted
-    sharp = jnp.maximum(smoothing, jnp.abs(local.bias)) <= allowed
-    sharp |= smoothing <= least_smoothing
-    settled = (jnp.abs(local.newton) <= allowed) & (jnp.abs(local.neg_gradient) <= level)
-    centred, sharp, settled = jnp.all(jnp.stack([centred, sharp, settled]), axis=1)
-    converged = centred & sharp & settled
-
-    # Once centred, sharpen the norm, and step to where that will move the minimum.
-    sharpen = centred & ~sharp
-    shrink = jnp.where(sharpen, jnp.clip((smoothing / jnp.min(local.trusted)) ** 2, 1e-4, 0.1), 1)
-    direction = local.newton - (1 - shrink) * local.bias
-    stride = jnp.max(jnp.abs(direction))
-    within_step = (local.nearest != state.row) & (local.gap <= 4 * (stride + smoothing))
-    moved = state._replace(
-        value=jnp.where(converged, value + (remainder + local.polish), value),
-        remainder=remainder,
-        direction=direction,
-        search=_new_search(jnp.where(sharpen, 0, jnp.sum(local.neg_gradient * direction)), stride),
-        smoothing=smoothing * shrink,
-        row=jnp.where(within_step, local.nearest, state.row),
-        mode=jnp.where(converged, Mode.CONVERGED, jnp.where(within_step, Mode.PROBING, state.mode)),
-        residual=local.residual,
-    )
+    converged, sharpen = _test_convergence(local, smoothing, least_smoothing, lengths, p)
+    moved = _next_direction(state, point, local, smoothing, converged, sharpen)
     narrowed, accepted = _advance(search, jnp.sum(local.neg_gradient * state.direction))
     searched = select(accepted, moved, state._replace(search=narrowed))
-
-    found = state._replace(value=value, mode=jnp.int32(Mode.AT_ROW), residual=jnp.zeros((), dtype))
-    probed = select(local.held, found, state._replace(mode=jnp.int32(Mode.SEARCHING)))
+    probed = _test_row(state, point.high, local)
 
     state, num_steps = select(probing, probed, searched), state.num_steps + 1
     stopped = ~state.converged & ((num_steps >= MAX_STEPS) | jnp.isnan(local.residual))
@@ -183,35 +165,68 @@ def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
 
 
 class _Local(NamedTuple):
-    """The problem as seen from one point.
+    """The problem as seen from one point."""
 
-    Attributes:
-        neg_gradient: Its mean over the rows, with components that are all rounding zeroed:
-            they would mislead a search about the narrower columns.
-        residual: The dual norm of that mean before zeroing.
-        held: Whether rows at the point outweigh the gradient of the others, by more than rounding.
-        newton: The damped Newton step for ``neg_gradient``.
-        polish: The same before zeroing, where the Hessian can be trusted that far.
-        bias: How far the smoothing has moved the minimum, to first order.
-        trusted: For each column, the distance over which the Hessian changes little.
-        nearest: The nearest row with weight, and ``gap`` the distance to it.
-    """
-
+    # Components that are all rounding are zeroed, or they would mask the narrower columns.
     neg_gradient: Array
-    residual: Array
-    held: Array
-    newton: Array
-    polish: Array
-    bias: Array
-    trusted: Array
-    nearest: Array
-    gap: Array
+    residual: Array  # The dual norm of the mean gradient before that zeroing.
+    optimal: Array  # Rows at the point put zero in the subdifferential, by more than rounding.
+    newton: Array  # The damped Newton step for ``neg_gradient``.
+    last_step: Array  # The same before zeroing, if that stays within the trust radius.
+    bias: Array  # How far the smoothing has moved the minimum, to first order.
+    trust_radius: Array  # For each column, the distance over which the Hessian changes little.
+    nearest: Array  # The nearest row with weight.
+    gap: Array  # The distance to it.
+
+
+def _test_convergence(
+    local: _Local, smoothing: Array, least_smoothing: Array, lengths: Array, p: float
+) -> tuple[Array, Array]:
+    """Whether the point is the answer, and whether it is time to reduce the smoothing instead."""
+    tol = tolerance(lengths.dtype)
+    step_tol, gradient_tol = tol * lengths, tol * max(1, p / 24)
+    # Within the trust radius the Hessian holds, so a shorter Newton step measures the error.
+    centred = jnp.abs(local.newton) <= 0.5 * local.trust_radius
+    sharp = jnp.maximum(smoothing, jnp.abs(local.bias)) <= step_tol
+    sharp |= smoothing <= least_smoothing
+    stationary = (jnp.abs(local.newton) <= step_tol) & (jnp.abs(local.neg_gradient) <= gradient_tol)
+    centred, sharp, stationary = jnp.all(jnp.stack([centred, sharp, stationary]), axis=1)
+    return centred & sharp & stationary, centred & ~sharp
+
+
+def _next_direction(
+    state: State, point: Pair, local: _Local, smoothing: Array, converged: Array, sharpen: Array
+) -> State:
+    """Make ``point`` the base of a new line search, after a test of any new row that is near."""
+    shrink = jnp.clip((smoothing / jnp.min(local.trust_radius)) ** 2, *_SHRINK_LIMITS)
+    shrink = jnp.where(sharpen, shrink, 1)
+    # A predictor step goes to where less smoothing will move the minimum, and needs no search.
+    direction = local.newton - (1 - shrink) * local.bias
+    slope = jnp.where(sharpen, 0, jnp.sum(local.neg_gradient * direction))
+    length = jnp.max(jnp.abs(direction))
+    near_row = (local.nearest != state.row) & (local.gap <= _PROBE_RADIUS * (length + smoothing))
+    return state._replace(
+        value=jnp.where(converged, point.high + (point.low + local.last_step), point.high),
+        remainder=point.low,
+        direction=direction,
+        search=_new_search(slope, length),
+        smoothing=smoothing * shrink,
+        row=jnp.where(near_row, local.nearest, state.row),
+        mode=jnp.where(converged, Mode.CONVERGED, jnp.where(near_row, Mode.PROBING, state.mode)),
+        residual=local.residual,
+    )
+
+
+def _test_row(state: State, row: Array, local: _Local) -> State:
+    """End at ``row`` if it is the minimiser, and otherwise go back to the line search."""
+    zero = jnp.zeros((), row.dtype)
+    found = state._replace(value=row, mode=jnp.int32(Mode.AT_ROW), residual=zero)
+    return select(local.optimal, found, state._replace(mode=jnp.int32(Mode.SEARCHING)))
 
 
 def _evaluate(
     problem: Problem,
-    value: Array,
-    remainder: Array,
+    point: Pair,
     smoothing: Array,
     softness: Array | None,
     lengths: Array,
@@ -220,7 +235,7 @@ def _evaluate(
 ) -> _Local:
     x, weights, u = problem
     info, total, unit = jnp.finfo(x.dtype), weights.sum(), jnp.max(lengths)
-    d = (x - value[:, None]) - remainder[:, None]
+    d = (x - point.high[:, None]) - point.low[:, None]
     terms = row_terms(d, weights, smoothing, p, unit, u, softness)
 
     # In a flat valley the whole parts of the scores cancel, and the fractions locate the minimum.
@@ -238,33 +253,20 @@ def _evaluate(
     neg_gradient = jnp.where(jnp.abs(raw) > noise, raw, 0)
     # This damping keeps each column's step near its length, and vanishes with the gradient.
     solve = hessian_solver(terms, diagonal + jnp.abs(neg_gradient) * (unit / lengths))
-    newton, polish, bias = unit * jax.vmap(solve)(jnp.stack([neg_gradient, raw, drift]))
-    trusted = smoothing * ((diagonal + info.tiny) / roughness)
-    strength, error_bound = dual_norm(jnp.stack([raw, info.eps * max(p, 2) * magnitude]), p)
+    newton, raw_step, bias = unit * jax.vmap(solve)(jnp.stack([neg_gradient, raw, drift]))
+    trust_radius = smoothing * ((diagonal + info.tiny) / roughness)
+    size, error_bound = dual_norm(jnp.stack([raw, info.eps * max(p, 2) * magnitude]), p)
     distances = jnp.where(weights > 0, terms.distance[0], jnp.inf)
     nearest = jnp.argmin(distances).astype(jnp.int32)
-    return _Local(
-        neg_gradient=neg_gradient / total,
-        residual=strength / total,
-        held=strength <= coincident[0] - 4 * (info.eps * total + error_bound),
-        newton=newton,
-        polish=jnp.where(jnp.all(jnp.abs(polish) <= jnp.minimum(trusted, lengths)), polish, newton),
-        bias=bias,
-        trusted=trusted,
-        nearest=nearest,
-        gap=distances[nearest],
-    )
+    trusted = jnp.all(jnp.abs(raw_step) <= jnp.minimum(trust_radius, lengths))
+    optimal = size <= coincident[0] - 4 * (info.eps * total + error_bound)
+    last_step, gap = jnp.where(trusted, raw_step, newton), distances[nearest]
+    mean, residual = neg_gradient / total, size / total
+    return _Local(mean, residual, optimal, newton, last_step, bias, trust_radius, nearest, gap)
 
 
-def _add(a: Array, b: Array) -> tuple[Array, Array]:
-    """``a + b`` and its rounding error (Knuth's two-sum)."""
-    total = a + b
-    b_part = total - a
-    return total, (a - (total - b_part)) + (b - b_part)
-
-
-def _new_search(slope: Array, stride: Array) -> Array:
-    zero, longest = jnp.zeros_like(slope), 4 * reach(slope.dtype) / jnp.maximum(stride, 1)
+def _new_search(slope: Array, length: Array) -> Array:
+    zero, longest = jnp.zeros_like(slope), 4 * reach(slope.dtype) / jnp.maximum(length, 1)
     return jnp.stack(Search(zero + 1, slope, zero, slope, zero + jnp.inf, zero, longest))
 
 
@@ -273,12 +275,13 @@ def _advance(search: Search, slope: Array) -> tuple[Array, Array]:
     short = slope > 0
     low, low_slope = select(short, (search.trial, slope), (search.low, search.low_slope))
     high, high_slope = select(short, (search.high, search.high_slope), (search.trial, slope))
-    secant = low + (high - low) * jnp.clip(low_slope / (low_slope - high_slope), 0.2, 0.8)
-    inside = jnp.where((low > 0) & (high > 4 * low), jnp.sqrt(low) * jnp.sqrt(high), secant)
-    beyond = jnp.minimum(low * jnp.maximum(low, 2.5), search.longest)
+    secant = low + (high - low) * jnp.clip(low_slope / (low_slope - high_slope), *_SECANT_LIMITS)
+    wide = (low > 0) & (high > _WIDE_BRACKET * low)
+    inside = jnp.where(wide, jnp.sqrt(low) * jnp.sqrt(high), secant)
+    beyond = jnp.minimum(low * jnp.maximum(low, _GROWTH), search.longest)
     trial = jnp.where(jnp.isinf(high), beyond, inside)
-    level = (slope <= 0.3 * search.slope) & (slope >= -0.1 * search.slope)
-    exhausted = (high - low <= 1e-5 * low) | (high <= 1e-12) | (low >= search.longest)
-    accepted = level | exhausted | (search.slope <= 0)
+    wolfe = (slope <= _MOST_SLOPE * search.slope) & (slope >= _LEAST_SLOPE * search.slope)
+    collapsed = (high - low <= _NARROWEST_BRACKET * low) | (high <= _SHORTEST_TRIAL)
+    accepted = wolfe | (collapsed | (low >= search.longest)) | (search.slope <= 0)
     search = Search(trial, search.slope, low, low_slope, high, high_slope, search.longest)
     return jnp.stack(search), accepted
