@@ -95,18 +95,24 @@ class _Face(NamedTuple):
         return matmul(space, matmul(invert(matrix + rest), matmul(space, force)))
 
 
+class _Walk(NamedTuple):
+    steps_left: Array
+    value: Array
+
+
 def descend(problem: Problem, value: Array, lengths: Array) -> Array:
     """Follow edges, too gentle for the interior-point method, down to the ridges that end them."""
 
-    def advance(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        left, value = carry
+    def advance(walk: _Walk) -> _Walk:
+        left, value = walk
         face = _Face.at(problem, value, lengths)
         slope = face.slope(problem)
         strain = jnp.max(face.closing(-slope[:, None]) * face.nearness(problem, value))
         move = jnp.where(strain > 0, face.length * (slope / strain), 0)
-        return jnp.where(strain > 0, left - 1, 0), value + move
+        return _Walk(jnp.where(strain > 0, left - 1, 0), value + move)
 
-    return lax.while_loop(lambda carry: carry[0] > 0, advance, (jnp.int32(len(value)), value))[1]
+    start = _Walk(jnp.int32(len(value)), value)
+    return lax.while_loop(lambda walk: walk.steps_left > 0, advance, start).value
 
 
 def centre(problem: Problem, value: Array, lengths: Array) -> tuple[Array, Array]:
@@ -116,8 +122,8 @@ def centre(problem: Problem, value: Array, lengths: Array) -> tuple[Array, Array
     level = face.slope(problem) == 0
     space = jnp.where(level[:, None] & level[None], face.free, 0)
 
-    def advance(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        left, value = carry
+    def advance(walk: _Walk) -> _Walk:
+        left, value = walk
         nearness = face.nearness(problem, value)
         forces = weights[None] * nearness
         # The difference of a column's two forces, written so that a narrow column keeps its digits.
@@ -129,10 +135,11 @@ def centre(problem: Problem, value: Array, lengths: Array) -> tuple[Array, Array
         strain = jnp.max(face.closing(-move[:, None]) * nearness)
         move *= face.length / jnp.maximum(strain / 0.7, 1)
         settled = jnp.all(jnp.abs(move) <= tolerance(x.dtype) * (lengths + jnp.abs(value)))
-        return jnp.where(settled | jnp.isnan(strain), 0, left - 1), value + jnp.nan_to_num(move)
+        left = jnp.where(settled | jnp.isnan(strain), 0, left - 1)
+        return _Walk(left, value + jnp.nan_to_num(move))
 
-    start = jnp.where(jnp.any(space != 0), _MAX_STEPS, 0), value
-    value = lax.while_loop(lambda carry: carry[0] > 0, advance, start)[1]
+    start = _Walk(jnp.where(jnp.any(space != 0), _MAX_STEPS, 0), value)
+    value = lax.while_loop(lambda walk: walk.steps_left > 0, advance, start).value
 
     # Moving into a column's range shortens every difference, and leaves a constant column alone.
     counted = weights[None] > 0

@@ -5,6 +5,8 @@ edges' Gram matrix. Many starting edges are completed greedily, and the best sim
 improved by exchanging vertices. Nothing but lengths, angles and the order of the rows is used.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,15 +113,20 @@ def _complete(points: Array, filled: Array, base: Array, other: Array) -> tuple[
     return jnp.concatenate([jnp.stack([base, other]), rest]), criteria[-1]
 
 
+class _Search(NamedTuple):
+    steps_left: Array
+    subset: Array
+    criterion: Array
+
+
 def _exchange(points: Array, filled: Array, subset: Array, criterion: Array) -> tuple[Array, Array]:
     """Make the best replacement of one edge, for as long as that helps."""
     k, size = points.shape
     edges = points - points[:, subset[0], None]
     squares = column_sum(edges**2)[0]
-    Carry = tuple[Array, Array, Array]
 
-    def advance(carry: Carry) -> Carry:
-        left, subset, criterion = carry
+    def advance(search: _Search) -> _Search:
+        left, subset, criterion = search
         # An edge's coordinate along another is the factor in the determinant on exchanging them.
         factors = jnp.abs(matmul(jnp.linalg.inv(edges[:, subset[1:]]), edges))
         own = squares[subset[1:], None]
@@ -128,10 +135,9 @@ def _exchange(points: Array, filled: Array, subset: Array, criterion: Array) -> 
         best = _first_best(changes)
         helps = (changes[best] < -2 * _TIE) & jnp.isfinite(criterion)
         following = jnp.where(helps, subset.at[1 + best // size].set(best % size), subset)
-        return (
-            jnp.where(helps, left - 1, 0),
-            following,
-            criterion + jnp.where(helps, changes[best], 0),
-        )
+        criterion += jnp.where(helps, changes[best], 0)
+        return _Search(jnp.where(helps, left - 1, 0), following, criterion)
 
-    return lax.while_loop(lambda c: c[0] > 0, advance, (jnp.int32(2 * k), subset, criterion))[1:]
+    start = _Search(jnp.int32(2 * k), subset, criterion)
+    end = lax.while_loop(lambda search: search.steps_left > 0, advance, start)
+    return end.subset, end.criterion

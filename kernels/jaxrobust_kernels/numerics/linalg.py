@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,31 +45,33 @@ class _Serial:
 serial = _Serial()
 
 
+class _Iterate(NamedTuple):
+    steps_left: Array
+    solution: Array
+    residual: Array
+    direction: Array
+
+
 def conjugate_gradients(product: Callable[[Array], Array], b: Array) -> Array:
     """Solve a system with unit diagonal. Curvature below rounding ends the iteration."""
     info = jnp.finfo(b.dtype)
     size = jnp.maximum(jnp.max(jnp.abs(b)), info.tiny)
-    Carry = tuple[Array, Array, Array, Array]
 
-    def advance(carry: Carry) -> Carry:
-        left, v, residual, direction = carry
+    def advance(state: _Iterate) -> _Iterate:
+        steps_left, solution, residual, direction = state
         image, error = product(direction), jnp.sum(residual**2)
         curvature, least = jnp.sum(direction * image), 4 * info.eps * jnp.sum(direction**2)
         length = error / jnp.maximum(curvature, least)
         residual -= length * image
         following = residual + (jnp.sum(residual**2) / error) * direction
-        return (
-            jnp.where(curvature > least, left - 1, 0),
-            v + length * direction,
-            residual,
-            following,
-        )
+        steps_left = jnp.where(curvature > least, steps_left - 1, 0)
+        return _Iterate(steps_left, solution + length * direction, residual, following)
 
-    def unfinished(carry: Carry) -> Array:
-        return (carry[0] > 0) & (jnp.max(jnp.abs(carry[2])) > info.eps**0.7)
+    def unfinished(state: _Iterate) -> Array:
+        return (state.steps_left > 0) & (jnp.max(jnp.abs(state.residual)) > info.eps**0.7)
 
-    start = jnp.int32(_MAX_ITERATIONS), jnp.zeros_like(b), b / size, b / size
-    return size * lax.while_loop(unfinished, advance, start)[1]
+    start = _Iterate(jnp.int32(_MAX_ITERATIONS), jnp.zeros_like(b), b / size, b / size)
+    return size * lax.while_loop(unfinished, advance, start).solution
 
 
 def invert(matrix: Array) -> Array:
