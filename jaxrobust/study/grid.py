@@ -12,8 +12,9 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from jaxrobust.study import laws, methods, store
-from jaxrobust.study.cells import Cell, Config
+from jaxrobust.study.cells import Config
 from jaxrobust.study.runner import Experiment, Layout, concurrently, default_batch_size, run_block
+from jaxrobust.study.settings import Cell
 from jaxrobust_kernels.plan import choose
 
 

@@ -1,6 +1,5 @@
 """The data of a configured study, and the truth behind them."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -14,33 +13,24 @@ from jax.tree_util import Partial
 from jaxrobust.location.estimates import quantile
 from jaxrobust.location.tyler import hr_median
 from jaxrobust.regression.theory import convert_scale
-from jaxrobust.study.cells import LOCATION_LAWS, Cell
+from jaxrobust.study.settings import LOCATION_LAWS, Cell
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 
 _NUM_SAMPLES = 16
-_DATA_SETTINGS = (
-    "model",
-    "distribution",
-    "df",
-    "power",
-    "contamination",
-    "inflation",
-    "correlation",
-    "n",
-    "k",
-)
+_LAW_NUMBERS = "df", "power", "contamination", "inflation", "correlation"
+_DATA_SETTINGS = "model", "distribution", "n", "k", *_LAW_NUMBERS
 
 
 class _Law(NamedTuple):
     """The numbers of a location law. They are traced, so that all laws share one program."""
 
     index: Any
-    df: Any
-    contamination: Any
-    inflation: Any
-    correlation: Any
+    df: float
+    contamination: float
+    inflation: float
+    correlation: float
 
 
 def data_settings(cell: Cell) -> dict[str, Any]:
@@ -85,6 +75,7 @@ def _estimates(target: Cell, law: _Law, n: int) -> tuple[jax.Array, jax.Array]:
         if target.method == "hr":
             found: Any = hr_median(x)
         else:
+            assert target.p
             u = np.zeros(target.k) if target.directions == "median" else target.directions
             found = quantile(x, u, p=target.p, affine=target.method == "affine")
         return found.value, found.ok.all()
@@ -103,30 +94,26 @@ def _location_truth(target: Cell, law: _Law, n: int) -> tuple[Any, float]:
 
 def simulator(cell: Cell) -> tuple[Partial, float]:
     """The cell's ``simulate``, and the standard error of its truth, which is 0 if that is exact."""
-    size = Cell(cell.model, n=cell.n, k=cell.k)
-    if cell.model == "regression":
-        shape, truth = cell.df or cell.power, {"coef": np.ones(cell.k)}
-        if cell.family == cell.distribution == "t":
-            truth |= {"scale": np.array(1.0), "df": np.array(shape)}
-        elif cell.family == cell.distribution:
-            truth |= {"scale": convert_scale(1, shape, cell.scale_form), "power": np.array(shape)}
-        size = dataclasses.replace(size, distribution=cell.distribution)
-        return Partial(_simulate_regression, size, shape, truth), 0.0
+    return _location(cell) if cell.model == "location" else (_regression(cell), 0.0)
 
-    numbers = (
-        cell.df or 3.0,
-        cell.contamination or 0.0,
-        cell.inflation or 1.0,
-        cell.correlation or 0.0,
-    )
-    law, central = (
-        _Law(LOCATION_LAWS.index(cell.distribution), *numbers),
-        cell.directions in (None, "median"),
-    )
-    if cell.method == "mean" or (central and cell.distribution != "skewed"):
+
+def _regression(cell: Cell) -> Partial:
+    shape, truth = cell.df or cell.power, {"coef": np.ones(cell.k)}
+    if cell.family == cell.distribution == "t":
+        truth |= {"scale": np.array(1.0), "df": np.array(shape)}
+    elif cell.scale_form and cell.distribution == "ep":
+        truth |= {"scale": convert_scale(1, shape, cell.scale_form), "power": np.array(shape)}
+    return Partial(_simulate_regression, cell.only("n", "k", "distribution"), shape, truth)
+
+
+def _location(cell: Cell) -> tuple[Partial, float]:
+    index, size = LOCATION_LAWS.index(cell.distribution), cell.only("n", "k")
+    outliers = cell.contamination or 0.0, cell.inflation or 1.0
+    law = _Law(index, cell.df or 3.0, *outliers, cell.correlation or 0.0)
+    symmetric = cell.directions in (None, "median") and cell.distribution != "skewed"
+    if cell.method == "mean" or symmetric:
         return Partial(_simulate_location, size, law, np.zeros(cell.k)), 0.0
     # Together the samples have 256 times the rows of a data set, as far as memory allows.
     rows = min(max(2**17, 2 ** math.ceil(math.log2(16 * cell.n))), 2**25 // cell.k)
-    target = Cell(cell.model, k=cell.k, method=cell.method, p=cell.p, directions=cell.directions)
-    value, error = _location_truth(target, law, rows)
+    value, error = _location_truth(cell.only("k", "method", "p", "directions"), law, rows)
     return Partial(_simulate_location, size, law, value), error

@@ -1,8 +1,9 @@
 """The methods of a configured study."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +19,24 @@ from jaxrobust.regression.families import ExponentialPower, Family, Normal, Stud
 from jaxrobust.regression.likelihood import fit_regression
 from jaxrobust.regression.posterior import sample_regression
 from jaxrobust.regression.theory import convert_scale
-from jaxrobust.study.cells import Cell
 from jaxrobust.study.laws import data_settings
 from jaxrobust.study.scoring import REGIONS, Inference, infer
+from jaxrobust.study.settings import Cell
 from jaxrobust_kernels.numerics.linalg import matmul
+
+Setting = TypeVar("Setting")
 
 
 def method(cell: Cell) -> Partial:
     """The cell's ``fit``. It is the same for all laws, which therefore share its program."""
-    unused: Any = dict.fromkeys({*data_settings(cell), "num_replicates"} - {"model"})
-    fit = (
-        _regression if cell.model == "regression" else _mean if cell.method == "mean" else _location
-    )
-    return Partial(fit, dataclasses.replace(cell, **unused))
+    used = cell.settings().keys() - {*data_settings(cell), "num_replicates"}
+    fit = _mean if cell.method == "mean" else _location if cell.model == "location" else _regression
+    return Partial(fit, cell.only(*used))
+
+
+def _given(value: Setting | None) -> Setting:
+    assert value is not None, "This setting does not apply to the cell."
+    return value
 
 
 def _location(cell: Cell, key: jax.Array, x: jax.Array) -> Inference:
@@ -39,21 +45,19 @@ def _location(cell: Cell, key: jax.Array, x: jax.Array) -> Inference:
         from numpyro.distributions import Normal as Gaussian
 
         base = Gaussian(cell.base_centre, cell.base_scale).expand([x.shape[1]]).to_event(1)
-        options["prior"] = DirichletProcess(cell.concentration, base)
-    u = None if cell.directions in (None, "median") else cell.directions
+        options["prior"] = DirichletProcess(_given(cell.concentration), base)
+    u, affine = None if cell.directions == "median" else cell.directions, cell.method == "affine"
     if cell.method == "hr":
         posterior = sample_hr_median(key, x, **options)
+    elif u is None:
+        posterior = sample_median(key, x, p=_given(cell.p), affine=affine, **options)
     else:
-        options |= {"p": cell.p, "affine": cell.method == "affine"}
-        posterior = (
-            sample_median(key, x, **options) if u is None else sample_quantile(key, x, u, **options)
-        )
-    found = infer(
-        posterior, level=cell.level, interval=cell.interval, regions=tuple(REGIONS), kind=cell.kind
-    )
+        posterior = sample_quantile(key, x, u, p=_given(cell.p), affine=affine, **options)
+    interval, kind = _given(cell.interval), _given(cell.kind)
+    found = infer(posterior, level=cell.level, interval=interval, regions=tuple(REGIONS), kind=kind)
     if not cell.normal_limit:
         return found
-    limit, (draws,) = normal_limit(x, u, p=cell.p), posterior.draws.values()
+    limit, (draws,) = normal_limit(x, u, p=_given(cell.p)), posterior.draws.values()
     distance = limit_distance((draws - limit.mean[None]) / limit.sd[None])
     return found._replace(extras={"limit_distance": distance, "limit_unstable": ~limit.ok.all()})
 
@@ -81,12 +85,8 @@ class _Hotelling(NamedTuple):
 
     @property
     def log_volume(self) -> jax.Array:
-        k = len(self.centre)
-        return (
-            jnp.log(jnp.diagonal(self.root)).sum()
-            + k / 2 * math.log(math.pi)
-            - math.lgamma(k / 2 + 1)
-        )
+        k, log_det = len(self.centre), jnp.log(jnp.diagonal(self.root)).sum()
+        return log_det + k / 2 * math.log(math.pi) - math.lgamma(k / 2 + 1)
 
 
 def _mean(cell: Cell, key: jax.Array, x: jax.Array) -> Inference:
@@ -97,13 +97,8 @@ def _mean(cell: Cell, key: jax.Array, x: jax.Array) -> Inference:
     critical = k * (n - 1) / (n - k) * float(special.fdtri(k, n - k, cell.level))
     region = _Hotelling(mean, jnp.linalg.cholesky(critical * covariance))
     estimate, lower, upper = ({"mean": a} for a in (mean, mean - reach, mean + reach))
-    return Inference(
-        estimate,
-        lower,
-        upper,
-        np.True_,
-        {("mean", "confidence ellipsoid"): region} if k > 1 else None,
-    )
+    regions = {("mean", "confidence ellipsoid"): region} if k > 1 else None
+    return Inference(estimate, lower, upper, np.True_, regions)
 
 
 def _regression(cell: Cell, key: jax.Array, data: tuple[Any, jax.Array]) -> Inference:
@@ -115,11 +110,12 @@ def _regression(cell: Cell, key: jax.Array, data: tuple[Any, jax.Array]) -> Infe
         family = ExponentialPower(**prior, power_max=cell.shape_max)
     form = cell.scale_form or "moment"
     if cell.method == "ml":
-        cap = {"shape_max": cell.shape_max} if cell.shape_max else {}
+        cap: dict[str, Any] = {"shape_max": cell.shape_max} if cell.shape_max else {}
         return infer(fit_regression(*data, family=family, scale_form=form, **cap), level=cell.level)
-    counts = {name: getattr(cell, name) for name in ("num_chains", "num_warmup", "num_draws")}
-    posterior = sample_regression(key, *data, family=family, sampler=cell.method, **counts)
+    chains, warmup, draws = map(_given, (cell.num_chains, cell.num_warmup, cell.num_draws))
+    sample = functools.partial(sample_regression, family=family, sampler=cell.method)
+    posterior = sample(key, *data, num_chains=chains, num_warmup=warmup, num_draws=draws)
     if cell.family == "ep":
         scale = convert_scale(posterior.draws["scale"], posterior.draws["power"], form)
         posterior = dataclasses.replace(posterior, draws=posterior.draws | {"scale": scale})
-    return infer(posterior, level=cell.level, interval=cell.interval, regions=())
+    return infer(posterior, level=cell.level, interval=_given(cell.interval), regions=())

@@ -27,9 +27,8 @@ def cell_labels(table: "pandas.DataFrame") -> "pandas.Series[Any]":
         for name, value in row.dropna().items():
             plain = isinstance(value, str) and len(value) < 20
             number = isinstance(value, int | float)
-            words.append(
-                value if plain else f"{name}={value:g}" if number else f"{name}={value}"[:44]
-            )
+            named = f"{name}={value:g}" if number else f"{name}={value}"[:44]
+            words.append(value if plain else named)
         return ", ".join(words)
 
     return settings[varying].astype(object).apply(label, axis=1)
@@ -48,9 +47,8 @@ def coverage_figure(table: "pandas.DataFrame") -> "Figure":
     # The rows of a cell share its line, side by side.
     rank, count = table.groupby("cell").cumcount(), table.groupby("cell").cell.transform("size")
     height = place + 0.6 * ((rank + 0.5) / count - 0.5)
-    figure = Figure(
-        (9, 1.8 + len(cells) * min(0.16 + 0.05 * count.max(), 0.5)), layout="constrained"
-    )
+    line_height = min(0.16 + 0.05 * count.max(), 0.5)
+    figure = Figure((9, 1.8 + len(cells) * line_height), layout="constrained")
     axes = figure.subplots()
     for (name, rows), marker in zip(table.groupby(series, sort=False), "osD^v<>px*", strict=False):
         reach = np.abs([rows.coverage_lower - rows.coverage, rows.coverage_upper - rows.coverage])

@@ -76,9 +76,8 @@ def infer(
     level, found = checks.level(level), {}
     for name, a in draws.items():
         allowance = allowance_for(result, name, level, interval == "hpd")
-        found[name] = marginals.describe(
-            jnp.reshape(a * 1.0, (len(a), -1)).T, level, interval, allowance
-        )
+        entries = jnp.reshape(a * 1.0, (len(a), -1)).T
+        found[name] = marginals.describe(entries, level, interval, allowance)
     joint = {
         (name, f"{which} {kind}"): REGIONS[which](result, level=level, kind=kind, var=name)
         for name, which in itertools.product(draws, regions)

@@ -73,13 +73,8 @@ def begin(folder: Path, config: Config) -> list[bool]:
         "block_size": config.block_size,
         "cells": json.loads(json.dumps([cell.settings() for cell in config.cells])),
     }
-    arithmetic = {
-        "jaxrobust": jaxrobust.__version__,
-        **{
-            name: jax.config.values[name]
-            for name in ("jax_enable_x64", "jax_threefry_partitionable")
-        },
-    }
+    flags = {n: jax.config.values[n] for n in ("jax_enable_x64", "jax_threefry_partitionable")}
+    arithmetic = {"jaxrobust": jaxrobust.__version__, **flags}
     if not (folder / _MANIFEST).exists():
         for name in TABLE, PLOT, _BLOCKS:
             if (folder / name).exists():
@@ -124,10 +119,8 @@ def record(
 ) -> None:
     """Store a finished block."""
     facts = {"seed": config.seed, "cell": config.cells[cell].settings(), "truth_error": truth_error}
-    _write(
-        _path(folder, cell, first),
-        {**facts, "versions": _versions(), "study": dataclasses.asdict(study)},
-    )
+    content = {**facts, "versions": _versions(), "study": dataclasses.asdict(study)}
+    _write(_path(folder, cell, first), content)
 
 
 def _study(stored: dict[str, Any], version: int) -> Study:
@@ -157,17 +150,12 @@ def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
             part = _study(block["study"], manifest["format"])
             study = part if study is None else study + part
         if study is not None:
-            own = {
-                n: json.dumps(a) if isinstance(a, list) else a
-                for n, a in cell.items()
-                if n != "num_replicates"
-            }
+            own = {n: json.dumps(a) if isinstance(a, list) else a for n, a in cell.items()}
+            del own["num_replicates"]  # The table has the number that finished.
             tables.append(study.to_frame().assign(truth_error=block["truth_error"]))
             settings += [{"cell": number, **own}] * len(study.rows)
     if not tables:
         raise ValueError(f"{folder} has no finished block yet.")
-    table = pandas.concat(
-        [pandas.DataFrame(settings), pandas.concat(tables, ignore_index=True)], axis=1
-    )
+    table = pandas.DataFrame(settings).join(pandas.concat(tables, ignore_index=True))
     whole = [name for name in table.columns if name.startswith("num_")]
     return table.astype(dict.fromkeys(whole, "Int64"))

@@ -16,19 +16,9 @@ if TYPE_CHECKING:
     import pandas
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_COLUMNS = (
-    "coverage",
-    "coverage_lower",
-    "coverage_upper",
-    "size",
-    "share_infinite",
-    "bias",
-    "rmse",
-    "relative_rmse",
-    "num_replicates",
-    "num_failed",
-    "num_undefined",
-)
+_COVERAGES = "coverage", "coverage_lower", "coverage_upper"
+_MEANS = "size", "share_infinite", "bias", "rmse", "relative_rmse"
+_COLUMNS = *_COVERAGES, *_MEANS, "num_replicates", "num_failed", "num_undefined"
 
 
 @jax.tree_util.register_dataclass
@@ -160,16 +150,7 @@ def total(scores: Scores, counted: Array) -> Study:
         "infinite": (counted[:, None] & (log_size == np.inf)).sum(axis=0),
         "covered": (counted[:, None] & xp.isfinite(error) & scores.covered).sum(axis=0),
     }
-    flags = {name: a for name, a in scores.extras.items() if a.dtype == bool}
-    return Study(
-        counted.sum(),
-        (counted & ~scores.ok).sum(),
-        sums,
-        {name: (counted & a).sum() for name, a in flags.items()},
-        {
-            n: xp.where(counted, a, 0).sum(dtype=dtype)
-            for n, a in scores.extras.items()
-            if n not in flags
-        },
-        scores.rows,
-    )
+    counts = {name: (counted & a).sum() for name, a in scores.extras.items() if a.dtype == bool}
+    others = {name: a for name, a in scores.extras.items() if name not in counts}
+    extra_sums = {name: xp.where(counted, a, 0).sum(dtype=dtype) for name, a in others.items()}
+    return Study(counted.sum(), (counted & ~scores.ok).sum(), sums, counts, extra_sums, scores.rows)
