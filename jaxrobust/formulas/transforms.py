@@ -1,4 +1,8 @@
-"""Transforms that learn a few numbers from the fitted rows, and apply them to any rows."""
+"""Transforms that learn a few numbers from the fitted rows, and apply them to any rows.
+
+formulaic's own are not used: its ``poly`` loses eight digits at an offset of 1e9, its ``poly`` and
+``scale`` overflow on large values, and its ``bs`` would replace only one call to SciPy.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
