@@ -13,8 +13,7 @@ from numpyro.distributions.util import promote_shapes, validate_sample
 
 from jaxrobust.core import checks
 from jaxrobust_kernels.random.philox import seed_from
-from jaxrobust_kernels.regression import densities
-from jaxrobust_kernels.regression.noise import Noise, Slot
+from jaxrobust_kernels.regression import Noise, Slot, densities
 
 __all__ = ["JeffreysDf", "JeffreysPower", "SafeExponentialPower", "SafeStudentT"]
 

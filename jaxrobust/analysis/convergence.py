@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrobust.core import checks
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, namespace, running_max, special
-from jaxrobust_kernels.regression.chains import NUM_SUPERCHAINS
+from jaxrobust_kernels.regression import NUM_SUPERCHAINS
 
 MAX_RHAT = 1.05
 MIN_ESS = 40

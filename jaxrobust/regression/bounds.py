@@ -1,6 +1,7 @@
 """The range of shapes over which the posterior exists."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -43,14 +44,14 @@ class Bounds(NamedTuple):
         return lower, upper
 
 
-def _require(condition: Array, message: Any) -> Array:
+def _require(condition: Array, message: Callable[[], str]) -> Array:
     """Raise on a concrete failure; ``message`` makes the text."""
     if not is_traced(condition) and not condition:
         raise ValueError(message())
     return condition
 
 
-def shape_bounds(family: Family, n: int, k: int, ties: Array, found: Ties | None) -> Bounds:
+def shape_bounds(family: Family, n: Array, k: int, ties: Array, found: Ties | None) -> Bounds:
     """Bounds for ``n`` rows and ``k`` coefficients, when one fit passes through ``ties`` rows.
 
     Messages describe that fit, which is ``found`` if the data are concrete.
@@ -109,12 +110,12 @@ def _has_range(name: str, prior: Any, least: Array, most: Array) -> Array:
     )
 
 
-def _critical_df(family: StudentT, n: int, k: int, ties: Array) -> Array:
+def _critical_df(family: StudentT, n: Array, k: int, ties: Array) -> Array:
     """The df at and below which the posterior does not exist, unless this is zero."""
-    return (ties - k * (not is_jeffreys_rule(family))) / namespace(ties).maximum(n - ties, 1)
+    return (ties - k * (not is_jeffreys_rule(family))) / namespace(n, ties).maximum(n - ties, 1)
 
 
-def ties_raise_df_min(family: StudentT, n: int, k: int, ties: Array) -> Array:
+def ties_raise_df_min(family: StudentT, n: Array, k: int, ties: Array) -> Array:
     """Whether df_min is ours to choose, and ties would put it above its usual place."""
     if family.df is not None or family.df_min is not None:
         return np.False_
@@ -122,9 +123,9 @@ def ties_raise_df_min(family: StudentT, n: int, k: int, ties: Array) -> Array:
     return (ties > k) & (safe > 1) & (safe > _support(family.prior)[0])
 
 
-def _df_bounds(family: StudentT, n: int, k: int, ties: Array, found: Ties | None) -> Bounds:
+def _df_bounds(family: StudentT, n: Array, k: int, ties: Array, found: Ties | None) -> Bounds:
     low, most = _support(family.prior)
-    xp = namespace(ties, family.df, family.df_min, low, most)
+    xp = namespace(n, ties, family.df, family.df_min, low, most)
     critical = _critical_df(family, n, k, ties)
     # No bound that keeps the posterior proper lets the fit set aside all the rows off the ties.
     resistant = (ties == k) | ((2 * critical <= MOST_DF_MIN) & (n - ties > 1))
@@ -190,10 +191,10 @@ def _power_bounds(family: ExponentialPower) -> Bounds:
 
 
 def likelihood_bounds(
-    family: Family, n: int, ties: Array, least: Array, most: Array, cap: float
+    family: Family, n: Array, ties: Array, least: Array, most: Array, cap: float
 ) -> Bounds:
     """Narrow the prior's range to one on which the likelihood has a maximum."""
-    xp, valid = namespace(family, ties, least, most), np.True_
+    xp, valid = namespace(family, n, ties, least, most), np.True_
     if isinstance(family, StudentT):
         critical = ties / xp.maximum(n - ties, 1)
         if family.df is None and family.df_min is None:

@@ -1,22 +1,30 @@
 """Move a regression into coordinates where float32 can sample it.
 
-A first frame removes offsets and units. The second centres on the pilot fit, and whitens the
+A first step removes offsets and units. The second centres on the pilot fit, and whitens the
 predictors under the pilot's weights, so that outliers use up no digits.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import Design
-from jaxrobust.regression.families import Family
+from jaxrobust.regression.families import Family, rounding_step
+from jaxrobust.regression.observations import Observations
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace, running_max
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.regression import pilot
-from jaxrobust_kernels.regression.modes import Mode, Modes, root_weights
-from jaxrobust_kernels.regression.target import Parameters
+from jaxrobust_kernels.regression import (
+    LocalMode,
+    Modes,
+    Parameters,
+    ScaledRows,
+    nonzero_median,
+    padding,
+    root_weights,
+)
 
 REACH = 1e12
 """Rows further than this many scales from the pilot fit are shortened along their direction."""
@@ -33,7 +41,7 @@ class Standardised(NamedTuple):
         num_equal: How many equal responses a constant fit can pass through.
     """
 
-    rows: pilot.Rows
+    rows: ScaledRows
     columns: Design
     centre: Array
     size: Array
@@ -53,47 +61,62 @@ class Units(NamedTuple):
     rotation: Array
 
 
-def frame(
-    data: tuple[Any, Any, Any], eps: tuple[Any, Any], family: Family, intercept: bool, dtype: Any
-) -> Standardised:
-    """Standardise x, y and z, in float64 unless traced. ``eps`` is the rounding of x and of y."""
-    x, y, z = (a.astype(dtype) if is_traced(a) else np.asarray(a, np.float64) for a in data)
+def standardise(data: Observations, family: Family, intercept: bool) -> Standardised:
+    """Standardise x, y and z, in float64 unless traced."""
+    dtype, step, num_present = data.dtype, rounding_step(family), data.y.num_present
+    x, y, z = (
+        a.astype(dtype) if is_traced(a) else a
+        for a in (data.x.values, data.y.values, data.z.values)
+    )
     x_eps, y_eps = (
         np.maximum(e, jnp.finfo(a.dtype).eps).astype(a.dtype)
-        for e, a in zip(eps, (x, y), strict=True)
+        for e, a in ((data.x.eps, x), (data.y.eps, y))
     )
-    step = getattr(family, "rounding", None)
     traced = is_traced(x, y, z, step)
-    columns, x_error = _predictors(x, x_eps, intercept, rotate=traced and not is_traced(x))
-    standard, centre, size, y_error, num_equal = _responses(y, y_eps, intercept, family.law == "t")
-    z, rotation, mean, sd = _scale_predictors(z)
-    half = 0.0 if step is None else step / 2 / size
-    rows = pilot.Rows(columns.basis, standard, z, y_error, x_error, half)
-    if traced:
-        rows = pilot.Rows(*(jnp.asarray(a, dtype) for a in rows))
-        ulp = jnp.finfo(dtype).eps
-        rows = rows._replace(y_error=rows.y_error + ulp, x_error=rows.x_error + ulp * abs(rows.x))
-    return Standardised(
-        rows, columns._replace(basis=None), centre, size, rotation, mean, sd, num_equal
+    rotate, robust = traced and not is_traced(x), family.law == "t"
+    columns, x_error = _predictors(x, x_eps, data.x.num_present, intercept, rotate)
+    standard, centre, size, y_error, num_equal = _responses(
+        y, y_eps, num_present, intercept, robust
     )
+    z, rotation, mean, sd = _scale_predictors(z, data.z.num_present)
+    if data.x.num_present is not None:  # Origins bring the rounding of the data as given.
+        origin, error = (
+            jnp.pad(a.astype(dtype), (int(intercept), 0))
+            for a in (data.x.origin, abs(data.x.origin) * data.x.eps)
+        )
+        columns = columns._replace(centre=columns.centre + origin)
+        x_error += matmul(error[None], abs(columns.mixing))
+    if num_present is not None:
+        y_error += abs(data.y.origin) * data.y.eps / size
+        centre, mean = centre + data.y.origin, mean + data.z.origin
+    half = 0.0 if step is None else step / 2 / size
+    rows = ScaledRows(columns.basis, standard, z, y_error, x_error, half)
+    if traced:
+        rows, ulp = jax.tree.map(lambda a: jnp.asarray(a, dtype), rows), jnp.finfo(dtype).eps
+        rows = rows._replace(y_error=rows.y_error + ulp, x_error=rows.x_error + ulp * abs(rows.x))
+    rows, columns = rows._replace(num_present=num_present), columns._replace(basis=None)
+    return Standardised(rows, columns, centre, size, rotation, mean, sd, num_equal)
 
 
-def standardise(a: Array, centred: bool) -> tuple[Array, Array, Array]:
+def centre_and_scale(
+    a: Array, centred: bool, num_present: Array | None
+) -> tuple[Array, Array, Array]:
     """``a`` less its median if ``centred``, over its typical size; with that centre and size."""
-    xp = namespace(a)
-    centre = xp.sort(a, axis=0)[(len(a) - 1) // 2] * centred
-    size = pilot.nonzero_median(xp.abs(a - centre[None]), 0, 1)
+    centre = padding.lower_median(a, num_present) * centred
+    size = nonzero_median(padding.kept(abs(a - centre[None]), num_present), 0, 1)
     return (a - centre[None]) / size[None], centre, size
 
 
 @anywhere("intercept", "rotate")
-def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[Design, Array]:
+def _predictors(
+    x: Array, eps: Array, num_present: Array | None, intercept: bool, rotate: bool
+) -> tuple[Design, Array]:
     """Centred and scaled columns, and their rounding.
 
     A rotation protects nearly collinear columns that are about to be rounded to JAX's dtype.
     """
     xp = namespace(x)
-    columns, centre, size = standardise(x, intercept)
+    columns, centre, size = centre_and_scale(x, intercept, num_present)
     ones = xp.ones((len(x), int(intercept)), x.dtype)
     columns = xp.concatenate([ones, columns], axis=1)
     error = xp.concatenate([ones * xp.finfo(x.dtype).eps, abs(x) * (eps / size)[None]], axis=1)
@@ -110,38 +133,43 @@ def _predictors(x: Array, eps: Array, intercept: bool, rotate: bool) -> tuple[De
 
 
 @anywhere("intercept", "robust")
-def _responses(y: Array, eps: Array, intercept: bool, robust: bool) -> tuple[Array, ...]:
+def _responses(
+    y: Array, eps: Array, num_present: Array | None, intercept: bool, robust: bool
+) -> tuple[Array, ...]:
     """Standardised responses, their centre, size and rounding, and how many of them are equal."""
     xp = namespace(y)
-    standard, centre, size = standardise(y, intercept)
+    standard, centre, size = centre_and_scale(y, intercept, num_present)
     if robust:  # The dtype's largest number is a common stand-in for a missing value.
         limit = xp.finfo(y.dtype).max / 1e8
         standard = xp.where(xp.isfinite(y), xp.clip(standard, -limit, limit), xp.nan)
-    ordered, place = xp.sort(y), xp.arange(len(y))
+    ordered, place = xp.sort(padding.kept(y, num_present, np.inf)), xp.arange(len(y))
     first = running_max(xp, xp.where(ordered != xp.roll(ordered, 1), place, 0))
-    num_equal = (place - first).max() + 1 if intercept else (y == 0).sum()
+    equal = padding.kept(place - first + 1 if intercept else y == 0, num_present)
+    num_equal = equal.max() if intercept else equal.sum()
     return standard, centre, size, eps * (abs(standard + centre / size) + 0.5), num_equal
 
 
 @anywhere()
-def _scale_predictors(z: Array) -> tuple[Array, Array, Array, Array]:
+def _scale_predictors(z: Array, num_present: Array | None) -> tuple[Array, Array, Array, Array]:
     """The principal components of the standardised columns, their axes, the means and the sds."""
     xp = namespace(z)
-    rough, centre, size = standardise(z, True)
-    mean, largest = rough.mean(axis=0), xp.abs(rough).max(axis=0)
-    sd = largest * (rough / largest[None]).std(axis=0)
-    standard = (rough - mean[None]) / sd[None]
+    rough, centre, size = centre_and_scale(z, True, num_present)
+    mean, largest = padding.mean(rough, num_present), xp.abs(rough).max(axis=0)
+    deviations = padding.kept(rough - mean[None], num_present)
+    sd = largest * xp.sqrt(padding.mean((deviations / largest[None]) ** 2, num_present))
+    standard = deviations / sd[None]
     axes = linalg(xp).eigh(matmul(standard.T, standard))[1]
     return matmul(standard, axes), axes, centre + size * mean, size * sd
 
 
 @anywhere()
-def around(frame: Standardised, found: Modes) -> tuple[dict[str, Any], Units, Array]:
+def around(standardised: Standardised, found: Modes) -> tuple[dict[str, Any], Units, Array]:
     """The arrays of a ``Target`` centred on the best mode, the way back, and if that collapsed.
 
     The array ``half`` is for a rounding step of one.
     """
-    rows, modes, best = frame.rows, found.pair, Mode(*(a[0] for a in found.pair))
+    rows, columns, size = standardised.rows, standardised.columns, standardised.size
+    modes, best = found.pair, LocalMode(*(a[0] for a in found.pair))
     xp = namespace(rows)
     roots, _, logs = root_weights(rows, best)
     factor = rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
@@ -156,21 +184,21 @@ def around(frame: Standardised, found: Modes) -> tuple[dict[str, Any], Units, Ar
         modes.shape,
     )
     data = {
-        "w": matmul(inverse.T, rows.x.T * (scale / divisors)[None]),
-        "y": residuals / divisors,
+        "w": matmul(inverse.T, rows.x.T * rows.kept(scale / divisors)[None]),
+        "y": rows.kept(residuals / divisors),
         "z": rows.z.T,
         "scale_coef_mean": -best.scale_coef,
-        "half": 0.5 / divisors / frame.size,
-        "excess": excess.sum(),
+        "half": rows.kept(0.5 / divisors / size),
+        "excess": rows.kept(excess).sum(),
         "starts": starts,
         "leaps": matmul(found.leaps, factor.T) / scale,
     }
-    offset = frame.centre * (xp.arange(len(best.coef)) == 0)
+    offset = standardised.centre * (xp.arange(len(best.coef)) == 0)
     units = Units(
-        offset + frame.size * frame.columns.coefficients(best.coef[None])[0],
-        frame.size * scale * frame.columns.coefficients(inverse.T).T,
-        frame.size * scale,
+        offset + size * columns.coefficients(best.coef[None])[0],
+        size * scale * columns.coefficients(inverse.T).T,
+        size * scale,
         best.scale_coef,
-        frame.rotation,
+        standardised.rotation,
     )
     return data, units, ((scales < rows.tolerance(best.coef) / 4) & (roots > 0.5)).any()

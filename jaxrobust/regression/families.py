@@ -19,7 +19,7 @@ def _register(cls: _Class) -> _Class:
 
     def flatten(family: Any) -> tuple[list[Any], str | None]:
         name = family.prior if isinstance(family.prior, str) else None
-        return [None if name and f == "prior" else getattr(family, f) for f in fields], name
+        return [None if name and f == "prior" else vars(family)[f] for f in fields], name
 
     def unflatten(name: str | None, children: Any) -> Any:
         values = dict(zip(fields, children, strict=True))
@@ -101,7 +101,14 @@ _RANGES = {
 
 def fixed_shape(family: Family) -> Any:
     """The family's df or power, or None if that is to be estimated or there is none."""
-    return getattr(family, family.shape_name, None)
+    if isinstance(family, StudentT):
+        return family.df
+    return family.power if isinstance(family, ExponentialPower) else None
+
+
+def rounding_step(family: Family) -> Any:
+    """The step to which the responses were rounded, or None."""
+    return family.rounding if isinstance(family, StudentT) else None
 
 
 def is_free(family: Family) -> bool:
@@ -127,7 +134,7 @@ def checked(family: Any) -> tuple[Family, Any]:
         )
     valid, numbers = np.True_, {}
     for name, (least, closed, remedy) in _RANGES.items():
-        if (value := getattr(family, name, None)) is None:
+        if (value := vars(family).get(name)) is None:
             continue
         if is_traced(value) and np.ndim(value):
             raise TypeError(f"{name} must be one real number; use jax.vmap for many.")

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core.backend import is_traced
-from jaxrobust.regression.conditioning import standardise
+from jaxrobust.regression.conditioning import centre_and_scale
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import padding
 
 _NUM_WAVES = 4
 
@@ -30,14 +31,14 @@ class Fingerprint(NamedTuple):
     error: Array
 
 
-def fingerprint(x: Array, y: Array, z: Array) -> Fingerprint:
-    """That of predictors, responses and predictors of the scale."""
-    return _take(_table(x, y, z))
+def fingerprint(x: Array, y: Array, z: Array, num_present: Array | None) -> Fingerprint:
+    """That of predictors, responses and predictors of the scale, in their first rows."""
+    return _take(_table(x, y, z), num_present)
 
 
 def matches(known: Fingerprint, x: Array, y: Array, z: Array) -> Array:
     """Whether these are the ``known`` data, to within the rounding of either."""
-    means, error = _waves(_table(x, y, z), known.centre, known.size)
+    means, error = _waves(_table(x, y, z), known.centre, known.size, None)
     return ~(abs(means - known.means) > error + known.error).any()
 
 
@@ -50,20 +51,22 @@ def _table(x: Array, y: Array, z: Array) -> Array:
 
 
 @anywhere()
-def _take(table: Array) -> Fingerprint:
-    _, centre, size = standardise(table, True)
-    return Fingerprint(centre, size, *_waves(table, centre, size))
+def _take(table: Array, num_present: Array | None) -> Fingerprint:
+    _, centre, size = centre_and_scale(table, True, num_present)
+    return Fingerprint(centre, size, *_waves(table, centre, size, num_present))
 
 
 @anywhere()
-def _waves(table: Array, centre: Array, size: Array) -> tuple[Array, Array]:
+def _waves(
+    table: Array, centre: Array, size: Array, num_present: Array | None
+) -> tuple[Array, Array]:
     xp, width = namespace(table, centre), table.shape[1]
     standard = xp.clip((table - centre[None]) / size[None], -1e18, 1e18)
     numbers = np.outer(np.arange(1, width + 1), np.arange(1, _NUM_WAVES + 1))
     slopes = xp.asarray(np.cos(numbers**2.0) / width**0.5, standard.dtype)
-    means = xp.sin(matmul(xp.arcsinh(standard), slopes) + 1).mean(axis=0)
+    means = padding.mean(xp.sin(matmul(xp.arcsinh(standard), slopes) + 1), num_present)
     # A column whose values are all float32 numbers may have been rounded to them.
     single = (table == table.astype(np.float32)).all(axis=0)
     eps = xp.where(single, np.finfo(np.float32).eps, max(1e-13, float(jnp.finfo(centre.dtype).eps)))
-    rounding_error = xp.fmin(abs(table) / size[None] / xp.hypot(1, standard), 1e18).mean(axis=0)
-    return means, matmul(eps * (rounding_error + 32), abs(slopes))
+    rounding_error = xp.fmin(abs(table) / size[None] / xp.hypot(1, standard), 1e18)
+    return means, matmul(eps * (padding.mean(rounding_error, num_present) + 32), abs(slopes))

@@ -6,21 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced
+from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import STATIC, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression import families, theory
 from jaxrobust.regression.bounds import likelihood_bounds
 from jaxrobust.regression.families import Family, StudentT
-from jaxrobust.regression.problem import prepare_regression
+from jaxrobust.regression.problem import in_dtype, in_size_class, is_eager, prepare_regression
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.numerics.arrays import Array, is_coarse, namespace
 from jaxrobust_kernels.numerics.linalg import invert, matmul
-from jaxrobust_kernels.regression.maximum import Profile, maximise
-from jaxrobust_kernels.regression.target import Target
+from jaxrobust_kernels.regression import Profile, Target, maximise
+
+_SECONDS_PER_ENTRY = 1e-5  # About what an entry of the predictors adds to a fit on a CPU.
 
 
 @jax.tree_util.register_dataclass
@@ -56,12 +56,14 @@ class RegressionFit:
         return {name: (a - reach[name], a + reach[name]) for name, a in self.estimate.items()}
 
 
+@explains_lacking
 def fit_regression(
     x: Any,
     y: Any,
     *,
     family: Family = StudentT(),
     intercept: bool = True,
+    where: Any = None,
     shape_max: float = 100.0,
     scale_form: str = "moment",
 ) -> RegressionFit:
@@ -72,27 +74,33 @@ def fit_regression(
         y: ``(n,)`` responses.
         family: The law of the errors. Its bounds apply, and its prior does not.
         intercept: Whether to add a column of ones in front of ``x``.
+        where: A boolean for each row, or the name of such a column of ``x``. Rows where it is
+            False are absent, whatever they hold.
         shape_max: The cap on df or power, whose estimates can be infinite; static.
         scale_form: Which EP scale to report, as in ``convert_scale``.
     """
     family, _ = families.checked(family)
-    if getattr(family, "rounding", None) is not None:
+    if families.rounding_step(family) is not None:
         raise ValueError("Only sample_regression fits rounded responses; drop rounding.")
     if not 1 < (shape_max := checks.real("shape_max", shape_max)) <= 1e4:
         raise ValueError(f"shape_max must be above 1 and at most 10000, not {shape_max}.")
     checks.require_choice("scale_form", scale_form, theory.SCALE_FORMS)
     family = families.changed(family, prior=type(family).prior)
-    problem = prepare_regression(x, y, family=family, intercept=intercept)
-    model, n, dtype = problem.model, len(problem.target.y), problem.target.y.dtype
+    problem = prepare_regression(x, y, family=family, intercept=intercept, where=where)
+    target, n, dtype = problem.target, problem.target.num_rows, problem.target.y.dtype
+    eager = is_eager(problem)
+    to_device = eager and problem.on_device
+    if eager:
+        problem = jax.device_get(problem)
+        target = in_size_class(target, _SECONDS_PER_ENTRY * len(target.w))
+    model = problem.model
     bounds = likelihood_bounds(
         family, n, model.num_ties, model.shape_min, model.shape_max, shape_max
     )
-    lower, upper = (jnp.asarray(a, dtype) for a in bounds.coordinates(family.law))
-    target = dataclasses.replace(problem.target, lower=lower, upper=upper)
-    found = _fit(target, scale_form if family.law == "ep" else "moment"), lower, upper
-    if isinstance(problem.units.coef, np.ndarray) and not is_traced(found):
-        found = jax.device_get(found)
-    (fit, root, errors), lower, upper = found
+    lower, upper = in_dtype(bounds.coordinates(family.law), dtype)
+    target = dataclasses.replace(target, lower=lower, upper=upper)
+    found = _fit(target, scale_form if family.law == "ep" else "moment")
+    fit, root, errors = jax.device_get(found) if eager else found
 
     xp = namespace(fit, problem.units)
     estimate, shape = problem.draws(fit.parameters), fit.parameters.shape
@@ -110,6 +118,8 @@ def fit_regression(
     }
     if target.free:
         standard_error[family.shape_name] = errors["shape"].astype(largest.dtype)
+    numbers = estimate, standard_error, fit.log_likelihood - n * xp.log(problem.units.scale)
+    estimate, standard_error, _ = numbers = in_dtype(numbers, dtype) if to_device else numbers
     status = xp.where(fit.converged, Status.OK, Status.NOT_CONVERGED)
     status = xp.where(
         is_coarse(estimate["coef"], standard_error["coef"]).any(), Status.LOW_PRECISION, status
@@ -117,13 +127,13 @@ def fit_regression(
     status = xp.where(problem.status == Status.OK, status, problem.status)
     status = xp.where(bounds.valid, status, Status.INVALID_INPUT).astype("int32")
     warn_of_failures(status, "fits")
-    numbers = estimate, standard_error, fit.log_likelihood - n * xp.log(problem.units.scale)
     estimate, standard_error, log_likelihood = jax.tree.map(
         lambda a: xp.where(status == Status.INVALID_INPUT, xp.nan, a), numbers
     )
-    return RegressionFit(
+    result = RegressionFit(
         estimate, standard_error, log_likelihood, at_floor, at_cap, status, model.coef_names
     )
+    return jax.device_put(result) if to_device else result
 
 
 @programs.jit("scale_form")
@@ -132,7 +142,7 @@ def _fit(target: Target, scale_form: str) -> tuple[Profile, jax.Array, dict[str,
 
     The scale's error is relative, and "ratio" is the reported scale over the moment one.
     """
-    fit, n = maximise(target), len(target.y)
+    fit, n = maximise(target), target.num_rows
     coordinate = fit.parameters.shape
     shape = {"t": 1 / coordinate, "ep": coordinate**-2, "normal": 2 + coordinate}[target.law]
     at = theory.information(target.law, shape, scale_form)

@@ -1,28 +1,42 @@
 """Posteriors of regressions, by Markov chains."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jaxrobust.analysis.convergence import have_mixed
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced, on_mesh
+from jaxrobust.core.backend import is_traced, on_mesh, placed_like
+from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import Axis, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression.conditioning import REACH
 from jaxrobust.regression.families import Family, StudentT
-from jaxrobust.regression.problem import RegressionProblem, prepare_regression
+from jaxrobust.regression.problem import (
+    RegressionProblem,
+    in_dtype,
+    in_size_class,
+    is_eager,
+    prepare_regression,
+)
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, is_coarse, namespace
 from jaxrobust_kernels.plan import choose
-from jaxrobust_kernels.regression import chains
-from jaxrobust_kernels.regression.target import Parameters
+from jaxrobust_kernels.regression import SAMPLERS, Parameters, Target, run
 
 _COLLAPSE = math.log(1e-5)
+_COLLAPSED_SHARE = 0.01  # Of a chain's draws.
+# About what one row adds to a step of one chain on a CPU, and how much more it does if rounded.
+_STEP_SECONDS, _ROUNDED_COST = {"gibbs": 1e-8, "mixture": 3e-8, "nuts": 6e-8}, 10
+# The entries of the draws that an eager call always has room for, and the most it rounds up to.
+_LEAST_STORED, _MOST_STORED = 2**19, 2**23
 
 
+@explains_lacking
 def sample_regression(
     key: jax.Array,
     x: Any,
@@ -31,6 +45,7 @@ def sample_regression(
     family: Family = StudentT(),
     intercept: bool = True,
     scale_x: Any = None,
+    where: Any = None,
     sampler: str = "gibbs",
     num_chains: int = 4,
     num_warmup: int = 1000,
@@ -47,6 +62,8 @@ def sample_regression(
         family: The law of the errors and the prior of its shape.
         intercept: Whether to add a column of ones in front of ``x``.
         scale_x: ``(n, q)`` predictors of the log scale, without a constant.
+        where: A boolean for each row, or the name of such a column of ``x``. Rows where it is
+            False are absent, whatever they hold.
         sampler: "gibbs", "mixture" or "nuts".
         num_chains: Static, like the other counts.
         num_warmup: Steps that each chain tunes itself for, and then discards.
@@ -65,13 +82,13 @@ def sample_regression(
         Posterior(draws={'coef': (4000, 2), 'df': (4000,), 'scale': (4000,)}, num_chains=4, num_rows=50)
     """  # noqa: E501
     key = checks.key(key)
-    checks.require_choice("sampler", sampler, tuple(chains.SAMPLERS))
+    checks.require_choice("sampler", sampler, tuple(SAMPLERS))
     num_chains = checks.positive_integer("num_chains", num_chains)
     num_draws = checks.positive_integer("num_draws", num_draws)
     num_warmup = checks.positive_integer("num_warmup", num_warmup, 0)
     checks.require_size("num_warmup", num_warmup, 10**9)
     problem = prepare_regression(
-        x, y, family=family, intercept=intercept, scale_x=scale_x, sampler=sampler
+        x, y, family=family, intercept=intercept, scale_x=scale_x, where=where, sampler=sampler
     )
     target, model = problem.target, problem.model
     size = len(target.w) + len(target.z) + 2
@@ -82,19 +99,33 @@ def sample_regression(
             "batch_size times the size of x", min(batch_size, num_chains) * target.w.size
         )
 
-    run = chains.run(
+    capacity = None
+    if is_eager(key, problem):
+        num_steps = num_chains * (num_warmup + num_draws)
+        target = in_size_class(target, num_steps * _seconds_per_row(target, sampler))
+        capacity = _capacity(num_draws, num_chains * size)
+    chains = run(
         *on_mesh(mesh, (key, target)),
         sampler=sampler,
         num_chains=num_chains,
         num_warmup=num_warmup,
-        num_draws=num_draws,
+        capacity=capacity or num_draws,
+        num_draws=np.int32(num_draws) if capacity else None,
         plan=choose(key, target, mesh=mesh),
         batch_size=batch_size,
         mesh=mesh,
     )
-    on_host = isinstance(problem.units.coef, np.ndarray) and not is_traced(run)
-    problem, run = jax.device_get((problem, run)) if on_host else (on_mesh(mesh, problem), run)
-    draws, status = _judge(problem, *run)
+    if is_traced(chains) or (problem.on_device and not capacity):
+        # Names and the given number of rows are static, and would each compile it again.
+        nameless = dataclasses.replace(model, coef_names=(), names=None, scale_names=None)
+        bare = dataclasses.replace(problem, target=target, model=nameless, num_rows=0)
+        draws, status = _judge(on_mesh(mesh, bare), *chains, dtype=target.y.dtype)
+    else:
+        made = jax.tree.map(lambda a: a[:, :num_draws], jax.device_get(chains))
+        dtype = target.y.dtype if problem.on_device else np.float64
+        draws, status = _judge(jax.device_get(problem), *made, dtype=dtype)
+        if problem.on_device:
+            draws, status = jax.tree.map(lambda a: placed_like(a, chains[1]), (draws, status))
     warn_of_failures(status, "draws")
     axes = {
         "coef": (Axis("coefficient", model.coef_names),),
@@ -107,7 +138,7 @@ def sample_regression(
         status,
         model,
         num_chains,
-        len(target.y),
+        problem.num_rows,
         model.names,
         tuple((name, own) for name, own in axes.items() if name in draws),
         markov=True,
@@ -115,28 +146,41 @@ def sample_regression(
     )
 
 
-@anywhere()
+def _seconds_per_row(target: Target, sampler: str) -> float:
+    """In one step of one chain. Ten predictors cost about as much as the errors' density."""
+    rounded = 1 if target.half is None else _ROUNDED_COST
+    return _STEP_SECONDS[sampler] * (rounded + (len(target.w) + len(target.z)) / 10)
+
+
+def _capacity(num_draws: int, entries: int) -> int | None:
+    """The draws, of so many entries each, to make room for; None if that would waste too much."""
+    capacity = max(_LEAST_STORED // entries, num_draws, 1)
+    capacity = 1 << (capacity - 1).bit_length()
+    return capacity if capacity * entries <= _MOST_STORED else None
+
+
+@anywhere("dtype")
 def _judge(
-    problem: RegressionProblem, parameters: Parameters, diverging: Array
+    problem: RegressionProblem, parameters: Parameters, diverging: Array, dtype: DTypeLike
 ) -> tuple[dict[str, Array], Array]:
-    """The ``(chain, draw)`` parameters in the data's units, and a status for each draw."""
+    """The ``(chain, draw)`` parameters in the data's units and ``dtype``, and their statuses."""
     xp, target, shape = namespace(problem, parameters), problem.target, diverging.shape
-    draws = {name: a.reshape(-1, *a.shape[2:]) for name, a in problem.draws(parameters).items()}
+    draws = in_dtype(problem.draws(parameters), dtype)
+    draws = {name: a.reshape(-1, *a.shape[2:]) for name, a in draws.items()}
     table = xp.concatenate([a.reshape(len(a), -1).T for a in draws.values()])
     deviations = table - table[:, :1]
     spread = 1.25 * xp.abs(deviations - deviations.mean(axis=1, keepdims=True)).mean(axis=1)
     coarse = is_coarse(table[:, 0], spread)[: len(target.w)].any() & (len(table.T) > 9)
     # Past a few million rows, the rounding of a float32 log likelihood decides acceptances.
-    coarse |= len(target.y) * xp.finfo(target.y.dtype).eps > 0.5
-    reach = (xp.abs(parameters.scale_coef) * xp.abs(target.z).max(axis=1)[None, None]).max(
-        -1, initial=0
-    )
+    coarse |= target.num_rows * xp.finfo(target.y.dtype).eps > 0.5
+    extents = xp.abs(target.z).max(axis=1)[None, None]
+    reach = (xp.abs(parameters.scale_coef) * extents).max(-1, initial=0)
     fallen = (parameters.log_scale < _COLLAPSE) | (reach > -2 * _COLLAPSE)
     faults = {
         Status.NOT_MIXED: ~have_mixed(table.reshape(-1, *shape)),
         Status.LOW_PRECISION: coarse | ~xp.isfinite(table).all(axis=0).reshape(shape),
         Status.OUT_OF_RANGE: (target.excess > 0) & (parameters.log_scale > math.log(REACH / 1e4)),
-        Status.COLLAPSED: fallen.mean(axis=1, keepdims=True) > 0.01,
+        Status.COLLAPSED: fallen.mean(axis=1, keepdims=True) > _COLLAPSED_SHARE,
         Status.DIVERGED: diverging,
     }
     status = xp.zeros(shape, "int32")

@@ -11,16 +11,16 @@ import numpy as np
 
 from jaxrobust.core import checks, design
 from jaxrobust.core.backend import is_traced
+from jaxrobust.core.model import BootstrapModel
 from jaxrobust.core.results import Posterior, warn
-from jaxrobust.regression.families import fixed_shape
+from jaxrobust.regression.families import fixed_shape, rounding_step
 from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.numerics.arrays import Array, Tree, in_batches, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.random.philox import seed_from
-from jaxrobust_kernels.regression import cells, densities
-from jaxrobust_kernels.regression.noise import Noise
+from jaxrobust_kernels.regression import Noise, densities, mean_precision
 
 _BATCH_ENTRIES = 2**21
 
@@ -145,8 +145,9 @@ def checked_rows(
 
     If they must be the ``fitted`` ones, and traced ones are not, ``y`` becomes NaN.
     """
-    if not isinstance(model := getattr(posterior, "model", None), RegressionModel):
+    if not (isinstance(posterior, Posterior) and isinstance(posterior.model, RegressionModel)):
         raise TypeError("posterior must come from sample_regression or sample_formula.")
+    model = posterior.model
     x, y, scale_x = from_frame(posterior, x, y, scale_x, responses)
     checks.require_aligned(y, x=x, scale_x=scale_x)
     x = matched_columns("x", x, model.names, len(model.coef_names) - model.intercept)
@@ -162,20 +163,22 @@ def checked_rows(
     xp = namespace(x, y, z, draws, family if is_traced(shape) else None)
     z = z - model.scale_centre[None]
     shape = xp.broadcast_to(math.inf if shape is None else shape, draws["scale"].shape)
-    rows = ScoredRows(x, y, z, draws, shape, getattr(family, "rounding", None))
+    rows = ScoredRows(x, y, z, draws, shape, rounding_step(family))
     dtype = np.float64 if xp is np else jnp.result_type(draws["scale"])
     return jax.tree.map(lambda a: xp.asarray(a, dtype), rows)
 
 
 def _fitted_responses(posterior: Posterior, x: Array, y: Array, z: Array) -> Array:
-    if len(y) != posterior.num_rows:
+    model = posterior.model
+    n = posterior.num_rows if model.num_kept is None else model.num_kept
+    if not is_traced(same := len(y) == n) and not same:
         raise ValueError(
-            f"loo needs the {posterior.num_rows} rows that were fitted, not {len(y)}; "
+            f"loo needs the {n} rows that were fitted, not {len(y)}; "
             "log_likelihood scores new ones."
         )
-    if (known := posterior.model.fingerprint) is None:
-        return y
-    if is_traced(same := matches(known, x, y, z)):
+    if model.fingerprint is not None:
+        same &= matches(model.fingerprint, x, y, z)
+    if is_traced(same):
         return jnp.where(same, y, jnp.nan)
     if not same:
         raise ValueError(
@@ -196,9 +199,7 @@ def predict(
     fitted quantiles as ``(draws, levels, rows)``.
     """
     key = checks.key(key)
-    if hasattr(getattr(posterior, "model", None), "intercept") and hasattr(
-        posterior.model, "levels"
-    ):
+    if _is_quantile_regression(posterior):
         return _quantiles(posterior, x, scale_x)
     rows = checked_rows(posterior, x, None, scale_x, responses=False)
     checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
@@ -214,6 +215,15 @@ def predict(
     return rows.settle(rows.map(some).T)
 
 
+def _is_quantile_regression(posterior: Posterior) -> bool:
+    if not (isinstance(posterior, Posterior) and isinstance(posterior.model, BootstrapModel)):
+        return False
+    return (
+        "coef" in posterior.variables()
+        and posterior.model.evidence(posterior, "coef").levels is not None
+    )
+
+
 def _quantiles(posterior: Posterior, x: Any, scale_x: Any) -> Array:
     x, y, scale_x = from_frame(posterior, x, None, scale_x, False)
     coef, intercept = posterior.draws["coef"], posterior.model.intercept
@@ -222,14 +232,12 @@ def _quantiles(posterior: Posterior, x: Any, scale_x: Any) -> Array:
     x = _with_intercept(x, _response(y, x), intercept)
     checks.require_size("The number of draws times levels and rows", coef[..., 0].size * len(x))
     xp = namespace(x, coef)
-    fitted = matmul(coef.reshape(-1, x.shape[1]), xp.asarray(x, coef.dtype).T)
-    fitted = fitted.reshape(*coef.shape[:2], len(x))
+    columns = xp.asarray(x, coef.dtype).T
+    fitted = matmul(coef.reshape(-1, len(columns)), columns).reshape(*coef.shape[:2], len(x))
     if xp is np:
         return fitted
     # Terms that cancel can leave less than their rounding.
-    rounding_error = xp.finfo(coef.dtype).eps * matmul(
-        abs(coef[0]), abs(xp.asarray(x, coef.dtype)).T
-    )
+    rounding_error = xp.finfo(coef.dtype).eps * matmul(abs(coef[0]), abs(columns))
     spoilt = rounding_error > xp.maximum(0.1 * fitted.std(axis=0), 1e-6 * abs(fitted[0]))
     return _warned(xp.where(spoilt[None], xp.nan, fitted))
 
@@ -297,7 +305,7 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
         z = abs(residuals / scales)
         if rows.rounding is not None:
             half = rows.rounding / 2 / scales
-            return cells.mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape).mean(axis=1)
+            return mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape).mean(axis=1)
         if law == "ep":
             return 1 / (1 + z**shape / shape).mean(axis=1)
         return ((1 + 1 / shape) / (1 + z / shape * z)).mean(axis=1)

@@ -6,26 +6,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxrobust.core import checks, design
-from jaxrobust.core.backend import is_traced, refuse_derivatives
-from jaxrobust.core.model import Evidence, Model
+from jaxrobust.core.backend import is_traced, is_tracing
+from jaxrobust.core.model import Evidence, Model, by_sample
+from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import STATIC, Posterior, warn
+from jaxrobust.core.sizes import padded_rows
 from jaxrobust.core.status import Status
 from jaxrobust.regression import conditioning, families
 from jaxrobust.regression.bounds import Bounds, shape_bounds, ties_raise_df_min
 from jaxrobust.regression.conditioning import Standardised, Units
-from jaxrobust.regression.families import Family, StudentT
+from jaxrobust.regression.families import Family, StudentT, rounding_step
 from jaxrobust.regression.fingerprint import Fingerprint, fingerprint
+from jaxrobust.regression.observations import Observations, observe
 from jaxrobust.regression.ties import Ties, fits_all_cells
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Tree, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.regression import pilot
-from jaxrobust_kernels.regression.chains import SAMPLERS
-from jaxrobust_kernels.regression.modes import Modes, search
-from jaxrobust_kernels.regression.target import Parameters, Target
+from jaxrobust_kernels.regression import (
+    SAMPLERS,
+    Modes,
+    Parameters,
+    ScaledRows,
+    Target,
+    least_squares,
+    robust_starts,
+    search,
+)
 
 MAX_SCALE_COLUMNS = 200
+_START_MARGIN = 0.2  # Between a chain's first shape and a bound, as a share of their range.
+_NORMAL_EP = 0.7  # The normal law's coordinate among the EP shapes.
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +56,7 @@ class RegressionModel(Model):
         names: The column names of ``x``, or None.
         scale_names: Those of ``scale_x``.
         fingerprint: Of the data; None in a posterior from a file of format 1.
+        num_kept: The number of rows that ``where`` kept, or None for a fit without it.
     """
 
     family: Family
@@ -57,10 +70,13 @@ class RegressionModel(Model):
     names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
     scale_names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
     fingerprint: Fingerprint | None = None
+    num_kept: Array | None = None
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The likelihood, which needs no correction."""
-        return dataclasses.replace(super().evidence(posterior, var), parametric=True)
+        if self.num_kept is None:
+            return dataclasses.replace(super().evidence(posterior, var), parametric=True)
+        return Evidence(num_observations=by_sample(posterior, self.num_kept), parametric=True)
 
     def meaning(self, posterior: Posterior, var: str) -> dict[str, Any]:
         """The law of the errors, for their scale."""
@@ -75,12 +91,19 @@ class RegressionProblem:
     Attributes:
         target: What ``init`` and ``step`` take.
         status: ``OK``, or why traced input cannot be fitted.
+        num_rows: Rows of the data as given.
     """
 
     target: Target
     units: Units
     model: RegressionModel
     status: Array
+    num_rows: int = dataclasses.field(metadata=STATIC)
+
+    @property
+    def on_device(self) -> bool:
+        """Whether results are JAX arrays even if nothing is traced, as the data were."""
+        return isinstance(self.units.coef, jax.Array)
 
     def draws(self, parameters: Parameters) -> dict[str, Array]:
         """A state's ``parameters`` in the data's units. They may have leading axes.
@@ -88,7 +111,7 @@ class RegressionProblem:
         The result is NumPy float64 if the data were on the host and nothing is traced.
         """
         units, family = self.units, self.model.family
-        if isinstance(units.coef, np.ndarray) and not is_traced(parameters):
+        if not (self.on_device or is_traced(parameters)):
             parameters = jax.tree.map(lambda a: np.asarray(a, np.float64), parameters)
         coef, scale_coef, log_scale, shape = parameters
         xp = namespace(parameters, units)
@@ -106,6 +129,7 @@ class RegressionProblem:
         return {name: xp.where(invalid, xp.nan, a) for name, a in draws.items()}
 
 
+@explains_lacking
 def prepare_regression(
     x: Any,
     y: Any,
@@ -113,6 +137,7 @@ def prepare_regression(
     family: Family = StudentT(),
     intercept: bool = True,
     scale_x: Any = None,
+    where: Any = None,
     sampler: str | None = None,
 ) -> RegressionProblem:
     """Check and condition the arguments of ``sample_regression``, for the samplers' own use.
@@ -124,81 +149,103 @@ def prepare_regression(
     family, valid = families.checked(family)
     checks.require_choice("intercept", intercept, (True, False))
     intercept = bool(intercept)
-    checks.require_aligned(y, x=x, scale_x=scale_x)
-    x_eps, y_eps, z_eps = map(design.precision, (x, y, scale_x))
-    y = design.response(y)
-    x, names = design.predictors("x", x, len(y))
-    z, scale_names = design.predictors("scale_x", scale_x, len(y))
-    checks.require_size("The number of columns of scale_x", z.shape[1], MAX_SCALE_COLUMNS)
-    if families.is_jeffreys_rule(family) and (z.size or _rounding(family) is not None):
+    data = observe(x, y, scale_x, where, intercept)
+    valid &= _check_predictors(data, family, intercept)
+    standardised = conditioning.standardise(data, family, intercept)
+    labels = design.labels(data.x.names, data.x.values.shape[1], intercept)
+    fit, exact = _least_squares(standardised.rows, family)
+    starts, untied = [fit], np.int64(len(labels))
+    ties, found = untied, None
+    if isinstance(family, StudentT):
+        robust, *tied = robust_starts(standardised.rows)
+        starts += robust
+        if family.rounding is None:
+            ties, found = _count_ties(standardised, data, labels, *tied)
+        if found and sampler not in (None, "nuts"):
+            family, standardised = _with_rounding(family, standardised, ties, found)
+    binding = ties if rounding_step(family) is None else untied
+    bounds, modes = _survey(standardised, family, starts, binding, found)
+    arrays, units, collapsed = conditioning.around(standardised, modes)
+    if not is_traced(collapsed):
+        _require_resolved(arrays, collapsed, bool(data.z.values.size))
+
+    facts = bounds.least, bounds.most, standardised.scale_centre, standardised.scale_sd
+    known = fingerprint(data.x.restored(), data.y.restored(), data.z.restored(), data.y.num_present)
+    if data.on_device:
+        units, facts, known = jax.device_put(in_dtype((units, facts, known), data.dtype))
+    names = labels, data.x.names, data.z.names
+    model = RegressionModel(family, *facts, ties, intercept, *names, known, data.num_kept)
+    valid &= bounds.valid & ~exact
+    xp = namespace(valid, collapsed)
+    valid &= xp.isfinite(arrays["y"]).all() & xp.isfinite(arrays["w"]).all()
+    status = xp.where(valid, xp.where(collapsed, Status.COLLAPSED, Status.OK), Status.INVALID_INPUT)
+    target = _target(arrays, data, family, bounds)
+    return RegressionProblem(target, units, model, status.astype("int32"), data.num_given)
+
+
+def in_dtype(tree: Tree, dtype: DTypeLike) -> Tree:
+    """``tree`` in one dtype. Concrete leaves go to the host, where nothing compiles."""
+    with np.errstate(over="ignore"):
+        return jax.tree.map(lambda a: (jnp if is_traced(a) else np).asarray(a, dtype), tree)
+
+
+def is_eager(*inputs: Any) -> bool:
+    """Whether a call is outside any ``jit`` or ``vmap``, and so compiles programs of its own."""
+    return not (is_traced(inputs) or is_tracing())
+
+
+def in_size_class(target: Target, seconds_per_row: float) -> Target:
+    """A concrete target, padded to one of the few numbers of rows that programs are kept for."""
+    size = padded_rows(len(target.y), seconds_per_row)
+    return target if size is None else target.padded(size)
+
+
+def _check_predictors(data: Observations, family: Family, intercept: bool) -> Array:
+    """Raise unless the predictors suit the family and have full rank; or say so, if traced."""
+    q = data.z.values.shape[1]
+    checks.require_size("The number of columns of scale_x", q, MAX_SCALE_COLUMNS)
+    if families.is_jeffreys_rule(family) and (q or rounding_step(family) is not None):
         raise ValueError(
             'prior="jeffreys-rule" is derived for one scale and exact responses; with scale_x or '
             "rounding, use the default prior."
         )
-    x, y, z = refuse_derivatives("A regression fit", (x, y, z))
-    dtype = jnp.result_type(float)
-    given = [a.dtype for a in (x, y, z) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"]
-    dtype = jnp.result_type(jnp.float32, *given) if given else dtype
-    whitened = design.whiten("x", x, names, intercept, x_eps)
-    valid &= whitened.valid & (
-        design.whiten("scale_x", z, scale_names, True, z_eps).valid if z.size else True
-    )
-    frame = conditioning.frame((x, y, z), (x_eps, y_eps), family, intercept, dtype)
-    labels, k = design.labels(names, x.shape[1], intercept), x.shape[1] + intercept
-    fit, exact = _least_squares(frame.rows, family)
-    starts, ties, found = [fit], np.int64(k), None
-    if isinstance(family, StudentT):
-        robust, *tied = pilot.robust_starts(frame.rows)
-        starts += robust
-        if family.rounding is None:
-            ties, found = _count_ties(frame, y, y_eps, labels, *tied)
-        if found and sampler not in (None, "nuts"):
-            family, frame = _with_rounding(family, frame, ties, found)
-    rounding = _rounding(family)
-    bounds, modes = _survey(frame, family, starts, ties if rounding is None else np.int64(k), found)
-    data, units, collapsed = conditioning.around(frame, modes)
-    if not is_traced(collapsed):
-        _require_resolved(data, collapsed, bool(z.size))
+    valid = data.x.has_full_rank("x", intercept)
+    if data.y.num_present is not None:
+        valid &= data.y.num_present > data.x.values.shape[1] + intercept
+    return valid & data.z.has_full_rank("scale_x", True) if q else valid
 
-    lower, upper = bounds.coordinates(family.law)
-    numbers = {**data, "half": None if rounding is None else rounding * data["half"]}
-    numbers |= {"lower": lower, "upper": upper}
-    numbers["starts"] = _start_shapes(data["starts"], lower, upper, family.law)
-    target = Target(
-        **jax.tree.map(
-            lambda a: a.astype(dtype) if is_traced(a) else np.asarray(a, dtype), numbers
-        ),
+
+def _target(arrays: dict[str, Any], data: Observations, family: Family, bounds: Bounds) -> Target:
+    """The samplers' posterior, from the ``arrays`` of ``conditioning.around``."""
+    (lower, upper), step = bounds.coordinates(family.law), rounding_step(family)
+    numbers = arrays | {
+        "half": None if step is None else step * arrays["half"],
+        "lower": lower,
+        "upper": upper,
+        "starts": _start_shapes(arrays["starts"], lower, upper, family.law),
+    }
+    num_present = data.y.num_present
+    return Target(
+        **in_dtype(numbers, data.dtype),
         prior=None if isinstance(family.prior, str) else family.prior,
         law=family.law,
         prior_name=family.prior if isinstance(family.prior, str) else "",
         free=families.is_free(family),
+        # With too few rows the result is flagged, but its chains still run, and need a positive df.
+        num_present=None if num_present is None else num_present.clip(len(arrays["w"]) + 1),
     )
-    facts = bounds.least, bounds.most, frame.scale_centre, frame.scale_sd
-    known = fingerprint(x, y, z)
-    if any(isinstance(a, jax.Array) for a in (x, y, z)):
-        units, facts, known = jax.tree.map(lambda a: jnp.asarray(a, dtype), (units, facts, known))
-    model = RegressionModel(family, *facts, ties, intercept, labels, names, scale_names, known)
-    valid &= bounds.valid & ~exact
-    xp = namespace(valid, collapsed)
-    valid &= xp.isfinite(data["y"]).all() & xp.isfinite(data["w"]).all()
-    status = xp.where(valid, xp.where(collapsed, Status.COLLAPSED, Status.OK), Status.INVALID_INPUT)
-    return RegressionProblem(target, units, model, status.astype("int32"))
 
 
-def _rounding(family: Family) -> Array | None:
-    return getattr(family, "rounding", None)
-
-
-def _least_squares(rows: pilot.Rows, family: Family) -> tuple[Array, Array]:
+def _least_squares(rows: ScaledRows, family: Family) -> tuple[Array, Array]:
     """The least-squares fit, and whether traced data leave the errors no scale."""
-    fit, exact = pilot.least_squares(rows)
+    fit, exact = least_squares(rows)
     on_host = namespace(rows) is np
     if on_host and exact:
         raise ValueError(
             "The fit is exact: y is constant or a linear function of x, to within rounding, so "
             "the errors have no scale to estimate. Check that x does not hold y."
         )
-    if on_host and _rounding(family) is not None and fits_all_cells(rows):
+    if on_host and rounding_step(family) is not None and fits_all_cells(rows):
         raise ValueError(
             "The posterior does not exist: one fit passes within half of the rounding step of "
             "every response, so the scale may be zero. Check the step."
@@ -207,41 +254,45 @@ def _least_squares(rows: pilot.Rows, family: Family) -> tuple[Array, Array]:
 
 
 def _count_ties(
-    frame: Standardised, y: Array, eps: Array, labels: tuple[str, ...], coef: Array, on_fit: Array
+    standardised: Standardised,
+    data: Observations,
+    labels: tuple[str, ...],
+    coef: Array,
+    on_fit: Array,
 ) -> tuple[Array, Ties | None]:
     """The most rows on one fit, and that fit if they are concrete and more than any fit meets."""
     xp = namespace(on_fit)
-    ties = xp.maximum(xp.maximum(on_fit.sum(), frame.num_equal), len(coef))
+    ties = xp.maximum(xp.maximum(on_fit.sum(), standardised.num_equal), len(coef))
     if xp is not np or ties == len(coef):
         return ties, None
     with np.errstate(all="ignore"):
-        return ties, Ties.of(y, eps.item(), frame, coef, on_fit, labels)
+        return ties, Ties.of(data, standardised, coef, on_fit, labels)
 
 
 def _with_rounding(
-    family: StudentT, frame: Standardised, ties: Array, found: Ties
+    family: StudentT, standardised: Standardised, ties: Array, found: Ties
 ) -> tuple[StudentT, Standardised]:
     """Take the responses as rounded, if that explains ties which would otherwise raise df_min."""
-    n, k = frame.rows.x.shape
+    n, k = standardised.rows.x.shape
     raised = ties_raise_df_min(family, n, k, ties)
     if is_traced(raised) or families.is_jeffreys_rule(family):
-        return family, frame
+        return family, standardised
     if not raised or found.step is None:
-        return family, frame
+        return family, standardised
     warn(
         f"y is fitted as rounded to a step of {found.step:.10g}: it lies on that grid, and {ties} "
         f"of the {n} rows are tied. StudentT(rounding=...) sets the step."
     )
-    rows = frame.rows._replace(half=found.step / 2 / frame.size)
-    return dataclasses.replace(family, rounding=found.step), frame._replace(rows=rows)
+    rows = standardised.rows._replace(half=found.step / 2 / standardised.size)
+    return dataclasses.replace(family, rounding=found.step), standardised._replace(rows=rows)
 
 
 def _survey(
-    frame: Standardised, family: Family, starts: list[Array], ties: Array, found: Ties | None
+    standardised: Standardised, family: Family, starts: list[Array], ties: Array, found: Ties | None
 ) -> tuple[Bounds, Modes]:
     """The shapes at which the posterior exists, and its modes."""
-    rows, (n, k) = frame.rows, frame.rows.x.shape
-    xp, shapes = namespace(rows), [0.0]
+    rows, shapes = standardised.rows, [0.0]
+    xp, n, k = namespace(rows), rows.num_rows, rows.x.shape[1]
     bounds = shape_bounds(family, n, k, ties, found)
     if family.law == "t":
         lower, upper = bounds.coordinates("t")
@@ -249,11 +300,11 @@ def _survey(
             lower, upper = 0.0, (n - ties) / (2 * ties)
         shapes = [xp.clip(x, lower, upper) for x in (1.0, 0.1)[: 1 + families.is_free(family)]]
     df = n - k * (not families.is_jeffreys_rule(family))
-    return bounds, search(rows, starts, shapes, frame.rotation, df, family.law == "t")
+    return bounds, search(rows, starts, shapes, standardised.rotation, df, family.law == "t")
 
 
-def _require_resolved(data: dict[str, Any], collapsed: Array, heteroscedastic: bool) -> None:
-    if not (np.isfinite(data["y"]).all() and np.isfinite(data["w"]).all()):
+def _require_resolved(arrays: dict[str, Any], collapsed: Array, heteroscedastic: bool) -> None:
+    if not (np.isfinite(arrays["y"]).all() and np.isfinite(arrays["w"]).all()):
         raise ValueError("x or y spans more than float64 can hold; drop its most remote rows.")
     if collapsed:
         remedy = (
@@ -270,6 +321,6 @@ def _require_resolved(data: dict[str, Any], collapsed: Array, heteroscedastic: b
 def _start_shapes(starts: Parameters, lower: Array, upper: Array, law: str) -> Parameters:
     """Put the starts well inside the shape's bounds. An EP chain starts at the normal law."""
     xp = namespace(starts, lower, upper)
-    margin = 0.2 * xp.minimum(upper - lower, 1)
-    shape = starts.shape + 0.7 * (law == "ep")
+    margin = _START_MARGIN * xp.minimum(upper - lower, 1)
+    shape = starts.shape + _NORMAL_EP * (law == "ep")
     return starts._replace(shape=xp.clip(shape, lower + margin, upper - margin))

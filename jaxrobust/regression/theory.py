@@ -36,7 +36,7 @@ def _positive(name: str, value: Any) -> Array:
 
 
 def influence(family: Family, z: Any) -> Array:
-    """The pull of a residual of ``z`` scales on the fit: minus the slope of its log density.
+    """The influence of a residual of ``z`` scales on the fit: minus the slope of its log density.
 
     Example:
         >>> import jaxrobust

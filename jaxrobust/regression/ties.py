@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrobust.regression.conditioning import Standardised
+from jaxrobust.regression.observations import Observations
 from jaxrobust_kernels.numerics.arrays import Array
-from jaxrobust_kernels.regression.pilot import Rows, least_squares
+from jaxrobust_kernels.regression import ScaledRows, least_squares
 
 _NUM_LISTED = 5
 _REMOTE = 10  # Steps from the tied fit, beyond which it does not matter if a row is off the grid.
@@ -18,6 +19,7 @@ class Ties(NamedTuple):
 
     Attributes:
         on_fit: Whether each row lies on it.
+        positions: Each row's number in the data as given.
         labels: A name for each coefficient.
         step: The step of a rounding that explains the ties, or None.
         num_remote: How many rows miss a sloping fit by more than its whole range.
@@ -25,6 +27,7 @@ class Ties(NamedTuple):
 
     y: Array
     on_fit: Array
+    positions: Array
     coef: Array
     labels: tuple[str, ...]
     step: float | None
@@ -33,28 +36,28 @@ class Ties(NamedTuple):
     @classmethod
     def of(
         cls,
-        y: Array,
-        eps: float,
-        frame: Standardised,
+        data: Observations,
+        standardised: Standardised,
         coef: Array,
         on_fit: Array,
         labels: tuple[str, ...],
     ) -> "Ties":
-        """From the pilot's exact fit, unless more rows share one response. ``eps`` is that of y."""
-        y, rows = np.asarray(y, np.float64) + 0.0, frame.rows  # Adding zero turns -0 into 0.
-        misses = frame.size * rows.sizes(coef)
-        if frame.num_equal >= on_fit.sum():
+        """From the pilot's exact fit, unless more rows share one response."""
+        y, rows = data.y.values + 0.0, standardised.rows  # Adding zero turns -0 into 0.
+        misses = standardised.size * rows.sizes(coef)
+        if standardised.num_equal >= on_fit.sum():
             values, counts = np.unique(y, return_counts=True)
             # Without an intercept, only zeros were counted.
-            pile = 0 if (y == 0).sum() == frame.num_equal else values[counts.argmax()]
+            pile = 0 if (y == 0).sum() == standardised.num_equal else values[counts.argmax()]
             on_fit, misses = y == pile, abs(y - pile)
-        step = _rounding_step(y, eps, np.where(on_fit, 0, misses))
-        if step is not None and fits_all_cells(rows._replace(half=step / 2 / frame.size)):
+        step = _rounding_step(y, data.y.eps.item(), np.where(on_fit, 0, misses))
+        if step is not None and fits_all_cells(rows._replace(half=step / 2 / standardised.size)):
             step = None
-        given = frame.size * frame.columns.coefficients(coef[None])[0]
-        given[0] += frame.centre
+        given = standardised.size * standardised.columns.coefficients(coef[None])[0]
+        given[0] += standardised.centre
         extent = np.ptp(y[on_fit])
-        return cls(y, on_fit, given, labels, step, int((misses > extent).sum()) if extent else 0)
+        num_remote = int((misses > extent).sum()) if extent else 0
+        return cls(y, on_fit, data.positions, given, labels, step, num_remote)
 
     def describe(self) -> str:
         """The fit, the rows off it, and what suits such data."""
@@ -74,7 +77,7 @@ class Ties(NamedTuple):
                 f"y lies on a grid, which sample_regression fits with StudentT(rounding="
                 f"{self.step:.10g}) and the default sampler."
             )
-        listed = [f"row {i} has y = {self.y[i]:.10g}" for i in off[:_NUM_LISTED]]
+        listed = [f"row {self.positions[i]} has y = {self.y[i]:.10g}" for i in off[:_NUM_LISTED]]
         listed += [f"and there are {len(off) - _NUM_LISTED} more"] * (len(off) > _NUM_LISTED)
         return f"They {fit}. Of the others, {', '.join(listed)}. {remedy}"
 
@@ -105,7 +108,7 @@ def _shortest_decimal(value: float, error: float) -> float:
     return next((each for each in decimals if abs(each - value) <= error), value)
 
 
-def fits_all_cells(rows: Rows) -> bool:
+def fits_all_cells(rows: ScaledRows) -> bool:
     """Whether some fit passes strictly inside the cell of every rounded response."""
     r = (rows.y - rows.x @ least_squares(rows)[0]) / rows.half
     if not (abs(r).max() < len(r) and np.mean(r**2) < 1):

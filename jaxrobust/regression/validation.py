@@ -13,7 +13,7 @@ from jaxrobust.core.results import STATIC, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression.predictive import ScoredRows, checked_rows, pointwise
 from jaxrobust_kernels.numerics.arrays import Array, namespace
-from jaxrobust_kernels.regression.smoothing import leave_out
+from jaxrobust_kernels.regression import leave_out
 
 if TYPE_CHECKING:
     import pandas

@@ -17,7 +17,7 @@ from jaxrobust.regression.theory import convert_scale
 from jaxrobust.study.cells import LOCATION_LAWS, Cell
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.random.philox import seed_from
-from jaxrobust_kernels.regression.noise import Noise, Slot, normal
+from jaxrobust_kernels.regression import Noise, Slot, normal
 
 _NUM_SAMPLES = 16
 _DATA_SETTINGS = (

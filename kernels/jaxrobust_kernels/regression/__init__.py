@@ -3,3 +3,46 @@
 Shapes are held in coordinates where the light-tailed limit is zero: ``x = 1 / df`` for Student-t,
 and ``v = power ** -0.5`` for the exponential-power (EP) law.
 """
+
+from jaxrobust_kernels.regression import densities, gibbs, mixture, nuts, padding
+from jaxrobust_kernels.regression.cells import mean_precision
+from jaxrobust_kernels.regression.chains import NUM_SUPERCHAINS, SAMPLERS, run
+from jaxrobust_kernels.regression.maximum import Profile, maximise
+from jaxrobust_kernels.regression.modes import LocalMode, Modes, root_weights, search
+from jaxrobust_kernels.regression.noise import Noise, Slot, normal
+from jaxrobust_kernels.regression.pilot import (
+    ScaledRows,
+    least_squares,
+    nonzero_median,
+    robust_starts,
+)
+from jaxrobust_kernels.regression.smoothing import leave_out
+from jaxrobust_kernels.regression.target import Parameters, Target
+
+__all__ = [
+    "NUM_SUPERCHAINS",
+    "SAMPLERS",
+    "LocalMode",
+    "Modes",
+    "Noise",
+    "Parameters",
+    "Profile",
+    "ScaledRows",
+    "Slot",
+    "Target",
+    "densities",
+    "gibbs",
+    "least_squares",
+    "leave_out",
+    "maximise",
+    "mean_precision",
+    "mixture",
+    "nonzero_median",
+    "normal",
+    "nuts",
+    "padding",
+    "robust_starts",
+    "root_weights",
+    "run",
+    "search",
+]

@@ -5,8 +5,11 @@ from jax import Array, lax
 
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression.densities import log_size
+from jaxrobust_kernels.regression.metropolis import BEST_STEP
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 from jaxrobust_kernels.regression.target import Parameters, Point, Target
+
+_NUM_SHAPE_MOVES = 8
 
 
 def _residuals(target: Target, at: Parameters) -> Array:
@@ -30,7 +33,7 @@ def normal_regression(noise: Noise, target: Target, at: Parameters, logs: Array)
     cross = matmul(jnp.concatenate([target.w, r[None]]) * weights[None], target.w.T)
     gram = jnp.concatenate([cross, jnp.full((k + 1, 1), jnp.sum(weights * r**2))], axis=1)
     factor = lax.linalg.cholesky(gram, symmetrize_input=False)
-    df = target.count - k
+    df = target.scale_power - k
     log_scale = jnp.log(factor[k, k] / df**0.5) - noise.log_gamma(Slot.SCALE, df / 2) / 2
     drawn = factor[k, :k] + jnp.exp(log_scale) * normal(noise.uniform(Slot.COEFFICIENTS, k))
     change = lax.linalg.triangular_solve(factor[:k, :k], drawn[None], lower=True)[0]
@@ -44,7 +47,7 @@ def normal_regression(noise: Noise, target: Target, at: Parameters, logs: Array)
 
 def shape_given_precisions(noise: Noise, target: Target, x: Array, logs: Array) -> Array:
     """Metropolis moves of ``log x`` given the latent precisions, as the classical sampler has."""
-    n = len(logs)
+    n, logs = target.num_rows, target.kept(logs)
     series = -(logs**2) / 2 * (1 + logs / 3 + logs**2 / 12)
     gap = jnp.sum(jnp.where(jnp.abs(logs) < 0.01, series, logs - jnp.expm1(logs)))
 
@@ -56,10 +59,11 @@ def shape_given_precisions(noise: Noise, target: Target, x: Array, logs: Array) 
         return jnp.where((target.lower <= x) & (x <= target.upper), value, -jnp.inf)
 
     def move(x: Array, u: Array) -> tuple[Array, None]:
-        new = x * jnp.exp(2.4 * (2 / n) ** 0.5 * normal(u[0]))
-        return jnp.where(jnp.log(u[1]) < log_density(new) - log_density(x), new, x), None
+        u_step, u_accept = u
+        new = x * jnp.exp(BEST_STEP * (2 / n) ** 0.5 * normal(u_step))
+        return jnp.where(jnp.log(u_accept) < log_density(new) - log_density(x), new, x), None
 
-    return lax.scan(move, x, noise.uniform(Slot.SHAPE, 8, 2))[0]
+    return lax.scan(move, x, noise.uniform(Slot.SHAPE, _NUM_SHAPE_MOVES, 2))[0]
 
 
 def cell_offsets(noise: Noise, target: Target, at: Parameters, offsets: Array) -> Array:
@@ -68,21 +72,22 @@ def cell_offsets(noise: Noise, target: Target, at: Parameters, offsets: Array) -
     ``target.y`` includes the current ``offsets``.
     """
     assert target.half is not None
-    u, r, x = noise.uniform(Slot.CELLS, 2, len(offsets)), target.residuals(at.coef), at.shape
+    u_height, u_place = noise.uniform(Slot.CELLS, 2, len(offsets))
+    r, x = target.residuals(at.coef), at.shape
     variance = (jnp.exp(at.log_scale) / target.shrinkage(at.scale_coef)) ** 2
-    gain = (variance / x + r**2) * jnp.expm1(-2 * jnp.log(u[0]) * x / (1 + x))
+    gain = (variance / x + r**2) * jnp.expm1(-2 * jnp.log(u_height) * x / (1 + x))
     # The slice reaches a little further out on the residual's side, and as far across the fit.
     near = gain / (jnp.sqrt(r**2 + gain) + jnp.abs(r))
     far = near + 2 * jnp.abs(r)
     low = jnp.maximum(offsets - jnp.where(r > 0, far, near), -target.half)
     high = jnp.minimum(offsets + jnp.where(r > 0, near, far), target.half)
-    return low + u[1] * (high - low)
+    return low + u_place * (high - low)
 
 
 def ep_scale(noise: Noise, target: Target, point: Point) -> Parameters:
     """The parameters at an EP point, with an exact draw of the scale."""
     at = target.split(point.position)
-    a = target.count * at.shape**2
+    a = target.scale_power * at.shape**2
     logs = noise.log_gamma(Slot.SCALE, a) + jnp.log(a)
     # At a huge power the law has edges, and rounding must not leave a row outside them.
     margin = 16 * jnp.finfo(a.dtype).eps

@@ -1,6 +1,7 @@
 """The collapsed Gibbs sampler: the shape moves with the latent variables integrated out."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,6 +21,15 @@ _NUM_ROUNDED_SWEEPS = 4
 _FUNNEL_RATE, _FUNNEL_ROWS, _NUM_FUNNEL_SWEEPS = 0.27, 300, 12
 
 
+class _Pending(NamedTuple):
+    """The state of a loop that sweeps once if that is ``due``, and otherwise not at all."""
+
+    due: Array
+    seed: Array
+    point: Point
+    tuning: Tuning
+
+
 def sweep(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Tuning]:
     """Update every parameter in turn. An EP scale stays integrated out."""
     ep = target.law == "ep"
@@ -30,6 +40,17 @@ def sweep(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[P
     logs = conditionals.log_precisions(noise, target, at)
     position = target.join(conditionals.normal_regression(noise, target, at, logs))
     return target.evaluate(position), tuning
+
+
+def _sweep_if(due: Array, noise: Noise, point: Point, target: Target, tuning: Tuning) -> _Pending:
+    """Unlike a cond, a loop is still skipped under vmap when no chain needs it."""
+
+    def once(now: _Pending) -> _Pending:
+        swept = sweep(noise._replace(seed=now.seed), now.point, target, now.tuning)
+        # The seed changes, or XLA would hoist the random variables out and always make them.
+        return _Pending(jnp.zeros_like(now.due), ~now.seed, *swept)
+
+    return lax.while_loop(lambda now: now.due, once, _Pending(due, noise.seed, point, tuning))
 
 
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
@@ -47,13 +68,7 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
         rate = jnp.zeros_like(tuning.jump_rate)
     else:
         due = (tuning.jump_rate < _GOOD_RATE) | (tuning.age % _PERIOD == 0)
-        # Unlike a cond, a loop is still skipped under vmap when no chain needs it.
-        # Its seed changes, or XLA would hoist the random variables out and always make them.
-        _, _, point, tuning = lax.while_loop(
-            lambda c: c[0],
-            lambda c: (c[0] & False, ~c[1], *sweep(noise._replace(seed=c[1]), c[2], target, c[3])),
-            (due, noise.seed, point, tuning),
-        )
+        _, _, point, tuning = _sweep_if(due, noise, point, target, tuning)
         point, rate = metropolis.jump(noise, point, target, tuning)
     if target.law == "ep":
         parameters = conditionals.ep_scale(noise, target, point)
@@ -71,8 +86,8 @@ def _rounded_step(noise: Noise, state: State, target: Target) -> tuple[State, In
         return _rounded_sweep(noise._replace(seed=noise.seed + number), carry[0], target)
 
     count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, _NUM_ROUNDED_SWEEPS, 1)
-    if len(target.y) <= _FUNNEL_ROWS:
-        count = jnp.where(state.tuning.jump_rate < _FUNNEL_RATE, _NUM_FUNNEL_SWEEPS, count)
+    funnel = (state.tuning.jump_rate < _FUNNEL_RATE) & (target.num_rows <= _FUNNEL_ROWS)
+    count = jnp.where(funnel, _NUM_FUNNEL_SWEEPS, count)
     first = state, state.tuning.jump_rate
     state, rate = lax.fori_loop(jnp.uint32(0), count.astype(jnp.uint32), again, first)
     assert state.ridges is not None

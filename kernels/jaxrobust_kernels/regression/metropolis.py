@@ -11,7 +11,12 @@ from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 from jaxrobust_kernels.regression.target import Point, Target, log_slope, logit
 
 NUM_MOVES = 3
-BEST_RATE = 0.44  # Of a random walk in one dimension.
+# The acceptance rate of the best random walk in one dimension, and its step in standard deviations.
+BEST_RATE, BEST_STEP = 0.44, 2.4
+_MAX_STEP = 1e3
+_GAIN, _GAIN_DECAY = 2, 0.6  # Of the Robbins-Monro updates of the log steps.
+_SHAPE_STEP = {"t": 1.25, "ep": 0.7}  # A shape's first step, as a multiple of a coefficient's.
+_SHAPE_VARIANCE = 25  # The same for the variance of its logit.
 
 
 class Tuning(NamedTuple):
@@ -36,21 +41,21 @@ class Tuning(NamedTuple):
     @classmethod
     def initial(cls, position: Array, target: Target, num_warmup: int) -> "Tuning":
         """Guesses from the normal theory."""
-        variance = jnp.full_like(position, 1 / len(target.y))
-        steps = 2.4 * jnp.sqrt(variance)
+        variance = jnp.full_like(position, 1 / target.num_rows)
+        steps = BEST_STEP * jnp.sqrt(variance)
         if target.free:
             width = jnp.minimum(target.upper - target.lower, 1) / (target.upper - target.lower)
-            steps = steps.at[-1].multiply(width * (1.25 if target.law == "t" else 0.7))
-            variance = variance.at[-1].multiply(25)
+            steps = steps.at[-1].multiply(width * _SHAPE_STEP[target.law])
+            variance = variance.at[-1].multiply(_SHAPE_VARIANCE)
         limit = jnp.int32(num_warmup * 4 // 5)
         return cls(jnp.int32(0), limit, steps, position, variance, jnp.zeros_like(position[0]))
 
     def rescale(self, rates: Array) -> "Tuning":
         """Adjust the steps to their acceptance ``rates``."""
-        gain = jnp.where(self.age < self.limit, 2 * (self.age + 1.0) ** -0.6, 0)
+        gain = jnp.where(self.age < self.limit, _GAIN * (self.age + 1.0) ** -_GAIN_DECAY, 0)
         change = gain.astype(rates.dtype) * (rates - BEST_RATE)
         steps = self.steps * jnp.exp(change)
-        return self._replace(steps=jnp.minimum(steps, 1e3))
+        return self._replace(steps=jnp.minimum(steps, _MAX_STEP))
 
     @property
     def weight(self) -> Array:
@@ -79,6 +84,31 @@ def reflected(old: Array, step: Array, u: Array) -> Array:
     return logit(jnp.minimum(fraction, 2 - fraction))
 
 
+class _JumpNoise(NamedTuple):
+    """The random inputs of one step's jumps.
+
+    Attributes:
+        offsets: ``(NUM_MOVES, d)`` standard multivariate t variables.
+        u_accept: A uniform for the test of each.
+        u_gap: A uniform that picks a gap between modes, to be used only in place of offset 0.
+        sign: Whether that gap is added or subtracted.
+    """
+
+    offsets: Array
+    u_accept: Array
+    u_gap: Array
+    sign: Array
+
+    @classmethod
+    def draw(cls, noise: Noise, d: int, df: int) -> "_JumpNoise":
+        """For an even ``df``. One call of the generator makes them all, to keep a step short."""
+        uniforms = noise.uniform(Slot.JUMPS, NUM_MOVES, d + df // 2 + 1)
+        u_normal, u_chi_square, u_accept = uniforms[:, :d], uniforms[:, d:-1], uniforms[:, -1]
+        chi_square = -2 * jnp.sum(jnp.log(u_chi_square), axis=1, keepdims=True)
+        offsets = normal(u_normal) * jnp.sqrt(df / chi_square)
+        return cls(offsets, u_accept, u_chi_square[0, 0], jnp.sign(offsets[0, 0]))
+
+
 def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Array]:
     """Independent proposals of the whole position from a multivariate t law, and the share taken.
 
@@ -87,27 +117,22 @@ def jump(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Po
     """
     d = len(point.position)
     df, sd = 2 * (d + 2), jnp.sqrt(tuning.variance)
-    u = noise.uniform(Slot.JUMPS, NUM_MOVES, 2 * d + 3)
-    chi_square = -2 * jnp.sum(jnp.log(u[:, d:-1]), axis=1, keepdims=True)
-    offsets = normal(u[:, :d]) * jnp.sqrt(df / chi_square)
+    offsets, u_accept, u_gap, sign = _JumpNoise.draw(noise, d, df)
     positions, gaps = tuning.mean[None] + sd[None] * offsets, target.gaps()
-    ranks = jnp.cumsum(jnp.any(gaps != 0, axis=1)).astype(u.dtype)
+    ranks = jnp.cumsum(jnp.any(gaps != 0, axis=1)).astype(u_gap.dtype)
     swaps = (jnp.arange(NUM_MOVES) == 0) & (ranks[-1] > 0)
-    swapped = point.position + jnp.sign(offsets[0, 0]) * gaps[jnp.sum(ranks < u[0, d] * ranks[-1])]
+    swapped = point.position + sign * gaps[jnp.sum(ranks < u_gap * ranks[-1])]
     proposals = jax.vmap(target.evaluate)(jnp.where(swaps[:, None], swapped[None], positions))
 
     def neg_log_proposal(point: Point) -> Array:
         return (df + d) / 2 * jnp.log1p(jnp.sum(((point.position - tuning.mean) / sd) ** 2) / df)
 
-    neg_log_proposals, current, rate = (
-        jax.vmap(neg_log_proposal)(proposals),
-        neg_log_proposal(point),
-        0 * tuning.jump_rate,
-    )
+    proposed, current = jax.vmap(neg_log_proposal)(proposals), neg_log_proposal(point)
+    rate = 0 * tuning.jump_rate
     for i in range(NUM_MOVES):
         proposal = Point(*(a[i] for a in proposals))
-        accepted = accepts(u[i, -1], point, proposal, ~swaps[i] * (neg_log_proposals[i] - current))
-        point, current = select(accepted, (proposal, neg_log_proposals[i]), (point, current))
+        accepted = accepts(u_accept[i], point, proposal, ~swaps[i] * (proposed[i] - current))
+        point, current = select(accepted, (proposal, proposed[i]), (point, current))
         rate += accepted.astype(rate.dtype) / NUM_MOVES
     return point, rate
 
@@ -118,10 +143,10 @@ def move_shape(noise: Noise, point: Point, target: Target, step: Array) -> tuple
     last = jnp.arange(len(point.position)) == len(point.position) - 1
 
     def move(point: Point, u: Array) -> tuple[Point, Array]:
-        old = point.position[-1]
-        new = reflected(old, step, u[0])
+        old, (u_step, u_accept) = point.position[-1], u
+        new = reflected(old, step, u_step)
         proposal = target.evaluate(jnp.where(last, new, point.position), residuals)
-        accepted = accepts(u[1], point, proposal, log_slope(old) - log_slope(new))
+        accepted = accepts(u_accept, point, proposal, log_slope(old) - log_slope(new))
         return select(accepted, proposal, point), accepted
 
     point, accepted = lax.scan(move, point, noise.uniform(Slot.SHAPE, NUM_MOVES, 2))
@@ -137,13 +162,13 @@ def move_coordinates(
     def move(
         carry: tuple[Point, Array], job: tuple[Array, Array]
     ) -> tuple[tuple[Point, Array], Array]:
-        (point, residuals), (j, u) = carry, job
-        change = steps[j] * normal(u[0])
+        (point, residuals), (j, (u_step, u_accept)) = carry, job
+        change = steps[j] * normal(u_step)
         position = point.position + jnp.where(jnp.arange(len(steps)) == j, change, 0)
         if first < k:
             residuals -= jnp.where(j < k, change, 0) * target.w[jnp.minimum(j, k - 1)]
         proposal = target.evaluate(position, residuals)
-        accepted = accepts(u[1], point, proposal)
+        accepted = accepts(u_accept, point, proposal)
         return select(accepted, (proposal, residuals), carry), accepted
 
     order = jnp.tile(jnp.arange(first, end), NUM_MOVES)
@@ -155,7 +180,7 @@ def move_coordinates(
 def walk(
     noise: Noise, point: Point, target: Target, tuning: Tuning, *, coef: bool, shape: bool
 ) -> tuple[Point, Tuning]:
-    """Move the scale coefficients, and the coefficients and a free shape if asked, and tune their steps."""
+    """Move ``scale_coef``, and if asked ``coef`` and a free shape, and tune their steps."""
     first, end = 0 if coef else len(target.w), len(target.w) + len(target.z)
     rates = jnp.full_like(tuning.steps, BEST_RATE)
     if first < end:

@@ -6,16 +6,23 @@ import numpy as np
 
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, iterate, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.regression.pilot import Rows
+from jaxrobust_kernels.regression.pilot import ScaledRows
 
 NUM_LEAPS = 16
 _NUM_TRACED_LEAPS = 4
 _NUM_SCALE_AXES = 6
 _RIVAL = 5  # A mode within this many log units of the best holds mass that matters.
 _REJECTED = 4  # Scales from the fit.
+_MAX_STEPS = 60
+_SETTLED = 0.01  # A step's squared length, in posterior widths, at which a climb stops.
+_MAX_TURN = 3  # The most that one step may change a row's log scale by.
+_START_SPREAD = 6  # The range of the log scales at a start along an axis of ``z``.
+_LEAST_LEVERAGE = 0.01  # Of a rejected row that is worth a fit through it.
+_CLEAR_GAIN = 2  # In log mass, for a neighbour to replace the best mode.
+_LEAST_LEAP = 3  # In posterior widths.
 
 
-class Mode(NamedTuple):
+class LocalMode(NamedTuple):
     """A local peak of the posterior at a fixed ``shape``, which is 1 / df, and its log mass."""
 
     coef: Array
@@ -33,36 +40,37 @@ class Modes(NamedTuple):
         leaps: ``(NUM_LEAPS, k)`` changes of the coefficients that lead to other modes, or zeros.
     """
 
-    pair: Mode
+    pair: LocalMode
     leaps: Array
 
 
-def root_weights(rows: Rows, mode: Mode) -> tuple[Array, Array, Array]:
+def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array]:
     """The roots of the latent precisions, the standardised residuals, and the log scale factors."""
     xp = namespace(rows)
     logs = matmul(rows.z, mode.scale_coef)
     u = xp.hypot(rows.sizes(mode.coef), rows.half / 3**0.5) * xp.exp(-mode.log_scale - logs)
     u = xp.minimum(u, xp.finfo(u.dtype).max / 1e4)
-    return xp.sqrt(1 + mode.shape) / xp.hypot(1, xp.sqrt(mode.shape) * u), u, logs
+    return rows.kept(xp.sqrt(1 + mode.shape) / xp.hypot(1, xp.sqrt(mode.shape) * u)), u, logs
 
 
-def _weigh(rows: Rows, mode: Mode, df: int) -> Mode:
+def _weigh(rows: ScaledRows, mode: LocalMode, df: Array) -> LocalMode:
     """``mode``, with the log of its mass by Laplace's method."""
     xp, x = namespace(rows), mode.shape
     roots, _, logs = root_weights(rows, mode)
     # Within 0.02 of the log of the density at zero, up to a constant, for df from 1 up.
     height = -0.23 * x + (1 + 1 / xp.maximum(x, 1e-6)) * xp.log(roots / xp.sqrt(1 + x))
     volume = -xp.log(xp.abs(xp.diagonal(rows.factor(roots * xp.exp(-logs))))).sum()
-    log_mass = height.sum() + volume - df * mode.log_scale - (mode.scale_coef**2).sum() / 2
+    log_mass = rows.kept(height).sum() + volume - df * mode.log_scale
+    log_mass -= (mode.scale_coef**2).sum() / 2
     return mode._replace(log_mass=xp.nan_to_num(log_mass, nan=-xp.finfo(x.dtype).max))
 
 
-def _climb(rows: Rows, coef: Array, scale_coef: Array, x: Array, df: int) -> Mode:
-    """EM in the coefficients and the scale, with Fisher scoring in the scale_coef."""
+def _climb(rows: ScaledRows, df: Array, coef: Array, scale_coef: Array, x: Array) -> LocalMode:
+    """EM in the coefficients and the scale, with Fisher scoring in the scale coefficients."""
     xp = namespace(rows)
-    dtype, n, information = rows.y.dtype, len(rows.y), (rows.z**2).sum(axis=0)
+    dtype, n, information = rows.y.dtype, rows.num_rows, (rows.z**2).sum(axis=0)
 
-    def step(mode: Mode) -> tuple[Mode, Array]:
+    def step(mode: LocalMode) -> tuple[LocalMode, Array]:
         roots, u, logs = root_weights(rows, mode)
         coef = rows.refit(mode.coef, roots * xp.exp(-logs))
         roots, v, _ = root_weights(rows, mode._replace(coef=coef))
@@ -71,17 +79,19 @@ def _climb(rows: Rows, coef: Array, scale_coef: Array, x: Array, df: int) -> Mod
         growth = xp.log(squares.sum() / df + xp.finfo(dtype).eps) / 2
         score = matmul(squares * xp.exp(-2 * growth) + spent - 1, rows.z) - mode.scale_coef
         turn = score / (1 + 2 * information)
-        turn /= xp.maximum(1, xp.abs(matmul(rows.z, turn)).max() / 3)
-        moved = (xp.log((1 + v) / (1 + u)) ** 2).mean() + growth**2 + (turn**2).sum()
-        return Mode(
-            coef, mode.scale_coef + turn, mode.log_scale + growth, *mode[3:]
-        ), n * moved < 0.01
+        turn /= xp.maximum(1, xp.abs(matmul(rows.z, turn)).max() / _MAX_TURN)
+        moved = rows.mean(xp.log((1 + v) / (1 + u)) ** 2) + growth**2 + (turn**2).sum()
+        following = LocalMode(
+            coef, mode.scale_coef + turn, mode.log_scale + growth, x, mode.log_mass
+        )
+        return following, n * moved < _SETTLED
 
     size = xp.where(x > 0, rows.typical(coef), rows.sizes(coef).max()) + rows.half
-    return _weigh(rows, iterate(xp, step, Mode(coef, scale_coef, xp.log(size), x, 0 * x), 60), df)
+    start = LocalMode(coef, scale_coef, xp.log(size), x, 0 * x)
+    return _weigh(rows, iterate(xp, step, start, _MAX_STEPS), df)
 
 
-def _neighbours(rows: Rows, mode: Mode, df: int) -> Mode:
+def _neighbours(rows: ScaledRows, mode: LocalMode, df: Array) -> LocalMode:
     """The modes at this scale that pass through one of the rejected rows of highest leverage.
 
     Two rows that disagree, alone in their category, are the plainest case. Random subsets miss it.
@@ -95,63 +105,65 @@ def _neighbours(rows: Rows, mode: Mode, df: int) -> Mode:
         weights = root_weights(rows, mode._replace(coef=coef))[0] * xp.exp(-logs)
         following = rows.refit(coef, weights)
         moved = (rows.sizes(following) - rows.sizes(coef)) * weights * xp.exp(-mode.log_scale)
-        return following, (moved**2).sum() < 0.01
+        return following, (moved**2).sum() < _SETTLED
 
-    def visit(row: Array) -> Mode:
-        worthwhile = leverages[row] > 0.01
+    def visit(row: Array) -> LocalMode:
+        worthwhile = leverages[row] > _LEAST_LEVERAGE
         if xp is np and not worthwhile:
             return mode
         coef = rows.refit(mode.coef, xp.where(xp.arange(n) == row, 1e3, roots) * xp.exp(-logs))
-        coef = xp.where(worthwhile, iterate(xp, settle, coef, 60), mode.coef)
+        coef = xp.where(worthwhile, iterate(xp, settle, coef, _MAX_STEPS), mode.coef)
         return _weigh(rows, mode._replace(coef=coef), df)
 
     return each(visit, chosen)
 
 
-def _pick(found: Mode, index: Array) -> Mode:
-    return Mode(*(a[index] for a in found))
+def _pick(found: LocalMode, index: Array) -> LocalMode:
+    return LocalMode(*(a[index] for a in found))
 
 
-@anywhere("df", "heavy")
+@anywhere("heavy")
 def search(
-    rows: Rows, starts: list[Array], shapes: list[Array], axes: Array, df: int, heavy: bool
+    rows: ScaledRows, starts: list[Array], shapes: list[Array], axes: Array, df: Array, heavy: bool
 ) -> Modes:
     """Climb from each start at each shape, and then look around the best if tails are ``heavy``.
 
-    The last start also climbs with the scale tilted either way along each of the first ``axes``.
+    The last start also climbs from scales that rise, or fall, along each of the first ``axes``.
     ``df`` is the scale's degrees of freedom.
     """
     xp, dtype = namespace(rows), rows.y.dtype
     jobs = [(coef, 0 * rows.z[0], x) for coef in starts for x in shapes]
     for axis in axes[:_NUM_SCALE_AXES]:
         logs = matmul(rows.z, axis)
-        jobs += [(starts[-1], a * axis / (logs.max() - logs.min()), shapes[0]) for a in (-6, 6)]
+        slope = _START_SPREAD * axis / (logs.max() - logs.min())
+        jobs += [(starts[-1], sign * slope, shapes[0]) for sign in (-1, 1)]
     stacked = tuple(xp.asarray(part, dtype) for part in zip(*jobs, strict=True))
-    found = each(lambda job: _climb(rows, job[0], job[1], job[2], df), stacked)
+    found = each(lambda job: _climb(rows, df, *job), stacked)
     best = _pick(found, found.log_mass.argmax())
     size = NUM_LEAPS if xp is np else _NUM_TRACED_LEAPS
     near = _pick(found, xp.full(min(size, len(rows.y)), found.log_mass.argmax()))
 
-    def explore(state: tuple[Mode, Mode]) -> tuple[tuple[Mode, Mode], Array]:
+    def explore(state: tuple[LocalMode, LocalMode]) -> tuple[tuple[LocalMode, LocalMode], Array]:
         best, near = state[0], _neighbours(rows, state[0], df)
-        better = near.log_mass.max() > best.log_mass + 2
+        better = near.log_mass.max() > best.log_mass + _CLEAR_GAIN
         top = _pick(near, near.log_mass.argmax())
-        best = Mode(*(xp.where(better, a, b) for a, b in zip(top, best, strict=True)))
+        best = LocalMode(*(xp.where(better, a, b) for a, b in zip(top, best, strict=True)))
         return (best, near), ~better
 
     if heavy:
         best, near = iterate(xp, explore, (best, near), 2 * NUM_LEAPS)
     roots, _, logs = root_weights(rows, best)
 
-    def distances(others: Mode, margin: float) -> Array:
+    def distances(others: LocalMode, margin: float) -> Array:
         """From the best, in posterior widths; zero for a mode that is ``margin`` below it."""
         shifts = matmul(others.coef - best.coef[None], rows.x.T)
         shifts *= (roots * xp.exp(-logs - best.log_scale))[None]
         lengths = xp.sqrt((xp.clip(shifts, -1e15, 1e15) ** 2).sum(axis=1))
         return xp.where(others.log_mass >= best.log_mass - margin, lengths, 0)
 
-    leaps = xp.where(distances(near, 2 * _RIVAL)[:, None] > 3, near.coef - best.coef[None], 0)
-    every = Mode(
+    apart = distances(near, 2 * _RIVAL) > _LEAST_LEAP
+    leaps = xp.where(apart[:, None], near.coef - best.coef[None], 0)
+    every = LocalMode(
         *(xp.concatenate([a[None], b, c]) for a, b, c in zip(best, found, near, strict=True))
     )
     pair = _pick(every, xp.arange(2) * distances(every, _RIVAL).argmax())

@@ -12,6 +12,9 @@ from jaxrobust_kernels.regression.conditionals import ep_scale
 from jaxrobust_kernels.regression.state import Info, noise_from, start
 from jaxrobust_kernels.regression.target import Parameters, Target
 
+_FIRST_STEP = 0.3
+_ACCEPTANCE = 0.9
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +28,9 @@ class State:
 
 def _units(target: Target, position: Array) -> Array:
     """Rough posterior widths. NumPyro shrinks its mass matrix toward one fixed scale."""
-    n = len(target.y)
+    n = target.num_rows
     units = jnp.full_like(position, n**-0.5)
-    return units.at[-1].set(min(1, 3 * n**-0.25)) if target.free else units
+    return units.at[-1].set(jnp.minimum(1, 3 * n**-0.25)) if target.free else units
 
 
 def _build(
@@ -40,7 +43,9 @@ def _build(
         raise ValueError('NUTS cannot fit rounded responses; use sampler="gibbs".')
     begin, advance = hmc(lambda z: -target.evaluate(z * _units(target, z)).log_density)
     with jax.default_matmul_precision("highest"):
-        inner = begin(scaled, num_warmup, step_size=0.3, target_accept_prob=0.9, rng_key=key)
+        inner = begin(
+            scaled, num_warmup, step_size=_FIRST_STEP, target_accept_prob=_ACCEPTANCE, rng_key=key
+        )
     return inner, advance
 
 

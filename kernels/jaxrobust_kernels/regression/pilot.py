@@ -10,13 +10,17 @@ import numpy as np
 
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, iterate, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import padding
 
 _NUM_SUBSETS = 3000
 _NUM_TRACED_SUBSETS = 64
 _NUM_SCORED_ROWS = 300
+_MAX_SUBSET_WORK = 10**8  # Subsets times the cube of the number of coefficients.
+_MAX_REFITS = 25
+_SETTLED = 0.003  # The mean change in the log residuals at which refitting stops.
 
 
-class Rows(NamedTuple):
+class ScaledRows(NamedTuple):
     """A regression with its offsets removed, and typical entries of order one.
 
     Attributes:
@@ -25,6 +29,8 @@ class Rows(NamedTuple):
         y_error: ``(n,)``: the rounding in each response.
         x_error: ``(n, k)``: the rounding in each predictor.
         half: Half the step of rounded responses, or zero.
+        num_present: How many rows are real, or None for all. The others come last, and are copies
+            of a real one, but zero in ``z``. So they change no maximum, and sums must skip them.
     """
 
     x: Array
@@ -33,6 +39,20 @@ class Rows(NamedTuple):
     y_error: Array
     x_error: Array
     half: Array
+    num_present: Array | None = None
+
+    @property
+    def num_rows(self) -> Array:
+        """The number of real rows."""
+        return padding.count(self.y, self.num_present)
+
+    def kept(self, a: Array, fill: float = 0) -> Array:
+        """``a``, with ``fill`` in the rows that are not real."""
+        return padding.kept(a, self.num_present, fill)
+
+    def mean(self, a: Array) -> Array:
+        """The mean over the real rows."""
+        return padding.mean(a, self.num_present)
 
     def sizes(self, coef: Array) -> Array:
         """The absolute residuals."""
@@ -45,24 +65,23 @@ class Rows(NamedTuple):
     def typical(self, coef: Array) -> Array:
         """The median of the residuals that are clearly not zero."""
         sizes, tolerance = self.sizes(coef), self.tolerance(coef)
-        return nonzero_median(sizes, 8 * tolerance, tolerance.max())
+        return nonzero_median(self.kept(sizes), 8 * tolerance, tolerance.max())
 
     def factor(self, roots: Array) -> Array:
         """The triangular factor of the predictors, with each row multiplied by its root weight."""
         xp = namespace(self)
-        r = linalg(xp).qr(self.x * roots[:, None], mode="r")
+        r = linalg(xp).qr(self.x * self.kept(roots)[:, None], mode="r")
         return r + xp.diag(xp.diagonal(r) == 0) * xp.finfo(r.dtype).eps
 
     def leverages(self, roots: Array) -> Array:
         """The share of each row's weighted residual that the fit absorbs."""
-        xp = namespace(self)
-        return (matmul(self.x * roots[:, None], linalg(xp).inv(self.factor(roots))) ** 2).sum(
-            axis=1
-        )
+        inverse = linalg(namespace(self)).inv(self.factor(roots))
+        return (matmul(self.x * self.kept(roots)[:, None], inverse) ** 2).sum(axis=1)
 
     def refit(self, coef: Array, roots: Array) -> Array:
         """A weighted least-squares fit. A remote response enters only times its weight."""
         xp = namespace(self)
+        roots = self.kept(roots)
         roots = roots / roots.max()
         inverse = linalg(xp).inv(self.factor(roots))
         score = matmul((self.y - matmul(self.x, coef)) * roots * roots, self.x)
@@ -79,30 +98,31 @@ def nonzero_median(sizes: Array, zero: Array, default: Array) -> Array:
 
 
 @anywhere()
-def least_squares(rows: Rows) -> tuple[Array, Array]:
+def least_squares(rows: ScaledRows) -> tuple[Array, Array]:
     """The least-squares fit, and whether it is exact."""
     xp = namespace(rows)
     ones, zeros = xp.ones_like(rows.y), xp.zeros_like(rows.x[0])
     coef = iterate(xp, lambda coef: (rows.refit(coef, ones), xp.asarray(False)), zeros, 3)
     tolerance = rows.tolerance(coef)
     # A remote response spreads its rounding over all rows, but the median row does not have it.
-    return coef, (rows.sizes(coef) <= tolerance + xp.median(tolerance)).all()
+    tolerance = tolerance + padding.lower_median(tolerance, rows.num_present)
+    return coef, (rows.sizes(coef) <= tolerance).all()
 
 
 @anywhere()
-def robust_starts(rows: Rows) -> tuple[list[Array], Array, Array]:
+def robust_starts(rows: ScaledRows) -> tuple[list[Array], Array, Array]:
     """Fits that resist outliers; the fit found to meet the most rows exactly; and those rows."""
     xp = namespace(rows)
     least = _reweigh(rows, xp.zeros_like(rows.x[0]), 0.5, 1e-3)
     snapped = _reweigh(rows, least, 1.0, 0.0)
     tolerance = rows.tolerance(snapped) + 1e-9 * rows.typical(snapped)
     closest, other, tied = _subset_fits(rows, tolerance, rows.sizes(least))
-    first, second = ((rows.sizes(coef) <= tolerance).sum() for coef in (snapped, tied))
+    first, second = (rows.kept(rows.sizes(coef) <= tolerance).sum() for coef in (snapped, tied))
     exact = xp.where(first >= second, snapped, tied)
-    return [least, other, closest], exact, rows.sizes(exact) <= tolerance
+    return [least, other, closest], exact, rows.kept(rows.sizes(exact) <= tolerance)
 
 
-def _reweigh(rows: Rows, coef: Array, order: float, smoothing: float) -> Array:
+def _reweigh(rows: ScaledRows, coef: Array, order: float, smoothing: float) -> Array:
     """Refit with root weights ``|r| ** -order``.
 
     Order 1/2 leads to the least absolute deviations, and order 1 to a nearby exact fit.
@@ -111,35 +131,41 @@ def _reweigh(rows: Rows, coef: Array, order: float, smoothing: float) -> Array:
 
     def step(coef: Array) -> tuple[Array, Array]:
         sizes, tolerance = rows.sizes(coef), rows.tolerance(coef)
-        typical = xp.exp(xp.log(sizes + tolerance).mean())
+        typical = xp.exp(rows.mean(xp.log(sizes + tolerance)))
         floor = tolerance + max(smoothing, xp.finfo(sizes.dtype).eps ** 0.25) * typical
         following = rows.refit(coef, (sizes + floor) ** -order)
-        moved = xp.log((rows.sizes(following) + floor) / (sizes + floor)).mean()
-        return following, abs(moved) < 0.003
+        moved = rows.mean(xp.log((rows.sizes(following) + floor) / (sizes + floor)))
+        return following, abs(moved) < _SETTLED
 
-    return iterate(xp, step, coef, 25)
+    return iterate(xp, step, coef, _MAX_REFITS)
 
 
-def _subset_fits(rows: Rows, tolerance: Array, sizes: Array) -> tuple[Array, ...]:
+def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Array, ...]:
     """The best of many exact fits through random rows, which resist even outlying predictors.
 
     One is closest to all rows, one to the half that the first fits worse, and one meets the most.
     Every other subset comes from the third of the rows with the smallest ``sizes``.
     """
-    xp, (n, k) = namespace(rows), rows.x.shape
-    count = max(2, min(_NUM_SUBSETS if xp is np else _NUM_TRACED_SUBSETS, 10**8 // k**3))
+    xp, n, k = namespace(rows), rows.num_rows, rows.x.shape[1]
+    count = max(2, min(_NUM_SUBSETS if xp is np else _NUM_TRACED_SUBSETS, _MAX_SUBSET_WORK // k**3))
     generator = np.random.default_rng(0)  # The bound on df must not depend on the user's key.
-    pools = np.resize([n, max(n // 3, k)], (count, 1))
+    pools = xp.where(np.arange(count)[:, None] % 2, xp.maximum(n // 3, k), n)
     # Sorted draws from a pool that is k - 1 short, spread apart, are distinct.
-    ranks = np.sort(generator.integers(pools - k + 1, size=(count, k))) + np.arange(k)
-    subsets = xp.argsort(sizes)[ranks]
+    ranks = (np.sort(generator.random((count, k))) * (pools - k + 1)).astype(int)
+    subsets = xp.argsort(rows.kept(sizes, math.inf))[ranks + np.arange(k)[None]]
     systems = rows.x[subsets]
     singular = ~xp.isfinite(linalg(xp).slogdet(systems)[1])[:, None, None]
     systems = xp.where(singular, xp.eye(k, dtype=systems.dtype)[None], systems)
     fits = xp.nan_to_num(linalg(xp).solve(systems, rows.y[subsets][..., None])[..., 0])
-    scored = np.sort(generator.permutation(n)[: _NUM_SCORED_ROWS + 2 * k])
+    # One row at random from each of so many runs of the real rows, or else all the rows.
+    size = min(len(sizes), _NUM_SCORED_ROWS + 2 * k)
+    edges = (np.arange(size + 1) * xp.maximum(n / size, 1)).astype(int)
+    scored = edges[:-1] + (generator.random(size) * xp.diff(edges)).astype(int)
+    num_scored = None if rows.num_present is None else xp.minimum(n, size)
     misses = xp.abs(rows.y[scored][None] - matmul(fits, rows.x[scored].T)) / tolerance[scored][None]
-    logs = xp.fmin(xp.log1p(misses), 1e3)
-    first = logs.sum(axis=1).argmin()
-    second = (logs * (logs[first] > xp.median(logs[first]))[None]).sum(axis=1).argmin()
-    return fits[first], fits[second], fits[(misses <= 1).sum(axis=1).argmax()]
+    logs = padding.kept(xp.fmin(xp.log1p(misses), 1e3).T, num_scored)
+    first = logs.sum(axis=0).argmin()
+    worse = logs[:, first] > padding.lower_median(logs[:, first], num_scored)
+    second = (logs * worse[:, None]).sum(axis=0).argmin()
+    num_met = padding.kept(misses.T <= 1, num_scored).sum(axis=0)
+    return fits[first], fits[second], fits[num_met.argmax()]

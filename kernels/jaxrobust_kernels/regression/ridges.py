@@ -68,11 +68,11 @@ def walk(
     apex, coef_slope, scale_slope = ridges.slopes()
 
     def move(point: Point, job: tuple[Array, Array]) -> tuple[Point, Array]:
-        (of_shape, u), position = job, point.position
-        growth = tuning.steps[end] * normal(u[0])
+        (of_shape, (u_step, u_accept)), position = job, point.position
+        growth = tuning.steps[end] * normal(u_step)
         change = correction = jnp.zeros_like(growth)
         if target.free:
-            new = metropolis.reflected(position[-1], tuning.steps[-1], u[0])
+            new = metropolis.reflected(position[-1], tuning.steps[-1], u_step)
             position = position.at[-1].set(jnp.where(of_shape, new, position[-1]))
             change = target.split(position).shape - target.split(point.position).shape
             growth = jnp.where(of_shape, scale_slope * change, growth)
@@ -81,7 +81,7 @@ def walk(
         stretch = jnp.expm1(growth) * (position[:k] - apex)  # Its Jacobian is exp(k * growth).
         position = position.at[:k].add(stretch + jnp.exp(position[end]) * coef_slope * change)
         proposal = target.evaluate(position)
-        accepted = metropolis.accepts(u[1], point, proposal, correction + k * growth)
+        accepted = metropolis.accepts(u_accept, point, proposal, correction + k * growth)
         return select(accepted, proposal, point), accepted
 
     of_shape = jnp.tile(jnp.arange(1 + target.free) == 1, _NUM_MOVES)

@@ -51,7 +51,7 @@ def noise_from(key: Array, target: Target) -> Noise:
 def start(key: Array, target: Target, mode: Array | int) -> Array:
     """A position about two posterior widths from the first of ``target.starts``, or the second."""
     position = target.join(jax.tree.map(lambda a: jnp.asarray(a)[mode], target.starts))
-    widths = jnp.full_like(position, min(2 / len(target.y) ** 0.5, 1))
+    widths = jnp.full_like(position, jnp.minimum(2 / target.num_rows**0.5, 1))
     widths = widths.at[-1].set(1) if target.free else widths
     return position + widths * normal(noise_from(key, target).uniform(Slot.START, len(position)))
 

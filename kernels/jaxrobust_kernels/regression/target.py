@@ -3,15 +3,18 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.regression import densities
+from jaxrobust_kernels.regression import densities, padding
 from jaxrobust_kernels.regression.cells import Cells
 
 _STATIC = {"static": True}
+_DISTANT = 5  # Posterior widths, beyond which two starts count as different modes.
 
 
 class Parameters(NamedTuple):
@@ -41,16 +44,16 @@ class Point(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A regression whose coefficients, log scale and scale_coef are all near zero.
+    """A regression whose coefficients, log scale and scale coefficients are all near zero.
 
-    A position holds ``coef``, ``scale_coef``, then ``log(sigma * (1 + x))`` unless the errors are EP,
-    whose scale integrates out, then the logit of the shape within its bounds unless it is fixed.
+    A position holds ``coef`` and ``scale_coef``; then ``log(sigma * (1 + x))``, unless the errors
+    are EP, whose scale integrates out; then the logit of a free shape within its bounds.
 
     Attributes:
         w: ``(k, n)`` whitened predictors.
         y: ``(n,)`` responses.
         z: ``(q, n)`` centred, orthogonal predictors of the log scale.
-        scale_coef_mean: The mean of the scale_coef's normal prior, whose covariance is the identity.
+        scale_coef_mean: The mean of the normal prior of ``scale_coef``, of unit covariance.
         half: ``(n,)`` half widths of the cells of rounded responses, or None.
         excess: The sum of the logs of the factors by which remote rows were shortened.
         lower: The least shape, or the fixed one.
@@ -63,6 +66,8 @@ class Target:
         free: Whether the shape is estimated.
         places: ``(n,)`` places of the unrounded responses in their cells, to be held fixed while
             the parameters move. None takes ``y`` as exact.
+        num_present: How many rows are real, or None for all. The others come last, and are zero
+            in ``w``, ``y``, ``z`` and ``half``, so that most sums need no mask.
     """
 
     w: Array
@@ -80,11 +85,44 @@ class Target:
     prior_name: str = dataclasses.field(metadata=_STATIC)
     free: bool = dataclasses.field(metadata=_STATIC)
     places: Array | None = None
+    num_present: Array | None = None
 
     @property
-    def count(self) -> int:
-        """The power of the scale that divides the density of its log: n + a - 1."""
-        return len(self.y) + len(self.w) * (self.prior_name == "jeffreys-rule")
+    def num_rows(self) -> Array | int:
+        """The number of real rows. If it is an array, it has the dtype of ``y``."""
+        return len(self.y) if self.num_present is None else self.num_present.astype(self.y.dtype)
+
+    @property
+    def prior_power(self) -> int:
+        """``a - 1``, where the scale's prior is ``scale ** -a``."""
+        return len(self.w) * (self.prior_name == "jeffreys-rule")
+
+    @property
+    def scale_power(self) -> Array | int:
+        """The power of the scale that divides the density of its log."""
+        return self.num_rows + self.prior_power
+
+    def kept(self, a: Array, fill: float = 0) -> Array:
+        """``a``, which has an entry for each row, with ``fill`` for those that are not real."""
+        return padding.kept(a, self.num_present, fill)
+
+    def padded(self, size: int) -> "Target":
+        """The same posterior in ``size`` rows. The arrays are concrete, and all rows real."""
+
+        def pad(a: Array) -> Any:
+            return np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, size - len(self.y))])
+
+        rows = {"w": self.w, "y": self.y, "z": self.z, "half": self.half}
+        fields = jax.tree.map(pad, rows) | {"num_present": np.int32(len(self.y))}
+        return dataclasses.replace(self, **fields)
+
+    def assert_shapes(self) -> None:
+        """Check that the arrays agree in their numbers of rows and coefficients."""
+        k, q, n = len(self.w), len(self.z), len(self.y)
+        chex.assert_shape([a for a in (self.y, self.half, self.places) if a is not None], (n,))
+        chex.assert_shape([self.w, self.z, self.scale_coef_mean], [(k, n), (q, n), (q,)])
+        chex.assert_shape([self.leaps, *self.starts], [(None, k), (2, k), (2, q), (2,), (2,)])
+        chex.assert_shape([self.excess, self.lower, self.upper], ())
 
     def split(self, position: Array) -> Parameters:
         """The parameters at a position. An EP scale is left at zero."""
@@ -109,7 +147,7 @@ class Target:
     def gaps(self) -> Array:
         """Differences between the positions of modes: the leaps, and that of two distant starts."""
         first, second = jax.vmap(self.join)(self.starts)
-        distant = len(self.y) * jnp.sum((second - first)[: len(self.w)] ** 2) > 25
+        distant = self.num_rows * jnp.sum((second - first)[: len(self.w)] ** 2) > _DISTANT**2
         leaps = jnp.pad(self.leaps, ((0, 0), (0, len(first) - len(self.w))))
         return jnp.concatenate([jnp.where(distant, second - first, 0)[None], leaps])
 
@@ -135,20 +173,19 @@ class Target:
             value = self.prior.log_prob(shape**-order).reshape(()).astype(shape.dtype)
             return value - (order + 1) * jnp.log(shape)
         if self.law == "t":
-            return densities.t_log_prior(shape, self.count - len(self.y))
+            return densities.t_log_prior(shape, self.prior_power)
         return densities.ep_log_prior(shape, self.prior_name, len(self.w))
 
     def evaluate(self, position: Array, residuals: Array | None = None) -> Point:
         """The log posterior density of a position, whose ``residuals`` may be at hand."""
         _, scale_coef, log_scale, shape = at = self.split(position)
-        r = (self.residuals(position) if residuals is None else residuals) * self.shrinkage(
-            scale_coef
-        )
+        r = self.residuals(position) if residuals is None else residuals
+        r = r * self.shrinkage(scale_coef)
         log_norm = jnp.zeros_like(shape)
         if self.law == "ep":
             log_norm = densities.log_norm(r, shape**-2)
-            value = lax.lgamma(1 + self.count * shape**2)
-            value -= self.count * (lax.lgamma(1 + shape**2) + log_norm)
+            value = lax.lgamma(1 + self.scale_power * shape**2)
+            value -= self.scale_power * (lax.lgamma(1 + shape**2) + log_norm)
         else:
             errors, log_stretch = r * jnp.exp(-log_scale), jnp.zeros_like(shape)
             if self.places is not None:
@@ -159,8 +196,8 @@ class Target:
                 value = -jnp.sum(squares) / 2
             else:
                 logs = jnp.sum(jnp.log1p(shape * squares)) / 2 + self.excess
-                value = len(r) * densities.t_constant(shape) - (1 + 1 / shape) * logs
-            value += log_stretch.sum() - self.count * log_scale
+                value = self.num_rows * densities.t_constant(shape) - (1 + 1 / shape) * logs
+            value += log_stretch.sum() - self.scale_power * log_scale
         value -= jnp.sum((scale_coef - self.scale_coef_mean) ** 2) / 2
         if self.free:
             value += self.log_prior(shape) + log_slope(position[-1])

@@ -1,0 +1,123 @@
+"""The data of a regression, checked, and without the rows that ``where`` leaves out.
+
+A concrete mask drops rows. A traced one cannot, so it moves the kept rows to the front.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxrobust.core import checks, design
+from jaxrobust.core.backend import is_traced, refuse_derivatives
+from jaxrobust.core.options import from_columns
+from jaxrobust.core.rows import take
+from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.regression import padding
+
+
+class Argument(NamedTuple):
+    """One argument: traced, or else NumPy float64.
+
+    Attributes:
+        eps: The relative rounding with which it was given.
+        origin: What has been subtracted from ``values``; zero unless the mask is traced.
+        num_present: Under a traced mask, the number of kept rows. Copies of the first follow them.
+    """
+
+    values: Array
+    eps: Array
+    names: tuple[str, ...] | None = None
+    origin: Array = 0.0
+    num_present: Array | None = None
+
+    def restored(self) -> Array:
+        """``values``, with the origin added back."""
+        if self.num_present is None:
+            return self.values
+        return self.values + self.origin[None]
+
+    def has_full_rank(self, name: str, intercept: bool) -> Array:
+        """Whether predictors are finite and independent. Concrete ones raise if they are not."""
+        present = padding.kept(np.ones(len(self.values), bool), self.num_present)
+        return design.whiten(name, self.values, self.names, intercept, self.eps, present).valid
+
+
+class Observations(NamedTuple):
+    """Predictors, responses, and predictors of the scale.
+
+    Attributes:
+        dtype: The float to sample in.
+        on_device: Whether results are to be JAX arrays.
+        num_given: The number of rows before any was left out.
+        num_kept: The number that ``where`` keeps, or None without it.
+        positions: Each row's number among those given.
+    """
+
+    x: Argument
+    y: Argument
+    z: Argument
+    dtype: DTypeLike
+    on_device: bool
+    num_given: int
+    num_kept: Array | None
+    positions: Array
+
+
+def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observations:
+    """Check the data arguments of ``sample_regression``."""
+    x, options = from_columns(x, where=where)
+    checks.require_aligned(y, x=x, scale_x=scale_x, **options)
+    for each in x, scale_x:
+        checks.require_aligned(each, **options)
+    where, given = checks.mask(options["where"]), (x, y, scale_x)
+    x_eps, y_eps, z_eps = map(design.precision, given)
+    # Even to add an axis to a concrete JAX array would compile a program for its shape.
+    x, y, z = (np.asarray(a) if isinstance(a, jax.Array) and not is_traced(a) else a for a in given)
+    y = design.response(y, where)
+    x, names = design.predictors("x", x, len(y), where)
+    z, scale_names = design.predictors("scale_x", z, len(y), where)
+    x, y, z = refuse_derivatives("A regression fit", (x, y, z))
+    arrays = [a for a in (*given, x, y, z) if isinstance(a, jax.Array)]
+    floats = [a.dtype for a in arrays if a.dtype.kind not in "biu"]
+    dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
+    parts = Argument(x, x_eps, names), Argument(y, y_eps), Argument(z, z_eps, scale_names)
+    num_kept = None if where is None else where.sum(dtype="int32")
+
+    def kept(part: Argument, centred: bool) -> Argument:
+        if is_traced(where):
+            return _gathered(part, positions, num_kept, centred, dtype)
+        return part if where is None else part._replace(values=take(part.values, positions))
+
+    positions: Array = np.arange(len(y))
+    if where is not None and is_traced(where):
+        positions = jnp.flatnonzero(where, size=len(y))
+        positions = padding.kept(positions, num_kept, positions[0])
+    elif where is not None:
+        positions = np.flatnonzero(where)
+    x, responses, z = map(kept, parts, (intercept, intercept, True))
+    on_device = bool(arrays) or is_traced(where)
+    return Observations(x, responses, z, dtype, on_device, len(y), num_kept, positions)
+
+
+def _gathered(
+    part: Argument, positions: Array, num_present: Array, centred: bool, dtype: DTypeLike
+) -> Argument:
+    """The rows at traced ``positions``.
+
+    Host data go to the device as sums of two floats, and lose their offset there. It cannot be
+    taken out sooner, because the rows that are absent may hold anything.
+    """
+    if not part.values.size:
+        return part
+    if is_traced(part.values):
+        values, origin = take(part.values, positions), jnp.zeros(part.values.shape[1:], dtype)
+    else:
+        with np.errstate(all="ignore"):
+            rounded = part.values.astype(dtype)
+            high, low = (take(a.astype(dtype), positions) for a in (rounded, part.values - rounded))
+        origin = padding.lower_median(high, num_present) * centred
+        values = (high - origin[None]) + low
+    return part._replace(values=values, origin=origin, num_present=num_present)

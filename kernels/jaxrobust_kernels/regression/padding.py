@@ -1,0 +1,31 @@
+"""Arrays of which only the first ``num_present`` rows count. None means that all of them do."""
+
+import math
+
+import jax.numpy as jnp
+
+from jaxrobust_kernels.batching import select
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+
+
+def count(a: Array, num_present: Array | None) -> Array:
+    """The number of rows that are present."""
+    return len(a) if num_present is None else num_present
+
+
+def kept(a: Array, num_present: Array | None, fill: Array = 0) -> Array:
+    """``a``, with ``fill`` in the rows that are absent."""
+    if num_present is None:
+        return a
+    return select(jnp.arange(len(a)) < num_present, a, jnp.asarray(fill, a.dtype))
+
+
+def mean(a: Array, num_present: Array | None) -> Array:
+    """The mean of the rows that are present."""
+    return kept(a, num_present).sum(axis=0) / count(a, num_present)
+
+
+def lower_median(a: Array, num_present: Array | None) -> Array:
+    """The lower median of each column, over the rows that are present."""
+    ordered = namespace(a).sort(kept(a, num_present, math.inf), axis=0)
+    return ordered[(count(a, num_present) - 1) // 2]
