@@ -20,7 +20,7 @@ from jaxrobust_kernels.numerics.arrays import Array, is_coarse, namespace
 from jaxrobust_kernels.numerics.linalg import invert, matmul
 from jaxrobust_kernels.regression import Profile, Target, maximise
 
-_SECONDS_PER_ENTRY = 1e-5  # About what an entry of the predictors adds to a fit on a CPU.
+_SECONDS_PER_ENTRY = 2e-5  # About what an entry of the predictors adds to a fit on a CPU.
 
 
 @jax.tree_util.register_dataclass

@@ -31,7 +31,7 @@ from jaxrobust_kernels.regression import SAMPLERS, Parameters, Target, run
 _COLLAPSE = math.log(1e-5)
 _COLLAPSED_SHARE = 0.01  # Of a chain's draws.
 # About what one row adds to a step of one chain on a CPU, and how much more it does if rounded.
-_STEP_SECONDS, _ROUNDED_COST = {"gibbs": 1e-8, "mixture": 3e-8, "nuts": 6e-8}, 10
+_STEP_SECONDS, _ROUNDED_COST = {"gibbs": 2e-8, "mixture": 5e-8, "nuts": 1e-7}, 10
 # The entries of the draws that an eager call always has room for, and the most it rounds up to.
 _LEAST_STORED, _MOST_STORED = 2**19, 2**23
 
@@ -119,11 +119,11 @@ def sample_regression(
         # Names and the given number of rows are static, and would each compile it again.
         nameless = dataclasses.replace(model, coef_names=(), names=None, scale_names=None)
         bare = dataclasses.replace(problem, target=target, model=nameless, num_rows=0)
-        draws, status = _judge(on_mesh(mesh, bare), *chains, dtype=target.y.dtype)
+        draws, status = _judge(on_mesh(mesh, bare), chains, dtype=target.y.dtype)
     else:
         made = jax.tree.map(lambda a: a[:, :num_draws], jax.device_get(chains))
         dtype = target.y.dtype if problem.on_device else np.float64
-        draws, status = _judge(jax.device_get(problem), *made, dtype=dtype)
+        draws, status = _judge(jax.device_get(problem), made, dtype=dtype)
         if problem.on_device:
             draws, status = jax.tree.map(lambda a: placed_like(a, chains[1]), (draws, status))
     warn_of_failures(status, "draws")
@@ -161,9 +161,10 @@ def _capacity(num_draws: int, entries: int) -> int | None:
 
 @anywhere("dtype")
 def _judge(
-    problem: RegressionProblem, parameters: Parameters, diverging: Array, dtype: DTypeLike
+    problem: RegressionProblem, chains: tuple[Parameters, Array], dtype: DTypeLike
 ) -> tuple[dict[str, Array], Array]:
     """The ``(chain, draw)`` parameters in the data's units and ``dtype``, and their statuses."""
+    parameters, diverging = chains
     xp, target, shape = namespace(problem, parameters), problem.target, diverging.shape
     draws = in_dtype(problem.draws(parameters), dtype)
     draws = {name: a.reshape(-1, *a.shape[2:]) for name, a in draws.items()}

@@ -218,7 +218,7 @@ def _check_predictors(data: Observations, family: Family, intercept: bool) -> Ar
 def _target(arrays: dict[str, Any], data: Observations, family: Family, bounds: Bounds) -> Target:
     """The samplers' posterior, from the ``arrays`` of ``conditioning.around``."""
     (lower, upper), step = bounds.coordinates(family.law), rounding_step(family)
-    numbers = arrays | {
+    numbers: dict[str, Any] = arrays | {
         "half": None if step is None else step * arrays["half"],
         "lower": lower,
         "upper": upper,

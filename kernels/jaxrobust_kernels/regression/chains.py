@@ -4,7 +4,6 @@ import functools
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +55,6 @@ def run(
 
     Given ``num_draws``, which is not static, only so many are made, and zeros follow them.
     """
-    chex.assert_shape(key, ())
     target.assert_shapes()
     kernel = SAMPLERS[sampler]
 

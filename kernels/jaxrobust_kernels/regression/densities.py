@@ -12,13 +12,7 @@ _LOG_2PI = math.log(2 * math.pi)
 _BRACKET = (-4188, 38, 276, 30, -60, 22, -12, 14, -12, 6)
 _CONSTANT = (-31 / 36, 17 / 112, -1 / 20, 1 / 24, -1 / 4)
 _TRIGAMMA = (-691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6)
-
-
-def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
-    total = jnp.full_like(x, coefficients[0])
-    for coefficient in coefficients[1:]:
-        total = total * x + coefficient
-    return total
+_LOG1P_RATIO = tuple((-1) ** j / (j + 1) for j in range(8, -1, -1))  # Of log1p(u) / u, at zero.
 
 
 def _num_shifts(x: Array) -> int:
@@ -34,7 +28,9 @@ def t_constant(x: Array) -> Array:
     product = jnp.zeros_like(x)
     for j in range(shifts):
         product += (1 + product) * x**2 / ((1 + 2 * j * x) * (1 + (2 * j + 2) * x))
-    return w * _polynomial(_CONSTANT, w**2) - (jnp.log1p(product) + _LOG_2PI) / 2
+    return (
+        w * jnp.polyval(jnp.array(_CONSTANT, x.dtype), w**2) - (jnp.log1p(product) + _LOG_2PI) / 2
+    )
 
 
 def t_information(x: Array) -> Array:
@@ -44,7 +40,7 @@ def t_information(x: Array) -> Array:
         d = 1 + 2 * j * x
         total += 24 * x * (2 * d + 3 * x) / (d**2 * (d + x) * (d + 2 * x) * (d + 3 * x) ** 2)
     q = 1 / (1 + 2 * shifts * x)
-    return (total + q**4 * _polynomial(_BRACKET, x * q)) / 4
+    return (total + q**4 * jnp.polyval(jnp.array(_BRACKET, x.dtype), x * q)) / 4
 
 
 def t_log_prior(x: Array, k: int = 0) -> Array:
@@ -68,7 +64,7 @@ def t_log_density(log_z: Array, x: Array, z: Array | None = None) -> Array:
     # For small u = x z^2, the series of log1p(u) / u keeps the digits of the gradient in x.
     square = jnp.exp(2 * jnp.where(small, log_z, 0)) if z is None else jnp.where(small, z, 0) ** 2
     u = jnp.where(small, x * square, 0)
-    near = square * _polynomial(tuple((-1) ** j / (j + 1) for j in range(8, -1, -1)), u)
+    near = square * jnp.polyval(jnp.array(_LOG1P_RATIO, u.dtype), u)
     far = jnp.logaddexp(0, log_u) / jnp.where(small, 1, x)
     return t_constant(x) - (1 + x) / 2 * jnp.where(small, near, far)
 
@@ -124,7 +120,7 @@ def ep_log_mass(z: Array, half: Array, p: Array) -> Array:
 def ep_information(p: Array) -> Array:
     """``(1 + 1/p) * trigamma(1 + 1/p)``, which is ``p ** 3`` times the information on ``p``."""
     y, w = 1 + 1 / p, 1 / (11 + 1 / p)
-    tail = w + w**2 / 2 + w**3 * _polynomial(_TRIGAMMA, w**2)
+    tail = w + w**2 / 2 + w**3 * jnp.polyval(jnp.array(_TRIGAMMA, p.dtype), w**2)
     return y * (sum(1 / (y + j) ** 2 for j in range(10)) + tail)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import chex
+import chex  # type: ignore[import-untyped]
 import jax
 import jax.numpy as jnp
 import numpy as np
