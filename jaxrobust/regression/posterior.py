@@ -125,7 +125,7 @@ def sample_regression(
         dtype = target.y.dtype if problem.on_device else np.float64
         draws, status = _judge(jax.device_get(problem), made, dtype=dtype)
         if problem.on_device:
-            draws, status = jax.tree.map(lambda a: placed_like(a, chains[1]), (draws, status))
+            draws, status = on_mesh(mesh, placed_like((draws, status), key))
     warn_of_failures(status, "draws")
     axes = {
         "coef": (Axis("coefficient", model.coef_names),),

@@ -109,11 +109,15 @@ def test_a_traced_mask_with_rounded_responses_and_unequal_scales():
     masked = jax.jit(
         lambda where: prepare_regression(x, y, family=family, scale_x=scale_x, where=where)
     )(WHERE)
-    alone = prepare_regression(X, Y.round(), family=family, scale_x=z)
     assert_allclose([*masked.model.scale_centre, *masked.model.scale_sd], [z.mean(), z.std()], 1e-5)
-    for name in "w", "y", "z", "half":
-        found, expected = (abs(getattr(a, name)) for a in (masked.target, alone.target.padded(60)))
-        assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+    # The samplers see the kept rows' cells in units of their scales, and then zeros.
+    at = jax.tree.map(lambda a: a[0] + 0.3, masked.target.starts)
+    draw, (cells, _) = jax.device_get(masked.draws(at)), masked.target.cells(at)
+    scales = draw["scale"] * np.exp((z - z.mean()) * draw["scale_slope"])
+    residuals = Y.round() - draw["coef"][0] - draw["coef"][1] * X
+    assert_allclose(cells.middle, np.pad(residuals / scales, (0, 35)), atol=1e-4)
+    assert_allclose(cells.half, np.pad(0.5 / scales, (0, 35)), rtol=1e-4)
+    assert masked.target.num_rows == 25
 
 
 def test_host_data_keep_their_digits_under_a_traced_mask():

@@ -96,6 +96,21 @@ def test_results_live_where_the_data_do(x64):
 
 
 @slow
+def test_nuts_takes_float32_data_when_float64_is_enabled(x64):
+    found = jax.eval_shape(
+        lambda x, y: sample_regression(KEY, x, y, sampler="nuts"), np.float32(X), np.float32(Y)
+    )
+    assert found.draws["coef"].dtype == jnp.float32
+
+
+@slow
+def test_results_of_a_mesh_are_on_all_its_devices():
+    mesh = jax.make_mesh((jax.device_count(),), ("chains",))
+    posterior = sample_regression(KEY, X, jnp.asarray(Y), family=jaxrobust.Normal(), mesh=mesh)
+    assert posterior.status.devices() == set(jax.devices())
+
+
+@slow
 def test_rounded_offsets_are_flagged():
     posterior = jax.jit(sample_regression)(KEY, X, Y + 3e5)
     assert not posterior.ok.any()

@@ -33,6 +33,11 @@ def _units(target: Target, position: Array) -> Array:
     return units.at[-1].set(jnp.minimum(1, 3 * n**-0.25)) if target.free else units
 
 
+def _position(target: Target, scaled: Array) -> Array:
+    """The position at NumPyro's coordinates, which must be in JAX's default float."""
+    return (scaled * _units(target, scaled)).astype(target.y.dtype)
+
+
 def _build(
     key: Array, target: Target, scaled: Array, num_warmup: int
 ) -> tuple[Any, Callable[[Any], Any]]:
@@ -41,7 +46,7 @@ def _build(
 
     if target.half is not None:
         raise ValueError('NUTS cannot fit rounded responses; use sampler="gibbs".')
-    begin, advance = hmc(lambda z: -target.evaluate(z * _units(target, z)).log_density)
+    begin, advance = hmc(lambda z: -target.evaluate(_position(target, z)).log_density.astype(float))
     with jax.default_matmul_precision("highest"):
         inner = begin(
             scaled, num_warmup, step_size=_FIRST_STEP, target_accept_prob=_ACCEPTANCE, rng_key=key
@@ -56,7 +61,8 @@ def _keyless(inner: Any) -> Any:
 def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int = 0) -> State:
     """A chain that will tune itself during its first ``num_warmup`` steps."""
     position = start(key, target, mode)
-    inner, _ = _build(key, target, position / _units(target, position), num_warmup)
+    scaled = (position / _units(target, position)).astype(float)
+    inner, _ = _build(key, target, scaled, num_warmup)
     return State(target.split(position), _keyless(inner), num_warmup)
 
 
@@ -66,7 +72,7 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     adaptation = state.inner.adapt_state._replace(rng_key=key)  # It draws nothing from this key.
     with jax.default_matmul_precision("highest"):
         inner = advance(state.inner._replace(rng_key=key, adapt_state=adaptation))
-    position = inner.z * _units(target, inner.z)
+    position = _position(target, inner.z)
     if target.law == "ep":
         parameters = ep_scale(noise_from(key, target), target, target.evaluate(position))
     else:
