@@ -12,6 +12,9 @@ from jaxrobust_kernels.regression.conditionals import ep_scale
 from jaxrobust_kernels.regression.state import Info, noise_from, start
 from jaxrobust_kernels.regression.target import Parameters, Target
 
+_FIRST_STEP = 0.3
+_ACCEPTANCE = 0.9
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +28,14 @@ class State:
 
 def _units(target: Target, position: Array) -> Array:
     """Rough posterior widths. NumPyro shrinks its mass matrix toward one fixed scale."""
-    n = len(target.y)
+    n = target.num_rows
     units = jnp.full_like(position, n**-0.5)
-    return units.at[-1].set(min(1, 3 * n**-0.25)) if target.free else units
+    return units.at[-1].set(jnp.minimum(1, 3 * n**-0.25)) if target.free else units
+
+
+def _position(target: Target, scaled: Array) -> Array:
+    """The position at NumPyro's coordinates, which must be in JAX's default float."""
+    return (scaled * _units(target, scaled)).astype(target.y.dtype)
 
 
 def _build(
@@ -38,9 +46,11 @@ def _build(
 
     if target.half is not None:
         raise ValueError('NUTS cannot fit rounded responses; use sampler="gibbs".')
-    begin, advance = hmc(lambda z: -target.evaluate(z * _units(target, z)).log_density)
+    begin, advance = hmc(lambda z: -target.evaluate(_position(target, z)).log_density.astype(float))
     with jax.default_matmul_precision("highest"):
-        inner = begin(scaled, num_warmup, step_size=0.3, target_accept_prob=0.9, rng_key=key)
+        inner = begin(
+            scaled, num_warmup, step_size=_FIRST_STEP, target_accept_prob=_ACCEPTANCE, rng_key=key
+        )
     return inner, advance
 
 
@@ -51,7 +61,8 @@ def _keyless(inner: Any) -> Any:
 def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int = 0) -> State:
     """A chain that will tune itself during its first ``num_warmup`` steps."""
     position = start(key, target, mode)
-    inner, _ = _build(key, target, position / _units(target, position), num_warmup)
+    scaled = (position / _units(target, position)).astype(float)
+    inner, _ = _build(key, target, scaled, num_warmup)
     return State(target.split(position), _keyless(inner), num_warmup)
 
 
@@ -61,7 +72,7 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     adaptation = state.inner.adapt_state._replace(rng_key=key)  # It draws nothing from this key.
     with jax.default_matmul_precision("highest"):
         inner = advance(state.inner._replace(rng_key=key, adapt_state=adaptation))
-    position = inner.z * _units(target, inner.z)
+    position = _position(target, inner.z)
     if target.law == "ep":
         parameters = ep_scale(noise_from(key, target), target, target.evaluate(position))
     else:
