@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrobust.analysis.intervals import MANY_ROWS, Allowance
+from jaxrobust.analysis.intervals import Allowance
 from jaxrobust.analysis.moments import Moments, holding, length, moments_of
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.model import Evidence
+from jaxrobust.core.model import MANY_ROWS, Evidence
 from jaxrobust_kernels.numerics import arrays, fisher
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import matmul

@@ -148,6 +148,16 @@ def _stacked(arrays: Sequence[Any], axis: int) -> Array | None:
     return namespace(*arrays).stack(arrays, axis)
 
 
+def _filled(arrays: list[Any], default: float) -> list[Any]:
+    """``arrays``, with a ``default`` in place of those that are None, unless all are."""
+    like = next((a for a in arrays if a is not None), None)
+    return (
+        [namespace(like).full_like(like, default) if a is None else a for a in arrays]
+        if like is not None
+        else arrays
+    )
+
+
 def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Posterior:
     """The posterior of each ``chosen`` sample minus the last one chosen; by default, of all."""
     picks = np.arange(len(samples.labels)) if chosen is None else np.asarray(chosen)
@@ -184,8 +194,8 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         levels=_stacked([each.levels for each in evidence], axis),
         deciding_rows=_stacked([each.deciding_rows for each in evidence], axis),
         like_quantile=_stacked([each.like_quantile for each in evidence], axis),
-        cluster_worth=picked([each.cluster_worth for each in evidence]),
-        entry_rows=picked([each.entry_rows for each in evidence]),
+        cluster_worth=picked(_filled([each.cluster_worth for each in evidence], 1)),
+        entry_rows=picked(_filled([each.entry_rows for each in evidence], np.inf)),
         entry_piles=picked([each.entry_piles for each in evidence]),
         share=picked([each.share for each in evidence]),
     )

@@ -15,13 +15,12 @@ import jax
 import numpy as np
 
 from jaxrobust.analysis.tails import is_unbounded, tail_shares
-from jaxrobust.core.model import Evidence, model_of
+from jaxrobust.core.model import MANY_ROWS, Evidence, model_of
 from jaxrobust.core.results import Posterior
 from jaxrobust_kernels.numerics import arrays
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.norms import dual_norm
 
-MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
 _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
 # These were chosen by simulation.
 _ENOUGH_BEYOND = 12  # A geometric quantile, or a point's rank, with fewer rows beyond is widened.
@@ -262,11 +261,12 @@ def _location_quantiles(
     u = evidence.u.reshape(*n.shape[:-2], -1, entries // k, k)[..., : n.shape[-2], :, :]
     shape = (*n.shape[:-1], entries)
     worth = xp.ones(shape, n.dtype) if evidence.cluster_worth is None else evidence.cluster_worth
+    units = evidence.entry_rows if evidence.num_effective is None else n
     if k == 1 or (evidence.p == 1 and not evidence.equivariant):
         rows, quantile = n * worth, xp.broadcast_to((1 + u.reshape(*u.shape[:-2], -1)) / 2, shape)
         below, above = tail_shares(rows, quantile, True, level, shortest)
         found = Allowance(below, above, xp.ones_like(rows), rows, quantile)
-        return _of_clusters(found, evidence, n, level)
+        return _like_mean(found, units, level)
 
     def flat(a: Array) -> Array:
         return xp.broadcast_to(a, (*shape[:-1], entries // k, k)).reshape(shape)
@@ -283,18 +283,16 @@ def _location_quantiles(
     beyond = rows * (1 - quantile)
     extra = _GEOMETRIC_STRETCH * (2 * quantile - 1) / xp.maximum(beyond, 3)
     found = Allowance(below, above, 1 + extra * (beyond < _ENOUGH_BEYOND), rows, quantile)
-    return _of_clusters(found, evidence, n, level)
+    return _like_mean(found, units, level)
 
 
-def _of_clusters(
-    allowance: Allowance, evidence: Evidence, clusters: Array, level: float
-) -> Allowance:
-    """A quantile of clusters of several rows errs like a mean of so many ``clusters``."""
-    if evidence.num_effective is None:
+def _like_mean(allowance: Allowance, units: Array | None, level: float) -> Allowance:
+    """A quantile of clusters, or of a few heavy rows, errs like a mean of so many ``units``."""
+    if units is None:
         return allowance
-    xp = namespace(allowance, clusters)
-    stretch = xp.maximum(allowance.stretch, _student_stretch(clusters, level))
-    rows = xp.where(allowance.quantile == 0.5, clusters, allowance.rows)
+    xp = namespace(allowance, units)
+    stretch = xp.maximum(allowance.stretch, _student_stretch(units, level))
+    rows = xp.where(allowance.quantile == 0.5, xp.minimum(units, allowance.rows), allowance.rows)
     return allowance._replace(stretch=stretch, rows=rows)
 
 
@@ -316,12 +314,14 @@ def _regression_quantiles(
         rows = evidence.deciding_rows.reshape(*n.shape, 1, -1, 2)
         exact = evidence.like_quantile.reshape(rows.shape)
     rows = rows * (1 + evidence.concentration / n[..., None, None, None])
-    clusters = rows.min(axis=-1)
+    clusters = None
+    if evidence.num_effective is not None:  # Welch's number, for the two sides together.
+        clusters = xp.minimum((1 / rows).sum(-1) ** 2 / (1 / rows**3).sum(-1), n[..., None, None])
     if evidence.cluster_worth is not None:
         rows = rows * evidence.cluster_worth[..., None, None]
     rows, levels = xp.broadcast_to(rows, shape), xp.broadcast_to(levels, shape)
     below, above = tail_shares(rows, levels, exact, level, shortest)
     signs = np.array([1, -1], np.int8).reshape((1,) * (len(shape) - 1) + (2,))
     total = _of_sum(Allowance(below, above, xp.ones_like(rows), rows, levels), signs, axis=-1)
-    total = _of_clusters(total, evidence, clusters, level)
+    total = _like_mean(total, clusters, level)
     return total.map(lambda a: a.reshape(*n.shape, entries))

@@ -108,8 +108,13 @@ def run(functional: Functional, sample: Sample, seconds: float | None) -> Poster
         sample, prepared._replace(on_host=on_host), *raw
     )
 
+    weighted = sample.options.weights is not None and effective is None
     model = dataclasses.replace(
-        model, num_observations=count, num_effective=effective, concentration=measure.concentration
+        model,
+        num_observations=count,
+        num_effective=effective,
+        num_decisive=measures.count_decisive(prepared.measure) if weighted else None,
+        concentration=measure.concentration,
     )
     status = worst(status.reshape(len(status), -1), axis=1)
     posterior = Posterior(draws, status, model, 1, sample.num_rows, sample.names, axes)

@@ -98,7 +98,7 @@ def _is_table(node: Any) -> bool:
     return np.isscalar(first) or (isinstance(node, list) and _is_table(first))
 
 
-def _leaf(name: str, value: Any, where: Array | None) -> checks.Values:
+def _leaf(name: str, value: Any, where: Array | None) -> Array:
     """Rows, finite ``where`` kept. Host integers and booleans stay so, and the rest are float64."""
     array = checks.numbers(name, value)
     if array.ndim == 0 or len(array) == 0:
@@ -115,7 +115,7 @@ def _leaf(name: str, value: Any, where: Array | None) -> checks.Values:
     return given if given.dtype in (bool, np.uint64) else given.astype(np.int64)
 
 
-def _narrow(name: str, leaf: checks.Values, dtype: Any) -> checks.Values:
+def _narrow(name: str, leaf: Array, dtype: Any) -> Array:
     """``leaf`` in one of JAX's present dtypes, or an error if it is out of their range."""
     if isinstance(leaf, jax.Array) or leaf.dtype == bool:
         return leaf

@@ -100,6 +100,13 @@ def count_observations(measure: RandomMeasure) -> tuple[Array, Array | None]:
     return 1.0 * (totals > 0).sum(), totals.sum() ** 2 / (totals**2).sum()
 
 
+def count_decisive(measure: RandomMeasure) -> Array:
+    """The number of equal weights under which a sum would be as skewed as under these."""
+    masses, factors = _masses(measure), 1 if measure.factors is None else held(measure.factors)
+    second, third = (masses * factors).sum(), (masses * factors**2).sum()
+    return second * (second / third) ** 2
+
+
 def cluster_worth(
     measure: RandomMeasure, beyond: Callable[..., Array], *tails: Array
 ) -> Array | None:

@@ -20,6 +20,7 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import flagged
 from jaxrobust_kernels.minimize import LossJob, Minimum, draw_minimizers
+from jaxrobust_kernels.numerics.arrays import Array
 
 MAX_PARAMETERS = 4096
 
@@ -125,7 +126,7 @@ class _Minimizer(OfPytree):
         return Restored(values, flagged(status, coarse), model)
 
 
-def _parameter(path: Any, value: Any) -> checks.Values:
+def _parameter(path: Any, value: Any) -> Array:
     name = f"params{jax.tree_util.keystr(path)}"
     array = checks.numbers(name, value)
     if not (is_traced(array) or np.isfinite(np.asarray(array)).all()):

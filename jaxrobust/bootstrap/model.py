@@ -6,14 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxrobust.core.model import BootstrapModel, Evidence
+from jaxrobust.core.model import BootstrapModel, Evidence, notably_few
 from jaxrobust.core.results import Posterior, by_name
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
-# Leverage counts when an entry rests on fewer rows than this, and than this share of them all.
-# From 24 rows on, the draws' own 95% interval for a normal mean covers over 92%.
-_FEW_ROWS = 24
-_FEW_SHARE = 0.9
+_ENOUGH_ROWS = 24  # From here on, the draws' own 95% interval for a normal mean covers over 92%.
 _EXTREME_PILE = 0.3  # A quantile whose estimate is the last row has over 1/e of its draws there.
 _STRAY_PILE = 0.02  # Its other end may have this many by chance.
 
@@ -45,9 +42,11 @@ class FunctionalModel(BootstrapModel):
             # The estimate of an extreme quantile is one row, but all the rows bound its other end.
             extreme = (piles.max(axis=-1) > _EXTREME_PILE) & (piles.min(axis=-1) < _STRAY_PILE)
             leverage = xp.where(extreme, 0, leverage)
-        rows = 1 / xp.maximum(leverage, 1 / _FEW_ROWS)[..., None, :]
-        few = (rows < _FEW_ROWS) & (rows < _FEW_SHARE * evidence.effective[..., None])
-        return dataclasses.replace(evidence, entry_rows=xp.where(few, rows, xp.inf))
+        rows = 1 / xp.maximum(leverage, 1 / _ENOUGH_ROWS)[..., None, :]
+        rows = notably_few(rows, evidence.effective[..., None], _ENOUGH_ROWS)
+        if evidence.entry_rows is not None:
+            rows = xp.minimum(rows, evidence.entry_rows)
+        return dataclasses.replace(evidence, entry_rows=rows)
 
 
 def _of_entries(tree: Any, posterior: Posterior, var: str) -> Array:

@@ -18,6 +18,7 @@ from jaxrobust.core import checks
 from jaxrobust.core.results import Axis
 from jaxrobust.location.groups import sample_group_medians, sample_group_quantiles, suggest_affine
 from jaxrobust.location.posterior import sample_median, sample_quantile
+from jaxrobust_kernels.numerics.arrays import Array
 
 
 def median(
@@ -120,7 +121,7 @@ def _data(
 
 def _directions(
     vectors: list[str] | None, levels: str | None, names: list[str]
-) -> tuple[checks.Values, tuple[str, ...]]:
+) -> tuple[Array, tuple[str, ...]]:
     k = len(names)
     if levels is not None and (vectors or k > 1):
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -76,3 +76,13 @@ def placed_like(array: Any, given: Any) -> Any:
         return array
     with jax.core.eval_context():
         return jax.device_put(array, given.sharding if given.committed else None)
+
+
+def rearranged(function: Callable[..., Any], array: Any, *others: Any) -> Any:
+    """``function(array, *others)``, which only moves entries about.
+
+    A concrete JAX array on one device goes by way of the host, so that nothing is compiled.
+    """
+    if is_traced(array, others) or (isinstance(array, jax.Array) and len(array.devices()) > 1):
+        return function(jnp.asarray(array), *others)
+    return placed_like(function(np.asarray(array), *others), array)

@@ -1,24 +1,22 @@
 """Turn arguments into arrays and options, or say what is wrong with them.
 
-Shapes and options are always checked. Values are checked when they are concrete, with NumPy:
+Shapes and options are always checked. Array are checked when they are concrete, with NumPy:
 inside a caller's ``jit``, ``jax.numpy`` would turn even constants into tracers.
 """
 
 import math
 import operator
 import reprlib
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrobust.core.backend import is_traced
+from jaxrobust.core.backend import is_traced, rearranged
+from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.numerics.norms import dual_order
-
-Values: TypeAlias = NDArray[Any] | jax.Array
-"""Float64 on the host, or a JAX array as it was given."""
 
 MAX_ENTRIES = 2**30
 MAX_OBSERVATIONS = 1e12
@@ -31,7 +29,7 @@ def require_size(what: str, entries: int, limit: int = MAX_ENTRIES) -> None:
         raise ValueError(f"{what} is {entries:,}, above the limit of {limit:,}; split the job.")
 
 
-def numbers(name: str, value: Any) -> Values:
+def numbers(name: str, value: Any) -> Array:
     """A real array. Missing entries become NaN."""
     if not isinstance(value, jax.Array):
         try:
@@ -60,7 +58,7 @@ def numbers(name: str, value: Any) -> Values:
     return np.where(np.ma.getmask(value), np.nan, array) if np.ma.isMaskedArray(value) else array
 
 
-def _is_float(array: Values) -> bool:
+def _is_float(array: Array) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
@@ -80,7 +78,7 @@ def by_row(name: str, value: Any, n: int, what: str = "") -> Any:
     return value
 
 
-def labels(name: str, value: Any, n: int, needed: Values | None) -> tuple[NDArray[Any], Any]:
+def labels(name: str, value: Any, n: int, needed: Array | None) -> tuple[NDArray[Any], Any]:
     """Concrete labels, numbered in sorted order, and those labels. A missing one is -1."""
     import pandas
 
@@ -92,7 +90,7 @@ def labels(name: str, value: Any, n: int, needed: Values | None) -> tuple[NDArra
     return codes, distinct
 
 
-def mask(where: Any) -> Values | None:
+def mask(where: Any) -> Array | None:
     """The option ``where``: a boolean for each row, or None. A bad traced one keeps no row."""
     if where is None:
         return None
@@ -113,7 +111,7 @@ def mask(where: Any) -> Values | None:
     return host != 0
 
 
-def first_bad_row(bad: NDArray[Any], where: Values | None, name: str) -> int | None:
+def first_bad_row(bad: NDArray[Any], where: Array | None, name: str) -> int | None:
     """The first of the ``bad`` rows of ``name`` that ``where`` is known to keep, if any."""
     if where is not None and len(where) != len(bad):
         raise ValueError(f"where has {len(where)} entries but {name} has {len(bad)} rows.")
@@ -123,8 +121,8 @@ def first_bad_row(bad: NDArray[Any], where: Values | None, name: str) -> int | N
 
 
 def data(
-    x: Any, name: str = "x", where: Values | None = None
-) -> tuple[Values, tuple[str, ...] | None]:
+    x: Any, name: str = "x", where: Array | None = None
+) -> tuple[Array, tuple[str, ...] | None]:
     """``(n, k)`` data, finite ``where`` kept, and its column names. A vector is one column."""
     names = None
     if hasattr(x, "to_frame") and getattr(x, "name", None) not in (None, ""):
@@ -146,7 +144,7 @@ def data(
         raise ValueError(
             f"{name} is empty, with shape {array.shape}; give at least one row and column."
         )
-    array = array[:, None] if array.ndim == 1 else array
+    array = rearranged(lambda a: a[:, None], array) if array.ndim == 1 else array
     finite = np.ones((len(array), 1), bool) if is_traced(array) else np.isfinite(np.asarray(array))
     bad = np.zeros(len(array), bool) if finite.all() else ~finite.all(axis=1)
     if (row := first_bad_row(bad, where, name)) is not None:
@@ -183,7 +181,7 @@ def _describe(value: Any) -> str:
     return "NaN" if np.isnan(value) else str(value)
 
 
-def weights(name: str, value: Any, n: int, where: Values | None = None) -> Values:
+def weights(name: str, value: Any, n: int, where: Array | None = None) -> Array:
     """One finite weight per row, none negative and not all zero. It is zero outside ``where``."""
     _refuse_name(name, value)
     array = by_row(name, numbers(name, value), n)
@@ -203,7 +201,7 @@ def weights(name: str, value: Any, n: int, where: Values | None = None) -> Value
     return array
 
 
-def counts(value: Any, n: int, where: Values | None = None) -> Values | None:
+def counts(value: Any, n: int, where: Array | None = None) -> Array | None:
     """Whole-number row frequencies, or None. Bad traced counts become NaN."""
     if value is None:
         return None
@@ -226,7 +224,7 @@ def counts(value: Any, n: int, where: Values | None = None) -> Values | None:
     return host
 
 
-def directions(value: Any, k: int, p: float) -> Values:
+def directions(value: Any, k: int, p: float) -> Array:
     """Directions of shape ``(k,)`` or ``(m, k)``, inside the unit ball of the dual norm."""
     u = numbers("u", value)
     if u.ndim not in (1, 2) or u.shape[-1] != k or u.size == 0:
@@ -248,7 +246,7 @@ def directions(value: Any, k: int, p: float) -> Values:
     return u
 
 
-def subset(value: Any, n: int, k: int, where: Values | None) -> Values | bool:
+def subset(value: Any, n: int, k: int, where: Array | None) -> Array | bool:
     """The option ``affine``: a static boolean, or k + 1 different rows that ``where`` keeps."""
     if isinstance(value, list | tuple) and is_traced(value):
         value = jnp.asarray(value)

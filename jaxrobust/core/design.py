@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced
+from jaxrobust.core.backend import is_traced, rearranged
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
@@ -39,19 +39,19 @@ class Design(NamedTuple):
         return xp.concatenate([first, centred[..., 1:]], axis=-1)
 
 
-def response(y: Any, where: checks.Values | None = None) -> checks.Values:
+def response(y: Any, where: Array | None = None) -> Array:
     """A vector of responses, finite ``where`` kept."""
     if y is None:
         raise TypeError("y must hold the responses, not None.")
     array, _ = checks.data(y, "y", where)
     if array.shape[1] != 1:
         raise ValueError(f"y must have shape (rows,), not {array.shape}; fit one response at once.")
-    return array[:, 0]
+    return rearranged(lambda a: a[:, 0], array)
 
 
 def predictors(
-    name: str, x: Any, n: int, where: checks.Values | None = None
-) -> tuple[checks.Values, tuple[str, ...] | None]:
+    name: str, x: Any, n: int, where: Array | None = None
+) -> tuple[Array, tuple[str, ...] | None]:
     """Predictors for ``n`` responses, finite ``where`` kept, and their names. None has none."""
     if x is None:
         return np.zeros((n, 0)), None
@@ -81,7 +81,7 @@ def labels(names: tuple[str, ...] | None, width: int, intercept: bool) -> tuple[
 
 def whiten(
     name: str,
-    x: checks.Values,
+    x: Array,
     names: tuple[str, ...] | None,
     intercept: bool,
     eps: Array = 0.0,

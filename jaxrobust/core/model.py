@@ -9,6 +9,9 @@ import numpy as np
 from jaxrobust.core.results import STATIC, Posterior
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
+MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
+_FEW_SHARE = 0.9
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,11 @@ def by_sample(posterior: Posterior, sizes: Any) -> Array:
     )
 
 
+def notably_few(rows: Array, total: Array, enough: int) -> Array:
+    """``rows`` where they are not ``enough`` and well below the ``total``, and otherwise inf."""
+    return namespace(rows, total).where((rows < enough) & (rows < _FEW_SHARE * total), rows, np.inf)
+
+
 class Model:
     """The base of every ``Posterior.model``. On its own it stands for a model that is not known.
 
@@ -100,7 +108,7 @@ class Model:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BootstrapModel(Model):
-    """What the models of all Bayesian bootstraps hold. The driver fills in the last three.
+    """What the models of all Bayesian bootstraps hold. The driver fills in all but the first two.
 
     Attributes:
         estimate: The functional of the sample itself, with the structure of one draw.
@@ -108,6 +116,8 @@ class BootstrapModel(Model):
         num_observations: The number of clusters, if there are any. Otherwise that of the rows, or
             the sum of their counts; with sampling weights, Kish's effective number.
         num_effective: What unequal clusters are worth in equal ones; None without clusters.
+        num_decisive: With sampling weights and no clusters: the observations that the draws'
+            spread rests on, which the heaviest rows make fewer than Kish's number.
         concentration: The prior's; 0 for the Bayesian bootstrap.
     """
 
@@ -115,16 +125,22 @@ class BootstrapModel(Model):
     estimate_status: Array | None = None
     num_observations: Array | float = 0.0
     num_effective: Array | None = None
+    num_decisive: Array | None = None
     concentration: float = dataclasses.field(default=0.0, metadata=STATIC)
 
     from_rows: ClassVar[bool] = True
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The sizes of the samples. Subclasses add what is particular to them."""
-        effective = self.num_effective
+        n, effective, rows = by_sample(posterior, self.num_observations), None, None
+        if self.num_effective is not None:
+            effective = by_sample(posterior, self.num_effective)
+        if self.num_decisive is not None:
+            rows = notably_few(by_sample(posterior, self.num_decisive), n, MANY_ROWS)[..., None]
         return Evidence(
-            num_observations=by_sample(posterior, self.num_observations),
-            num_effective=None if effective is None else by_sample(posterior, effective),
+            num_observations=n,
+            num_effective=effective,
+            entry_rows=rows,
             concentration=self.concentration,
         )
 

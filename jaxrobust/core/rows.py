@@ -4,27 +4,24 @@ An absent row becomes a copy of one that is kept, and gets no weight. Whatever i
 no arithmetic, and so no gradient.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced, is_tracing, placed_like
+from jaxrobust.core.backend import is_traced, is_tracing, rearranged
 from jaxrobust.core.options import from_columns
-from jaxrobust.core.precision import fits_device
 from jaxrobust.core.sizes import padded_rows
 from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
 
 def take(array: Array, index: Array) -> Array:
-    """Rows by number. A concrete JAX array goes by way of the host, which compiles nothing."""
-    if is_traced(array, index) or (isinstance(array, jax.Array) and len(array.devices()) > 1):
-        return jnp.asarray(array)[index]
-    return placed_like(np.asarray(array).take(index, axis=0), array)
+    """Rows by number."""
+    return rearranged(operator.getitem, array, index)
 
 
 def finite_rows(array: Array) -> Array:
@@ -44,16 +41,18 @@ def without_absent(
     """``arrays`` with their absent rows replaced, and ``where``.
 
     A traced row of weight zero is absent only if it is not finite, for it has a derivative in its
-    weight. Under a traced ``where``, host data that need float64 stay on the host, where only rows
-    that are not finite can be replaced. If one of those is kept, ``where`` keeps no row.
+    weight. Under a traced ``where``, host data keep their digits by staying on the host, where only
+    rows that are not finite can be replaced. If one of those is kept, ``where`` keeps no row.
     """
     arrays = list(arrays)
     if where is not None and is_traced(where):
         for i, array in enumerate(arrays):
             if isinstance(array, np.ndarray):
                 finite = finite_rows(array)
-                array, where = replaced(array, ~finite, finite), where & ~(where & ~finite).any()
-                arrays[i] = jnp.asarray(array) if fits_device(array) else array
+                arrays[i], where = (
+                    replaced(array, ~finite, finite),
+                    where & ~(where & ~finite).any(),
+                )
     present = where if weights is None else weights > 0
     for i, array in enumerate(arrays):
         if present is None or (is_traced(where) and isinstance(array, np.ndarray)):

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import host_float64, is_traced
-from jaxrobust.core.checks import Values
 from jaxrobust.location.conditioning import Conditioned, condition, rescale
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.location import (
@@ -28,7 +27,7 @@ Tree = TypeVar("Tree")
 
 
 def frame_for(
-    x: Values, weights: Values | None, p: float, affine: Values | bool, single: Any = None
+    x: Array, weights: Array | None, p: float, affine: Array | bool, single: Any = None
 ) -> Conditioned:
     """The frame that the checked option ``affine`` asks for.
 
@@ -82,7 +81,7 @@ def require_shape(n: int, k: int) -> None:
         )
 
 
-def whitened_frame(x: Values, weights: Values | None) -> Conditioned:
+def whitened_frame(x: Array, weights: Array | None) -> Conditioned:
     """A frame in which the Hettmansperger-Randles median is about zero, and its shape round."""
     dtype = jnp.result_type(float)
     with _eagerly(x, weights) as precise:
@@ -93,7 +92,7 @@ def whitened_frame(x: Values, weights: Values | None) -> Conditioned:
         return _with_map(frame, mapped, dtype)
 
 
-def problems(frame: Conditioned, u: Values, p: float) -> Directions:
+def problems(frame: Conditioned, u: Array, p: float) -> Directions:
     """The problems of a frame at directions ``u`` in the data's coordinates."""
     affine_map = frame.affine_map
     if affine_map is None or (not is_traced(u) and not np.asarray(u).any()):
@@ -107,7 +106,7 @@ _turn = programs.jit("p")(AffineMap.directions)
 
 
 @contextlib.contextmanager
-def _eagerly(x: Values, *others: Any) -> Iterator[bool]:
+def _eagerly(x: Array, *others: Any) -> Iterator[bool]:
     """Compute with concrete arguments at once, even inside ``jit``, so that faults can raise.
 
     Yields whether ``x`` is concrete host data, for which the block runs in float64.
@@ -129,7 +128,7 @@ def _with_map(frame: Conditioned, mapped: Mapped, dtype: Any) -> Conditioned:
     return frame._replace(x=z, weights=weights, resolution=error, affine_map=mapped.affine_map)
 
 
-def _require_span(spanned: Array, x: Values, weights: Values | None) -> None:
+def _require_span(spanned: Array, x: Array, weights: Array | None) -> None:
     if is_traced(spanned, x, weights) or spanned:
         return
     rows = np.asarray(x) if weights is None else np.asarray(x)[np.asarray(weights) > 0]

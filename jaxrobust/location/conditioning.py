@@ -13,7 +13,6 @@ from jax import lax
 from numpy.typing import NDArray
 
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.checks import Values
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.location import AffineMap, AtomMap, Directions
 from jaxrobust_kernels.numerics.arrays import Array, held, namespace, power_of_two
@@ -45,11 +44,11 @@ class Conditioned(NamedTuple):
     affine_map: AffineMap | None = None
     subset: Array | None = None
 
-    def cast(self, values: Values) -> Array:
+    def cast(self, values: Array) -> Array:
         """``values`` in the dtype of the solve."""
         return values.astype(self.x.dtype)
 
-    def directions(self, u: Values) -> Directions:
+    def directions(self, u: Array) -> Directions:
         """The problems of these data at ``u``, as the kernels take them."""
         return Directions(self.x, self.weights, self.cast(u).reshape(-1, u.shape[-1]))
 
@@ -62,7 +61,7 @@ def atom_map_of(centre: Array, scale: Array, affine_map: AffineMap | None, dtype
         return jax.tree.map(lambda a: a.astype(dtype), AtomMap(parts, scale, affine_map))
 
 
-def condition(x: Values, weights: Values | None, *, by_column: bool = False) -> Conditioned:
+def condition(x: Array, weights: Array | None, *, by_column: bool = False) -> Conditioned:
     """Condition host data in float64, and JAX arrays on their device.
 
     ``by_column`` gives each column a scale of its own.

@@ -174,7 +174,7 @@ def _band_radii(lengths: Array, radii: Array, level: float) -> Array:
     return xp.where((xp.isnan(z).any(axis=(0, 2)) | xp.isnan(radii))[:, None], xp.nan, bounds)
 
 
-def _checked_radii(value: Any) -> checks.Values:
+def _checked_radii(value: Any) -> Array:
     radii = checks.numbers("radii", value)
     if radii.ndim > 1 or radii.size == 0:
         raise ValueError(f"radii must be a number or a vector of them, not shape {radii.shape}.")
@@ -186,7 +186,7 @@ def _checked_radii(value: Any) -> checks.Values:
     return host
 
 
-def _unit_directions(value: Any, k: int, p: float) -> checks.Values:
+def _unit_directions(value: Any, k: int, p: float) -> Array:
     """``(m, k)`` directions on the unit sphere of the dual norm."""
     if value is None and k == 1:
         return np.array([[-1.0], [1.0]])

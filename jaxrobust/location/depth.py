@@ -248,9 +248,13 @@ class _Ranks(Functional):
         ]
         dtype = jnp.result_type("float32", *floats, *[jnp.result_type(float)] * (len(floats) < 2))
         centre, scale = np.zeros(x.shape[1]), np.float64(1)
-        if namespace(x, points) is np:
-            frame = condition(x, None if is_traced(weights) else weights)
+        if namespace(x, points, weights) is np:
+            frame = condition(x, weights)
             centre, scale = frame.centre, frame.scale
+        elif namespace(x, points) is np and x.any():
+            # Any row may be absent, so none may set the centre, and the least sets the scale.
+            sizes = np.abs(x).max(axis=1)
+            scale = np.ldexp(0.5, np.frexp(sizes[sizes > 0].min())[1])
         placed = [_split(a, centre, scale, dtype) for a in (points, x)]
         if not any(isinstance(a.exponent, np.ndarray) and a.exponent.any() for a in placed):
             placed = [a._replace(exponent=None) for a in placed]
@@ -280,7 +284,7 @@ def _num_distinct(measure: RandomMeasure) -> float:
 
 def _checked_points(
     points: Any, names: tuple[str, ...] | None, k: int
-) -> tuple[checks.Values, tuple[int, ...]]:
+) -> tuple[Array, tuple[int, ...]]:
     """``(m, k)`` points, and the shape that one number for each should have."""
     require_order("points", points, names)
     array = checks.data(points, "points")[0] if hasattr(points, "columns") else points
@@ -295,7 +299,7 @@ def _checked_points(
     return array, () if single else (len(array),)
 
 
-def _split(values: checks.Values, centre: Array, scale: Array, dtype: Any) -> Points:
+def _split(values: Array, centre: Array, scale: Array, dtype: Any) -> Points:
     """``(values - centre) / scale`` in two floats. JAX arrays have a centre of 0 and scale of 1."""
     if isinstance(values, jax.Array):
         wide = values.dtype.kind in "iu" and values.dtype.itemsize >= 4

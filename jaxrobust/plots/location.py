@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from jaxrobust.analysis.regions import confidence_region, credible_region
-from jaxrobust.bootstrap.groups import combined_labels
+from jaxrobust.bootstrap.groups import combined_labels, take_groups
 from jaxrobust.core import checks
 from jaxrobust.core.results import Posterior
 from jaxrobust.location.contours import Contours
-from jaxrobust.location.groups import take_groups
 from jaxrobust.location.posterior import LocationModel
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes

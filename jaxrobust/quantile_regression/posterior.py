@@ -14,8 +14,9 @@ from jaxrobust.bootstrap.measure import cluster_worth, total_mass
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks, design, rows
-from jaxrobust.core.backend import is_traced
+from jaxrobust.core.backend import is_traced, rearranged
 from jaxrobust.core.model import BootstrapModel, Evidence
+from jaxrobust.core.precision import fits_device
 from jaxrobust.core.results import STATIC, Axis, Posterior
 from jaxrobust.core.status import flagged
 from jaxrobust.quantile_regression.conditioning import condition
@@ -122,7 +123,7 @@ class _Fits(Functional):
         y = design.response(self.y, where)
         x, names = design.predictors("x", data, len(y), where)
         design.labels(names, x.shape[1], self.intercept)
-        return (x, y[:, None]), names
+        return (x, rearranged(lambda a: a[:, None], y)), names
 
     def cost(self, sample: Sample) -> Cost:
         entries = len(self.levels) * (sample.data[0].shape[1] + self.intercept)
@@ -132,11 +133,8 @@ class _Fits(Functional):
         (x, y), present = sample.data, sample.present
         on_host = namespace(x, y) is np
         dtype = jnp.result_type(*(_float(a) for a in (x, y) if on_host or isinstance(a, jax.Array)))
-        if present is not None:  # A remote row without weight would set the scale of its column.
-            x, y = (
-                a if is_traced(present) > is_traced(a) else rows.replaced(a, ~present, present)
-                for a in (x, y)
-            )
+        if present is not None:
+            x, y = (_without_weightless(a, present) for a in (x, y))
         whitened = design.whiten("x", x, sample.names, self.intercept, present=present)
         xp = namespace(self.levels)
         costs = xp.stack([self.levels, 1 - self.levels], axis=1)
@@ -175,13 +173,24 @@ class _Fits(Functional):
         return Restored({"coef": values[1:]}, status[1:], model, (("coef", axes),))
 
 
-def _float(array: checks.Values) -> Any:
+def _without_weightless(table: Array, present: Array) -> Array:
+    """A remote row without weight would set its column's scale. Host data keep their digits."""
+    if (
+        is_traced(present)
+        and isinstance(table, np.ndarray)
+        and not all(fits_device(np.unique(column)) for column in table.T)
+    ):
+        return table
+    return rows.replaced(table, ~present, present)
+
+
+def _float(array: Array) -> Any:
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jnp.floating):
         return jnp.promote_types(array.dtype, "float32")
     return jnp.result_type(float)
 
 
-def _levels(value: Any) -> checks.Values:
+def _levels(value: Any) -> Array:
     levels = checks.numbers("levels", value)
     if levels.ndim > 1 or levels.size == 0:
         raise ValueError(

@@ -236,7 +236,7 @@ def test_clusters_widen_a_quantile_and_bound_it_as_far_as_their_rows_differ():
         (X, {"where": WHERE[1:]}, ValueError, "where has 29 entries but x has 30 rows"),
         (X, {"where": np.arange(N)}, ValueError, "True or False .* row 2 it is 2"),
         (X, {"where": 0 * WHERE}, ValueError, "False in every row"),
-        (SPOILT, {"where": np.arange(N) > 0}, ValueError, "x is not finite in row 5"),
+        (SPOILT, {"where": np.arange(N) > 0}, ValueError, "x is not finite in row 10"),
         (X, {"where": WHERE, "weights": ~WHERE}, ValueError, "weights is all zero"),
         (X, {"weights": WHERE, "counts": ~WHERE}, ValueError, "No row has both"),
         (X, {"where": WHERE, "clusters": WHERE}, ValueError, "one label only"),

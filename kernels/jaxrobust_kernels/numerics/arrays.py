@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
+from numpy.typing import NDArray
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_batches
@@ -17,7 +18,7 @@ from jaxrobust_kernels.numerics.linalg import serial
 Tree = TypeVar("Tree")
 Arguments = ParamSpec("Arguments")
 
-Array = Any
+Array: TypeAlias = NDArray[Any] | jax.Array
 """NumPy for host data in an untraced call, and JAX otherwise."""
 
 
