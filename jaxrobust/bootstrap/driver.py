@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxrobust.core.results import Posterior, warn_of_failures
 from jaxrobust.core.status import Status, worst
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import constant_unless, share_out
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.arrays import Array, stack
 from jaxrobust_kernels.plan import Plan, choose
 from jaxrobust_kernels.random.measure import RandomMeasure
 
@@ -85,73 +85,99 @@ def sample_observed(functional: Functional, sample: Sample) -> Posterior:
     return posterior
 
 
-def run(functional: Functional, sample: Sample, seconds: float | None) -> Posterior:
-    """Prepare, solve and restore. Given a row's ``seconds``, small jobs draw in whole blocks."""
+class Task(NamedTuple):
+    """A prepared sample, its measure as the kernels take it, and the facts of its model."""
+
+    sample: Sample
+    prepared: Prepared
+    measure: RandomMeasure
+    facts: dict[str, Any]
+
+
+def run(functional: Functional, sample: Sample, seconds: float | None = None) -> Posterior:
+    """Prepare, solve and restore."""
+    task = prepare(functional, sample)
+    return restore(functional, task, solve([task], seconds))
+
+
+def prepare(functional: Functional, sample: Sample) -> Task:
+    """Condition a sample, and count what it is worth."""
     sample = sample._replace(measure=measures.normalised(sample.measure))
     prepared = functional.prepare(sample)
     count, effective = measures.count_observations(prepared.measure)
-    size = count if effective is None else effective
-    measure = measures.in_dtype(prepared.measure, prepared.dtype, size)
-    with host_float64() if prepared.dtype == np.float64 else contextlib.nullcontext():
-        blocks = _solve_blocks(prepared, measure, sample.options, seconds)
-    raw, given = blocks[0], jax.tree.leaves(blocks[0])[0]
-    on_host = prepared.on_host and not is_traced(raw)
-    if on_host or len(given) != sample.options.num_draws or len(blocks) > 1:
-        # Joining and cutting on the device would compile a program for each number of draws.
-        blocks, context = jax.device_get((blocks, prepared.context))
-        draws = jax.tree.map(
-            lambda *parts: np.concatenate(parts)[: sample.options.num_draws],
-            *(block[0] for block in blocks),
-        )
-        prepared, raw = prepared._replace(context=context), (draws, blocks[0][1])
-    draws, status, model, axes = functional.restore(
-        sample, prepared._replace(on_host=on_host), *raw
-    )
-
     weighted = sample.options.weights is not None and effective is None
-    model = dataclasses.replace(
-        model,
-        num_observations=count,
-        num_effective=effective,
-        num_decisive=measures.count_decisive(prepared.measure) if weighted else None,
-        concentration=measure.concentration,
-    )
-    status = worst(status.reshape(len(status), -1), axis=1)
-    posterior = Posterior(draws, status, model, 1, sample.num_rows, sample.names, axes)
-    deliver = _on_host if on_host else functools.partial(_on_device, prepared.dtype, given)
-    posterior = jax.tree.map(deliver, posterior)
-    return _voided_unless(sample.valid, posterior) if is_traced(sample.valid) else posterior
+    facts = {
+        "num_observations": count,
+        "num_effective": effective,
+        "num_decisive": measures.count_decisive(prepared.measure) if weighted else None,
+        "concentration": prepared.measure.concentration,
+    }
+    size = count if effective is None else effective
+    return Task(sample, prepared, measures.in_dtype(prepared.measure, prepared.dtype, size), facts)
 
 
-def _solve_blocks(
-    prepared: Prepared, measure: RandomMeasure, options: Options, seconds: float | None
-) -> list[tuple[Any, Any]]:
-    job, measure = on_mesh(options.mesh, (prepared.job, measure))
-    plan, n, count = choose(job, measure, mesh=options.mesh), measure.num_rows, options.num_draws
-    atoms = 0 if measure.prior is None else measure.prior.num_atoms * _ROWS_PER_ATOM
-    if seconds and sizes.draws_in_blocks(count, plan.block_size, n, seconds * (n + atoms)):
-        count = plan.block_size
-    static = prepared.solve, count, plan, options.batch_size, options.mesh
-    firsts = np.arange(0, options.num_draws, count, np.int32)
-    return [_solve(job, dataclasses.replace(measure, first=first), *static) for first in firsts]
+def solve(tasks: list[Task], seconds: float | None) -> list[tuple[Any, Any]]:
+    """Set the device to work on one task, or on several side by side, whose results are stacked.
+
+    Given a row's ``seconds``, a small job runs in whole blocks, each with an estimate.
+    """
+    (sample, prepared, measure, _), stacked = tasks[0], len(tasks) > 1
+    *_, num_draws, batch_size, mesh = sample.options
+    n, atoms = measure.num_rows, measure.prior.num_atoms * _ROWS_PER_ATOM if measure.prior else 0
+    inputs = prepared.job, measure
+    if stacked:
+        inputs = stack([(task.prepared.job, task.measure) for task in tasks])
+    with host_float64() if prepared.dtype == np.float64 else contextlib.nullcontext():
+        inputs = on_mesh(mesh, inputs)
+        plan, count = choose(inputs, mesh=mesh).split(len(tasks)), num_draws
+        if seconds and sizes.draws_in_blocks(count, plan.block_size, n, seconds * (n + atoms)):
+            count = plan.block_size
+        static = prepared.solve, stacked, count, plan, batch_size, mesh
+        return [_solve(inputs, np.int32(first), *static) for first in range(0, num_draws, count)]
 
 
-@programs.jit("solve", "count", "plan", "batch_size", "mesh")
+@programs.jit("kernel", "stacked", "count", "plan", "batch_size", "mesh")
 def _solve(
-    job: Any,
-    measure: RandomMeasure,
-    solve: Solve,
+    inputs: tuple[Any, RandomMeasure],
+    first: Any,
+    kernel: Solve,
+    stacked: bool,
     count: int,
     plan: Plan,
     batch_size: int | None,
     mesh: Mesh | None,
 ) -> tuple[Any, Any]:
-    def part(inputs: tuple[Any, RandomMeasure], first: jax.Array, share: int) -> tuple[Any, Any]:
-        job, measure = inputs
-        measure = dataclasses.replace(measure, first=measure.first + first)
-        return solve(job, measure, share, plan, batch_size)
+    def part(
+        inputs: tuple[Any, RandomMeasure, Any], offset: jax.Array, share: int
+    ) -> tuple[Any, Any]:
+        job, measure, first = inputs
+        measure = dataclasses.replace(measure, first=first + offset)
+        return kernel(job, measure, share, plan, batch_size)
 
-    return share_out(part, (job, measure), count, mesh)
+    def one(job: Any, measure: RandomMeasure) -> tuple[Any, Any]:
+        return share_out(part, (job, measure, first), count, mesh)
+
+    return (jax.vmap(one) if stacked else one)(*inputs)
+
+
+def restore(functional: Functional, task: Task, blocks: list[tuple[Any, Any]]) -> Posterior:
+    """Wait for a task's draws, and make its posterior."""
+    (sample, prepared, measure, facts), (draws, estimate) = task, blocks[0]
+    num_draws, first = sample.options.num_draws, jax.tree.leaves(draws)[0]
+    prepared = prepared._replace(on_host=prepared.on_host and not is_traced(blocks))
+    if prepared.on_host or len(first) != num_draws or isinstance(first, np.ndarray):
+        # Joining and cutting on the device would compile a program for each number of draws.
+        parts = (block[0] for block in blocks)
+        draws = jax.tree.map(lambda *a: np.concatenate([*map(np.asarray, a)])[:num_draws], *parts)
+        estimate, context = jax.device_get((estimate, prepared.context))
+        prepared = prepared._replace(context=context)
+    draws, status, model, axes = functional.restore(sample, prepared, draws, estimate)
+    status, model = worst(status.reshape(num_draws, -1), 1), dataclasses.replace(model, **facts)
+    posterior = Posterior(draws, status, model, 1, sample.num_rows, sample.names, axes)
+    like = first if isinstance(first, jax.Array) else measure.seed
+    deliver = _on_host if prepared.on_host else functools.partial(_on_device, prepared.dtype, like)
+    posterior = jax.tree.map(deliver, posterior)
+    return _voided_unless(sample.valid, posterior) if is_traced(sample.valid) else posterior
 
 
 def _on_host(array: Array) -> Array:

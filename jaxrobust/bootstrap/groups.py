@@ -1,6 +1,8 @@
 """Any functional, group by group."""
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxrobust.analysis.contrasts import group_label
-from jaxrobust.bootstrap.driver import run
+from jaxrobust.bootstrap import driver
 from jaxrobust.bootstrap.functional import Functional
 from jaxrobust.bootstrap.sample import Sample
 from jaxrobust.core import checks, sizes
@@ -18,10 +20,13 @@ from jaxrobust.core.precision import fits_device
 from jaxrobust.core.results import Axis, Posterior, warn_of_failures
 from jaxrobust.core.status import worst
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.batching import map_side_by_side
+from jaxrobust_kernels.numerics.arrays import Array, namespace, stack
 from jaxrobust_kernels.random.philox import seed_from
 
 MAX_GROUPS = 100_000
+_WIDTH = 16  # Small groups are solved so many at a time, if they fill that twice.
+_SMALL_SECONDS = 2e-3
 
 
 class Groups(NamedTuple):
@@ -118,8 +123,7 @@ def sample_by_group(
     checks.require_size(
         "num_draws times the size of one draw", num_draws * entries * len(groups.labels)
     )
-    stack = _by_mask if is_traced(groups.codes) else _by_rows
-    stacked = stack(key, functional, sample, groups)
+    stacked = (_by_mask if is_traced(groups.codes) else _by_rows)(key, functional, sample, groups)
     posterior = dataclasses.replace(
         stacked,
         draws=jax.tree.map(lambda a: a.swapaxes(0, 1), stacked.draws),
@@ -136,15 +140,12 @@ def _seed(key: jax.Array, number: Array) -> jax.Array:
     return seed_from(jax.random.fold_in(key, number))
 
 
-def _of_group(
-    key: jax.Array, number: Array, functional: Functional, sample: Sample, seconds: float | None
-) -> Posterior:
+def _seeded(sample: Sample, key: jax.Array, number: Array) -> Sample:
     """Groups are independent, but for the weights of their clusters."""
     seed, measure = _seed(key, number), sample.measure
     prior = measure.prior and dataclasses.replace(measure.prior, seed=seed)
     seed = seed if measure.clusters is None else measure.seed
-    sample = sample._replace(measure=dataclasses.replace(measure, seed=seed, prior=prior))
-    return dataclasses.replace(run(functional, sample, seconds), num_rows=0)
+    return sample._replace(measure=dataclasses.replace(measure, seed=seed, prior=prior))
 
 
 def _by_mask(key: jax.Array, functional: Functional, sample: Sample, groups: Groups) -> Posterior:
@@ -155,40 +156,73 @@ def _by_mask(key: jax.Array, functional: Functional, sample: Sample, groups: Gro
     sample = sample._replace(valid=sample.valid & labelled, traced=True)
 
     def one(number: Array) -> Posterior:
-        return _of_group(key, number, functional, sample.masked(codes == number), None)
+        return driver.run(functional, _seeded(sample.masked(codes == number), key, number))
 
     return lax.map(one, groups.numbers)
 
 
+class _Bucket(NamedTuple):
+    """Groups that share a program: their rows, padded to one size, and which of those are real."""
+
+    numbers: Array
+    index: Array
+    real: Array | None
+
+
 def _by_rows(key: jax.Array, functional: Functional, sample: Sample, groups: Groups) -> Posterior:
     """Stacked posteriors of each group's own rows, padded so that few programs serve them all."""
-    order, starts, counts = groups.members()
-    seconds = functional.cost(sample).seconds or 0.0
-    parts, places = [], []
-    for members, size in _buckets(counts, seconds * sample.options.num_draws, sample.traced):
+    (order, starts, counts), parts, places = groups.members(), [], []
+    seconds, num_draws = functional.cost(sample).seconds or 0.0, sample.options.num_draws
+
+    def one(group: _Bucket) -> Posterior:
+        own = sample.take(group.index, group.real, len(group.index))
+        return driver.run(functional, _seeded(own, key, group.numbers))
+
+    for members, size in _buckets(counts, seconds * num_draws, sample.traced):
         real = np.arange(size) < counts[members, None]
         index = order[starts[members, None] + np.arange(size) * real]
-        masks = None if sample.traced and real.all() else real
-        # A loop in Python keeps the digits of host data, but a trace would unroll it.
+        bucket = _Bucket(
+            groups.numbers[members], index, None if sample.traced and real.all() else real
+        )
+        small = len(members) >= 2 * _WIDTH and seconds * num_draws * size < _SMALL_SECONDS
+        width = _WIDTH if small else 1
         if sample.traced and all(_suits_device(a, index) for a in jax.tree.leaves(sample.data)):
-
-            def one(job: tuple[Array, Array, Array | None], size: int = size) -> Posterior:
-                return _of_group(key, job[0], functional, sample.take(*job[1:], size), None)
-
-            parts.append(lax.map(one, (groups.numbers[members], index, masks)))
-        else:
+            part = map_side_by_side(one, bucket, width)
+        else:  # A loop in Python keeps the digits of host data, though a trace unrolls it.
+            tasks = _tasks(key, functional, sample, bucket, [groups.labels[i] for i in members])
             in_blocks = None if sample.traced else seconds * len(members)
-            each = []
-            for i, group in enumerate(members):
-                own = sample.take(index[i], None if masks is None else masks[i], int(counts[group]))
-                try:
-                    each.append(_of_group(key, groups.numbers[group], functional, own, in_blocks))
-                except ValueError as error:
-                    raise ValueError(f"In group {groups.labels[group]!r}: {error}") from error
-            parts.append(jax.tree.map(lambda *a: namespace(a).stack(a), *each))
+            part = stack([*_pipelined(functional, tasks, 1 if sample.traced else width, in_blocks)])
+        parts.append(dataclasses.replace(part, num_rows=0))
         places.append(members)
     back = np.argsort(np.concatenate(places))
     return jax.tree.map(lambda *a: namespace(a).concatenate(a)[back], *parts)
+
+
+def _tasks(
+    key: jax.Array, functional: Functional, sample: Sample, bucket: _Bucket, labels: list[str]
+) -> Iterator[driver.Task]:
+    for i, label in enumerate(labels):
+        number, index, real = jax.tree.map(operator.itemgetter(i), bucket)
+        own = sample.take(index, real, len(index) if real is None else int(real.sum()))
+        try:
+            yield driver.prepare(functional, _seeded(own, key, number))
+        except ValueError as error:
+            raise ValueError(f"In group {label!r}: {error}") from error
+
+
+def _pipelined(
+    functional: Functional, tasks: Iterator[driver.Task], width: int, seconds: float | None
+) -> Iterator[Posterior]:
+    """The device solves each ``width`` tasks while the host prepares and restores others."""
+    earlier: list[driver.Task] = []
+    blocks: list[Any] = []
+    while (batch := list(itertools.islice(tasks, width))) or earlier:
+        solved = jax.device_get(blocks) if width > 1 else blocks
+        blocks = driver.solve(batch + batch[-1:] * (width - len(batch)), seconds) if batch else []
+        for i, task in enumerate(earlier):
+            own = jax.tree.map(operator.itemgetter(i), solved) if width > 1 else solved
+            yield dataclasses.replace(driver.restore(functional, task, own), num_rows=0)
+        earlier = batch
 
 
 def _suits_device(array: Array, index: Array) -> bool:

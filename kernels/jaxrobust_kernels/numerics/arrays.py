@@ -1,7 +1,7 @@
 """Write a computation once, for NumPy float64 on the host and for JAX on a device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -66,13 +66,18 @@ def special(xp: Any) -> Any:
     return scipy.special if xp is np else jax.scipy.special
 
 
+def stack(trees: Sequence[Tree]) -> Tree:
+    """Pytrees of one structure, along a new leading axis of each leaf."""
+    return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *trees)
+
+
 def each(function: Callable[[Any], Tree], items: Any) -> Tree:
     """Map over the leading axis of a pytree, and stack the results."""
     if namespace(items) is jnp:
         return jax.vmap(function)(items)
     leaves, structure = jax.tree.flatten(items)
     results = [function(jax.tree.unflatten(structure, item)) for item in zip(*leaves, strict=True)]
-    return jax.tree.map(lambda *parts: np.stack(parts), *results)
+    return stack(results)
 
 
 def in_batches(xp: Any, function: Callable[[Any], Tree], total: int, size: int) -> Tree:
