@@ -100,7 +100,7 @@ class Calibration(NamedTuple):
     leniency: Array
     bias: Array
     shortfalls: Shortfalls
-    num_sides: Array = 1
+    num_sides: Array | int = 1
 
     def radius(self, level: float) -> Array:
         """The distance within which the truth lies in ``level`` of samples."""
@@ -232,6 +232,7 @@ def _welch(evidence: Evidence, moments: Moments, samples: Moments, n: Array) -> 
     xp, (*batch, count, k) = namespace(n), samples.unit.shape
     if count == 1:
         return xp.ones_like(n), n[..., 0] - 1
+    assert moments.whitening is not None
     d = moments.unit.shape[-1]
     rows = (moments.whitening / moments.unit[..., None]).reshape(*batch, -1, k * d)
     rows = xp.where(xp.repeat(moments.varies, d, axis=-1).reshape(rows.shape), rows, 0)

@@ -13,7 +13,7 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, Model, by_sample, model_of
 from jaxrobust.core.results import Axis, Posterior
 from jaxrobust.core.status import Status, worst
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace
 
 _SAME_TARGET = 1e-6  # Directions or levels this close differ by their rounding alone.
 
@@ -37,7 +37,8 @@ class DifferenceModel(Evidence, Model):
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The model itself, less its estimate."""
         parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(Evidence)}
-        return Evidence(**parts | {"num_observations": by_sample(posterior, self.num_observations)})
+        parts["num_observations"] = by_sample(posterior, self.num_observations)
+        return Evidence(**parts)
 
 
 class Samples(NamedTuple):
@@ -122,7 +123,7 @@ def _at_targets(first: Evidence, posterior: Posterior, own: Evidence) -> Posteri
     for part, ours, theirs in ("u", first.u, own.u), ("levels", first.levels, own.levels):
         if ours is None or theirs is None:
             continue
-        gaps = abs(ours - theirs).reshape(*posterior.status.shape[:-1], -1)
+        gaps = absolute(ours - theirs).reshape(*posterior.status.shape[:-1], -1)
         apart = gaps.max(axis=-1, keepdims=True) > _SAME_TARGET
         if is_traced(apart):
             posterior = _voided(posterior, apart)

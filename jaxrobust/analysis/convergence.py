@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from jaxrobust.core import checks
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, namespace, running_max, special
+from jaxrobust_kernels.numerics.arrays import (
+    Array,
+    Flag,
+    anywhere,
+    each,
+    namespace,
+    running_max,
+    special,
+)
 from jaxrobust_kernels.regression import NUM_SUPERCHAINS
 
 MAX_RHAT = 1.05
@@ -64,7 +72,7 @@ def describe(chains: Array) -> dict[str, Array]:
     return _pick(chains, ("rhat", "ess_bulk", "ess_tail", *nested), NUM_SUPERCHAINS)
 
 
-def have_mixed(chains: Array) -> Array:
+def have_mixed(chains: Array) -> Flag:
     """Whether the chains of all of the ``(quantity, chain, draw)`` agree."""
     _, num_chains, num_draws = chains.shape
     # A few thousand draws, and a hundred from each chain, decide it as well as all would.

@@ -12,7 +12,7 @@ from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import Status
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +57,7 @@ class LocationTest:
         )
 
 
-def _untested(region: Region) -> Array:
+def _untested(region: Region) -> Flag:
     return region.unbounded.reshape(*region.radius.shape, -1).all(axis=-1)
 
 

@@ -18,7 +18,7 @@ from jaxrobust.analysis.tails import is_unbounded, tail_shares
 from jaxrobust.core.model import MANY_ROWS, Evidence, model_of
 from jaxrobust.core.results import Posterior
 from jaxrobust_kernels.numerics import arrays
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace, operand
 from jaxrobust_kernels.numerics.norms import dual_norm
 
 _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
@@ -49,7 +49,7 @@ class Allowance(NamedTuple):
     stretch: Array
     rows: Array
     quantile: Array
-    depth: Array = None
+    depth: Array | None = None
     reach: tuple[Array, Array] | None = None
 
     @property
@@ -58,7 +58,9 @@ class Allowance(NamedTuple):
         infinite = (self.below == 0) | (self.above == 0)
         if self.reach is None:
             return infinite
-        return infinite | (self.rows * (0.5 - abs(self.quantile - 0.5)) < _FEWEST_BEYOND - 0.01)
+        return infinite | (
+            self.rows * (0.5 - absolute(self.quantile - 0.5)) < _FEWEST_BEYOND - 0.01
+        )
 
     def widen(self, ordered: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
         """The stated ends, from the draws' own. ``ordered`` is sorted along its last axis."""
@@ -272,7 +274,7 @@ def _location_quantiles(
         return xp.broadcast_to(a, (*shape[:-1], entries // k, k)).reshape(shape)
 
     # Unseen rows can draw the quantile outward, and that may move any other column either way.
-    quantile = flat((1 + dual_norm(u, evidence.p)[..., None]) / 2)
+    quantile = flat((1 + dual_norm(operand(u), evidence.p)[..., None]) / 2)
     leads = xp.abs(u) >= _LEADING * xp.abs(u).max(axis=-1, keepdims=True)
     rows = n * flat((worth.reshape(*shape[:-1], -1, k) * leads).max(axis=-1, keepdims=True))
     inner, outer = (
@@ -305,6 +307,7 @@ def _regression_quantiles(
     xp = namespace(n, evidence.levels)
     levels = evidence.levels.reshape(*n.shape, -1, 1, 1)
     shape = (*levels.shape[:-2], entries // levels.shape[-3], 2)
+    exact: Array
     if evidence.deciding_rows is None or evidence.like_quantile is None:
         # Files of format 1 do not hold the design. All that is sure is the number of rows.
         rows, exact = n[..., None, None, None], np.full((1,) * len(shape), shape[-2] == 1)

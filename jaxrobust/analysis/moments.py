@@ -39,6 +39,7 @@ class Moments(NamedTuple):
     @property
     def spread(self) -> Array:
         """``root`` in the draws' own units, divided by the largest of ``unit``."""
+        assert self.root is not None
         return self.root * (self.unit / self.unit.max(axis=-1, keepdims=True))[..., None, :]
 
 

@@ -56,10 +56,10 @@ class Summary:
     labels: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     level: float = dataclasses.field(metadata=STATIC)
     interval: str = dataclasses.field(metadata=STATIC)
-    rhat: Array = None
-    nested_rhat: Array = None
-    ess_bulk: Array = None
-    ess_tail: Array = None
+    rhat: Array | None = None
+    nested_rhat: Array | None = None
+    ess_bulk: Array | None = None
+    ess_tail: Array | None = None
     of_depths: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property

@@ -23,7 +23,7 @@ def is_unbounded(rows: Array, quantile: Array, level: float) -> Array:
 
 
 def tail_shares(
-    rows: Array, quantile: Array, exact: Array, level: float, shortest: bool
+    rows: Array, quantile: Array, exact: Array | bool, level: float, shortest: bool
 ) -> tuple[Array, Array]:
     """The shares below and above: 0 for an infinite end, and 1 to keep the draws' own.
 

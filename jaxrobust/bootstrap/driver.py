@@ -22,7 +22,7 @@ from jaxrobust.core.results import Posterior, warn_of_failures
 from jaxrobust.core.status import Status, worst
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import constant_unless, share_out
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.arrays import Array, Flag
 from jaxrobust_kernels.plan import Plan, choose
 from jaxrobust_kernels.random.measure import RandomMeasure
 
@@ -58,7 +58,7 @@ def observe(
             tree = refuse_derivatives(functional.without_derivative, tree)
         return on_mesh(options.mesh, constant_unless(valid, tree) if is_traced(valid) else tree)
 
-    data, measure = guarded((structure.unflatten(arrays), measure))
+    data, measure = guarded((jax.tree.unflatten(structure, arrays), measure))
     traced = is_traced(data, measure, vars(functional))  # Under jit the seed is always a tracer.
     return functional.map(guarded), Sample(data, names, measure, where, n, valid, traced, options)
 
@@ -132,7 +132,7 @@ def _solve_blocks(
     if seconds and sizes.draws_in_blocks(count, plan.block_size, n, seconds * (n + atoms)):
         count = plan.block_size
     static = prepared.solve, count, plan, options.batch_size, options.mesh
-    firsts = np.arange(0, options.num_draws, count, np.int32)
+    firsts = np.arange(0, options.num_draws, count, dtype=np.int32)
     return [_solve(job, dataclasses.replace(measure, first=first), *static) for first in firsts]
 
 
@@ -166,7 +166,7 @@ def _on_device(dtype: Any, like: jax.Array, array: Array) -> Array:
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def _voided_unless(valid: Array, posterior: Posterior) -> Posterior:
+def _voided_unless(valid: Flag, posterior: Posterior) -> Posterior:
     def void(a: Array) -> Array:
         return jnp.where(valid, a, jnp.nan) if jnp.issubdtype(a.dtype, jnp.inexact) else a
 

@@ -197,6 +197,7 @@ def _suits_device(array: Array, index: Array) -> bool:
 
 def _buckets(counts: Array, seconds_per_row: float, traced: bool) -> Iterator[tuple[Array, int]]:
     """Groups that share a program, largest first, and the number of rows to pad them to."""
+    counts = np.asarray(counts)
     left = np.argsort(-counts, kind="stable")
     while len(left):
         size, taken = int(counts[left[0]]), sizes.sharing_a_program(counts[left], seconds_per_row)

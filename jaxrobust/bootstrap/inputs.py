@@ -53,7 +53,7 @@ class OfPytree(Functional):
                     "give every array one entry for each row, and close over anything else."
                 )
         names = tuple(map(str, data.columns)) if hasattr(data, "columns") else None
-        return structure.unflatten(leaves), names
+        return jax.tree.unflatten(structure, leaves), names
 
 
 def working_data(sample: Sample, present: Array | None) -> tuple[Any, Any, bool]:

@@ -12,7 +12,7 @@ from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.options import explains_lacking
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, each, held, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, each, held, namespace
 from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.random.philox import seed_from
 
@@ -40,6 +40,7 @@ def checked_measure(
 def _cluster_numbers(labels: Any, n: int, masses: Array | None) -> Array:
     """Each row's cluster, numbered from 0 in sorted order; -1 if a label is needed but missing."""
     needed = np.ones(n, bool) if masses is None else masses > 0
+    numbers: Array
     if is_traced(labels):
         labels = checks.by_row("clusters", labels, n)
         numbers = jnp.where(labels == labels, jnp.unique_inverse(labels, size=n)[1], -1)
@@ -51,10 +52,10 @@ def _cluster_numbers(labels: Any, n: int, masses: Array | None) -> Array:
     return numbers.astype(np.int32)
 
 
-def is_valid(measure: RandomMeasure) -> Array:
+def is_valid(measure: RandomMeasure) -> Flag:
     """False if traced options are bad."""
-    valid, masses = np.True_, measure.masses
-    if is_traced(masses):
+    valid: Flag = np.True_
+    if is_traced(masses := measure.masses):
         valid &= jnp.isfinite(masses).all() & (masses >= 0).all() & (masses > 0).any()
     if is_traced(numbers := measure.clusters):
         kept = np.True_ if masses is None else masses > 0
@@ -75,7 +76,7 @@ def normalised(measure: RandomMeasure) -> RandomMeasure:
 def by_cluster(clusters: Array, values: Array) -> Array:
     """Sums of ``(n, m)`` values over each cluster's rows. Spare places hold zero."""
     if is_traced(clusters):
-        places = jnp.unique_inverse(clusters, size=len(values))[1]
+        places: Array = jnp.unique_inverse(clusters, size=len(values))[1]
     else:
         places = np.unique(clusters, return_inverse=True)[1]
     if is_traced(places, values):
@@ -87,12 +88,12 @@ def _masses(measure: RandomMeasure) -> Array:
     return np.ones(measure.num_rows) if measure.masses is None else held(measure.masses)
 
 
-def total_mass(measure: RandomMeasure) -> Array:
+def total_mass(measure: RandomMeasure) -> Array | np.float64:
     """What the rows of a normalised measure are worth, were they independent."""
     return np.float64(measure.num_rows) if measure.masses is None else _masses(measure).sum()
 
 
-def count_observations(measure: RandomMeasure) -> tuple[Array, Array | None]:
+def count_observations(measure: RandomMeasure) -> tuple[Array | np.float64, Array | None]:
     """``num_observations`` and ``num_effective`` of a normalised measure."""
     if measure.clusters is None:
         return total_mass(measure), None
@@ -133,7 +134,7 @@ def cluster_worth(
         return each(worth, jax.device_get(tails))
 
 
-def in_dtype(measure: RandomMeasure, dtype: Any, size: Array) -> RandomMeasure:
+def in_dtype(measure: RandomMeasure, dtype: Any, size: Array | np.float64) -> RandomMeasure:
     """The measure as the kernels take it, if it is worth ``size`` observations."""
     measure = measure.map_rows(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a)
     return dataclasses.replace(measure, size=size.astype(dtype))

@@ -12,7 +12,7 @@ from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.core import rows
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.precision import too_coarse
-from jaxrobust_kernels.numerics.arrays import Array, held
+from jaxrobust_kernels.numerics.arrays import Array, Flag, held
 from jaxrobust_kernels.random.measure import RandomMeasure
 
 
@@ -46,7 +46,7 @@ class Sample(NamedTuple):
     measure: RandomMeasure
     where: Array | None
     num_rows: int
-    valid: Array
+    valid: Flag
     traced: bool
     options: Options
 
@@ -71,11 +71,12 @@ class Sample(NamedTuple):
             measure=dataclasses.replace(self.measure, factors=factors), where=where
         )
 
-    def too_coarse(self, dtype: Any) -> Array:
+    def too_coarse(self, dtype: Any) -> Flag:
         """Whether ``dtype``, or that of the prior's atoms, has too few digits for a column."""
         if (prior := self.measure.prior) is not None:
             dtype = min(dtype, prior.dtype, key=lambda a: np.dtype(a).itemsize)
-        coarse, size = np.False_, total_mass(self.measure)
+        coarse: Flag = np.False_
+        size = total_mass(self.measure)
         for leaf in held(jax.tree.leaves(self.data)):
             if np.dtype(dtype).itemsize < 8 and leaf.dtype != bool:
                 table = leaf.astype(dtype) if is_traced(leaf) else np.asarray(leaf, np.float64)

@@ -53,7 +53,7 @@ class RowOptions(NamedTuple):
         kinds: dict[str, Kind] = {
             a: "numbers" for a in (self.weights, self.counts) if a is not None
         }
-        return kinds if self.clusters is None else {self.clusters: "labels"} | kinds
+        return kinds if self.clusters is None else {self.clusters: "labels", **kinds}
 
     def for_sampler(self, frame: "pandas.DataFrame", columns: list[str]) -> dict[str, Any]:
         """The library's options, for a sampler whose rows are made of ``columns``."""

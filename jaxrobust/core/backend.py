@@ -65,9 +65,9 @@ def refuse_derivatives(name: str, tree: Any) -> Any:
     return jax.tree.map(lambda a: _no_derivative(name, a) if is_traced(a) else a, tree)
 
 
-def is_tracing() -> bool:
-    """Whether a caller's ``jit`` is at work, under which even a new constant is a tracer."""
-    return is_traced(jax.device_put(np.float32(0)))
+def is_tracing(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, or a caller's ``jit`` would make one of a new constant."""
+    return is_traced(trees) or is_traced(jax.device_put(np.float32(0)))
 
 
 def placed_like(array: Any, given: Any) -> Any:

@@ -111,7 +111,7 @@ def mask(where: Any) -> Array | None:
     return host != 0
 
 
-def first_bad_row(bad: NDArray[Any], where: Array | None, name: str) -> int | None:
+def first_bad_row(bad: Array, where: Array | None, name: str) -> int | None:
     """The first of the ``bad`` rows of ``name`` that ``where`` is known to keep, if any."""
     if where is not None and len(where) != len(bad):
         raise ValueError(f"where has {len(where)} entries but {name} has {len(bad)} rows.")
@@ -146,7 +146,7 @@ def data(
         )
     array = rearranged(lambda a: a[:, None], array) if array.ndim == 1 else array
     finite = np.ones((len(array), 1), bool) if is_traced(array) else np.isfinite(np.asarray(array))
-    bad = np.zeros(len(array), bool) if finite.all() else ~finite.all(axis=1)
+    bad = np.zeros(len(array), bool) if finite.all() else np.asarray(~finite.all(axis=1))
     if (row := first_bad_row(bad, where, name)) is not None:
         column = finite[row].argmin()
         raise ValueError(

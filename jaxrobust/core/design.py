@@ -19,14 +19,14 @@ class Design(NamedTuple):
 
     Attributes:
         basis: ``(n, k)``, with orthogonal columns whose mean square is one. With an intercept the
-            first column is all ones.
+            first column is all ones. None where only the way back is kept.
         centre: ``(k,)``: what was subtracted from each column; zero without an intercept.
         mixing: ``(k, k)``: ``basis`` is ``(columns - centre) @ mixing``, where ``columns`` are the
             predictors with the intercept's ones in front.
         valid: False if traced predictors were not finite or not of full rank.
     """
 
-    basis: Array
+    basis: Array | None
     centre: Array
     mixing: Array
     valid: Array
@@ -84,7 +84,7 @@ def whiten(
     x: Array,
     names: tuple[str, ...] | None,
     intercept: bool,
-    eps: Array = 0.0,
+    eps: Array | float = 0.0,
     present: Array | None = None,
 ) -> Design:
     """Orthogonalise predictors, in float64 if they are concrete. Raises if those lack full rank.
@@ -110,12 +110,14 @@ def whiten(
     eps = np.maximum(eps, precision(x))
     design, independent = _orthogonalise(np.asarray(x, np.float64), present, intercept, eps)
     if not independent.all():
-        raise ValueError(_explain(name, np.asarray(x), names, intercept, independent.argmin()))
+        raise ValueError(_explain(name, np.asarray(x), names, intercept, int(independent.argmin())))
     return design
 
 
 @anywhere("intercept")
-def _orthogonalise(x: Array, present: Array, intercept: bool, eps: Array) -> tuple[Design, Array]:
+def _orthogonalise(
+    x: Array, present: Array, intercept: bool, eps: Array | float
+) -> tuple[Design, Array]:
     """The design, and whether each predictor adds more than rounding to the ones before it."""
     xp, width, kept = namespace(x), x.shape[1], present[:, None].astype(x.dtype)
     n = kept.sum()

@@ -46,7 +46,7 @@ class Solution:
     status: Array
     num_steps: Array
     residual: Array
-    subset: Array = None
+    subset: Array | None = None
 
     @property
     def ok(self) -> Array:

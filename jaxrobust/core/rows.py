@@ -110,7 +110,7 @@ def in_size_class(
 ) -> tuple[Array, Array | None]:
     """An estimate's rows and weights, padded unless they or its ``others`` arguments are traced."""
     size, n = padded_rows(len(x), seconds_per_row), len(x)
-    if size is None or is_traced(x, weights, others) or is_tracing():
+    if size is None or is_tracing(x, weights, others):
         return x, weights
     index, real = padding(None if weights is None else weights > 0, n, size)
     return take(x, index), real * (1.0 if weights is None else weights[index])

@@ -4,7 +4,7 @@ import enum
 
 import numpy as np
 
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 from jaxrobust_kernels.status import Outcome
 
 
@@ -81,6 +81,6 @@ def worst(status: Array, axis: int) -> Array:
     return namespace(status).where(invalid, np.int32(Status.INVALID_INPUT), status.max(axis=axis))
 
 
-def flagged(status: Array, found: Array, fault: Status = Status.LOW_PRECISION) -> Array:
+def flagged(status: Array, found: Flag, fault: Status = Status.LOW_PRECISION) -> Array:
     """``status``, with ``fault`` in place of ``OK`` where that was ``found``."""
     return namespace(status, found).where(found & (status == Status.OK), np.int32(fault), status)

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
-from jaxrobust_kernels.numerics.arrays import Array
 
 
 class Categories(NamedTuple):
     """Each row's place among ``levels``, all of which occur."""
 
-    codes: Array
+    codes: NDArray[Any]
     levels: tuple[str, ...]
 
 
@@ -37,7 +37,7 @@ def categories(values: Any) -> Categories:
 class Columns:
     """A frame, or its rows ``where``, whose columns are checked as they are asked for."""
 
-    def __init__(self, data: Any, where: Array | None = None) -> None:
+    def __init__(self, data: Any, where: NDArray[Any] | None = None) -> None:
         if isinstance(data, Mapping):
             if is_traced(dict(data)):
                 raise TypeError("A formula needs concrete data; fit traced arrays without one.")
@@ -62,7 +62,7 @@ class Columns:
     def __len__(self) -> int:
         return len(self.data)
 
-    def row(self, position: int) -> str:
+    def row(self, position: int | np.intp) -> str:
         """A row as messages name it: by position, and by its label if that differs."""
         given = str(self.positions[position])
         name = str(self.data.index[position]) if hasattr(self.data, "index") else given
@@ -91,7 +91,7 @@ class Columns:
             )
         return column
 
-    def values(self, name: str) -> Array | Categories:
+    def values(self, name: str) -> NDArray[Any] | Categories:
         """Categories for text and for a categorical dtype, and otherwise numbers."""
         import pandas
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Columns
 from jaxrobust.formulas.expressions import Evaluator, State
-from jaxrobust_kernels.numerics.arrays import Array
 
 Product = tuple[tuple[int, bool], ...]
 """The number of each factor in a block of columns, and whether it leaves out its baseline."""
@@ -57,11 +57,12 @@ class Factor:
         checks.require_size(f"The number of columns of {self.name}", self.width, MAX_COEFFICIENTS)
         return [f"{self.name}[{j + 1}]" for j in range(self.width)]
 
-    def columns(self, table: Columns) -> Array:
+    def columns(self, table: Columns) -> NDArray[Any]:
         """``(rows, columns)`` numbers, or an indicator of each level."""
         evaluator, tree = Evaluator(table, self.state), expressions.parse(self.code)
         if self.levels is None:
-            values: Array = evaluator.value(tree) if self.width else evaluator.numbers(tree)
+            values = evaluator.value(tree) if self.width else evaluator.numbers(tree)
+            assert isinstance(values, np.ndarray)
             expressions.require_finite(self.name, values, table)
             return values.reshape(len(table), -1)
         found, places = evaluator.categories(tree), {a: i for i, a in enumerate(self.levels)}
@@ -124,7 +125,7 @@ class Predictors:
         frame = pandas.DataFrame(np.hstack(blocks, dtype=np.float64), columns=names, copy=False)
         return frame.drop(columns=list(self.left_out))
 
-    def _refuse_empty_cells(self, values: Mapping[int, Array], table: Columns) -> None:
+    def _refuse_empty_cells(self, values: Mapping[int, NDArray[Any]], table: Columns) -> None:
         for crossed, empty in self.empty_cells:
             codes = np.column_stack([values[i].argmax(axis=1) for i in crossed])
             for cell, row in zip(*np.unique(codes, axis=0, return_index=True), strict=True):
@@ -136,13 +137,13 @@ class Predictors:
                     )
 
 
-def block(product: Product, values: Mapping[int, Array]) -> Array:
+def block(product: Product, values: Mapping[int, NDArray[Any]]) -> NDArray[Any]:
     """The columns of a product, from those of each factor."""
     with np.errstate(all="ignore"):
         return functools.reduce(_cross, (values[i][:, int(drop) :] for i, drop in product))
 
 
-def _cross(first: Array, second: Array) -> Array:
+def _cross(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     """All products of columns, with those of ``first`` changing fastest."""
     return (second[:, :, None] * first[:, None, :]).reshape(len(first), -1)
 
@@ -168,8 +169,8 @@ class Formula:
         return syntax.columns_of(self.predictors.factors + self.scale.factors)
 
     def arguments(
-        self, data: Any, responses: bool = True, where: Array | None = None
-    ) -> tuple[Any, Array, Any]:
+        self, data: Any, responses: bool = True, where: NDArray[Any] | None = None
+    ) -> tuple[Any, NDArray[Any], Any]:
         """``x``, ``y`` and ``scale_x`` for a frame. Without ``responses``, ``y`` is zero."""
         table = Columns(data, where)
         y = self.response.columns(table)[:, 0] if responses else np.zeros(len(table))

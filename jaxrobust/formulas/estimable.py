@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Predictors, Product, block
-from jaxrobust_kernels.numerics.arrays import Array
 
 _ROUNDING = 1e-12
 
@@ -58,7 +59,7 @@ def _split_booleans(predictors: Predictors, terms: Numbered, table: Columns) -> 
         needed = _independent(
             np.c_[np.ones((len(table), int(() in terms))), candidate.frame(table)]
         )
-        return needed.sum(), needed.all()
+        return int(needed.sum()), bool(needed.all())
 
     best = merit(predictors)
     # An empty cell between two booleans shows only once both are categories.
@@ -114,11 +115,11 @@ def _without_empty_cells(predictors: Predictors, intercept: bool, table: Columns
     )
 
 
-def _independent(columns: Array) -> Array:
+def _independent(columns: NDArray[Any]) -> NDArray[Any]:
     """Whether each column lies outside the span of those before it, by Gram-Schmidt."""
     largest = np.abs(columns).max(axis=0)
     # The triangular factor has the columns' inner products, in fewer rows.
-    triangle: Array = np.linalg.qr(columns / np.where(largest, largest, 1), mode="r")
+    triangle: NDArray[Any] = np.linalg.qr(columns / np.where(largest, largest, 1), mode="r")  # type: ignore[assignment]
     basis = np.zeros(triangle.T.shape)  # A row for each column; zero for a redundant one.
     for j, column in enumerate(triangle.T):
         rest = column
@@ -126,4 +127,4 @@ def _independent(columns: Array) -> Array:
             rest = rest - (basis[:j] @ rest) @ basis[:j]
         if (length := np.linalg.norm(rest)) > _ROUNDING * np.linalg.norm(column):
             basis[j] = rest / length
-    return basis.any(axis=1)
+    return np.asarray(basis.any(axis=1))

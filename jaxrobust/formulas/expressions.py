@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.formulas.columns import Categories, Columns, categories, label
 from jaxrobust.formulas.transforms import TRANSFORMS
-from jaxrobust_kernels.numerics.arrays import Array
 
 MAX_LENGTH = 5000
 MAX_DEPTH = 60
@@ -126,7 +126,7 @@ class Evaluator:
         values = self._finite(node)
         return categories(values.astype(bool) if isinstance(node, ast.Compare) else values)
 
-    def value(self, node: ast.expr) -> Array | Categories:
+    def value(self, node: ast.expr) -> NDArray[Any] | Categories:
         """Numbers of shape ``(rows,)`` or ``(rows, columns)``, or categories."""
         if isinstance(node, ast.Call) and _called(node) == "C":
             return _with_base(self.categories(node) if node.args else None, node)
@@ -136,7 +136,7 @@ class Evaluator:
             return self._transform(name, node)
         return self._arithmetic(node)
 
-    def numbers(self, node: ast.expr) -> Array:
+    def numbers(self, node: ast.expr) -> NDArray[Any]:
         """One number for each row."""
         values = self.value(node)
         if isinstance(values, Categories) or values.ndim > 1:
@@ -148,12 +148,12 @@ class Evaluator:
             raise ValueError(f"{ast.unparse(node)} {what}, where one column of numbers is needed.")
         return values
 
-    def _finite(self, node: ast.expr) -> Array:
+    def _finite(self, node: ast.expr) -> NDArray[Any]:
         values = self.numbers(node)
         require_finite(ast.unparse(node), values, self.table)
         return values
 
-    def _arithmetic(self, node: ast.expr) -> Array:
+    def _arithmetic(self, node: ast.expr) -> NDArray[Any]:
         operands: Sequence[ast.expr]
         match node:
             case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308:
@@ -189,7 +189,7 @@ class Evaluator:
         with np.errstate(all="ignore"):
             return function(*map(self.numbers, operands))
 
-    def _transform(self, name: str, node: ast.Call) -> Array:
+    def _transform(self, name: str, node: ast.Call) -> NDArray[Any]:
         x, (learn, apply) = self._finite(node.args[0]), TRANSFORMS[name]
         try:
             if self.learning:
@@ -203,7 +203,7 @@ class Evaluator:
             raise ValueError(f"In {ast.unparse(node)}: {error}") from None
 
 
-def require_finite(name: str, values: Array, table: Columns) -> None:
+def require_finite(name: str, values: NDArray[Any], table: Columns) -> None:
     """Refuse a term that has no value in some row."""
     if not (finite := np.isfinite(values).reshape(len(table), -1).all(axis=1)).all():
         raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
@@ -18,7 +19,6 @@ from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
 from jaxrobust.quantile_regression.posterior import sample_quantile_regression
 from jaxrobust.regression.posterior import sample_regression
-from jaxrobust_kernels.numerics.arrays import Array
 
 _LISTED = 5
 _REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
@@ -93,7 +93,7 @@ def _arguments(
     _, by_row = from_columns(data, **given)
     checks.require_aligned(data, **by_row)
     where = checks.mask(by_row.get("where"))
-    kept = None if is_traced(where) else where
+    kept = None if where is None or is_traced(where) else np.asarray(where)
     fitted, intercept = learn(
         text, scale, data, kept, [a for a in given.values() if isinstance(a, str)]
     )
@@ -110,7 +110,11 @@ def _by_position(column: Any) -> Any:
 
 
 def learn(
-    text: str, scale: str | None, data: Any, where: Array | None = None, aside: Sequence[str] = ()
+    text: str,
+    scale: str | None,
+    data: Any,
+    where: NDArray[Any] | None = None,
+    aside: Sequence[str] = (),
 ) -> tuple[Formula, bool]:
     """The formula as the rows ``where`` define it, and whether it has an intercept.
 

@@ -5,13 +5,13 @@ formulaic's own are not used: its ``poly`` loses eight digits at an offset of 1e
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.design import MAX_COEFFICIENTS
-from jaxrobust_kernels.numerics.arrays import Array
 
 MAX_DEGREE = 30
 
@@ -19,8 +19,8 @@ MAX_DEGREE = 30
 class Transform(NamedTuple):
     """``learn(x, *options)`` gives the numbers that ``apply(x, numbers)`` takes."""
 
-    learn: Callable[..., Array]
-    apply: Callable[[Array, Array], Array]
+    learn: Callable[..., NDArray[Any]]
+    apply: Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
 
 
 def _count(name: str, value: object, least: int, most: int) -> int:
@@ -29,26 +29,26 @@ def _count(name: str, value: object, least: int, most: int) -> int:
     return count
 
 
-def _mean(x: Array) -> float:
+def _mean(x: NDArray[Any]) -> float:
     return x[0] + ((x - x[0]) / len(x)).sum()
 
 
-def _learn_center(x: Array) -> Array:
+def _learn_center(x: NDArray[Any]) -> NDArray[Any]:
     return np.array([_mean(x), 1.0])
 
 
-def _learn_scale(x: Array) -> Array:
+def _learn_scale(x: NDArray[Any]) -> NDArray[Any]:
     deviations = x - _mean(x)
     if not (widest := np.abs(deviations).max()):
         raise ValueError("its values are all the same.")
     return np.array([_mean(x), widest * (deviations / widest).std(ddof=1)])
 
 
-def _standardise(x: Array, state: Array) -> Array:
+def _standardise(x: NDArray[Any], state: NDArray[Any] | list[float]) -> NDArray[Any]:
     return (x - state[0]) / state[1]
 
 
-def _learn_poly(x: Array, degree: int = 1) -> Array:
+def _learn_poly(x: NDArray[Any], degree: int = 1) -> NDArray[Any]:
     """A centre and a unit, the constant polynomial, and then the recurrence of Stieltjes."""
     if len(np.unique(x)) <= _count("degree", degree, 1, MAX_DEGREE):
         raise ValueError(f"degree {degree} needs more than {degree} different values.")
@@ -63,7 +63,7 @@ def _learn_poly(x: Array, degree: int = 1) -> Array:
     return np.array(state)
 
 
-def _poly(x: Array, state: Array) -> Array:
+def _poly(x: NDArray[Any], state: NDArray[Any]) -> NDArray[Any]:
     _count("degree", len(state[3::2]), 1, MAX_DEGREE)
     t, columns, last = _standardise(x, state), [0 * x, np.full(len(x), state[2])], 0.0
     for shift, length in state[3:].reshape(-1, 2):
@@ -72,7 +72,7 @@ def _poly(x: Array, state: Array) -> Array:
     return np.stack(columns[2:], axis=1)
 
 
-def _learn_bs(x: Array, df: int | None = None, *, degree: int = 3) -> Array:
+def _learn_bs(x: NDArray[Any], df: int | None = None, *, degree: int = 3) -> NDArray[Any]:
     """The degree, and then knots at evenly spaced quantiles."""
     degree = _count("degree", degree, 1, MAX_DEGREE)
     df = _count("df", degree if df is None else df, degree, MAX_COEFFICIENTS)
@@ -82,7 +82,7 @@ def _learn_bs(x: Array, df: int | None = None, *, degree: int = 3) -> Array:
     return np.r_[degree, knots]
 
 
-def _bs(x: Array, state: Array) -> Array:
+def _bs(x: NDArray[Any], state: NDArray[Any]) -> NDArray[Any]:
     from scipy.interpolate import BSpline
 
     degree, knots = _count("degree", int(state[0]), 1, MAX_DEGREE), state[1:]

@@ -89,7 +89,7 @@ def _prior_class(name: str) -> Any:
     return {each: known[each] for each in PRIORS}.get(name)
 
 
-def encode(value: Any, store: Callable[[Array], Any]) -> Any:
+def encode(value: Any, store: Callable[[Array | np.generic], Any]) -> Any:
     """``value`` as JSON, in which what ``store`` returns stands for each array."""
     kind = type(value)
     if isinstance(value, np.ndarray | np.number | np.bool_ | jax.Array):
@@ -125,7 +125,7 @@ def _is_storable(prior: Any) -> bool:
     )
 
 
-def _encode_prior(prior: Any, store: Callable[[Array], Any]) -> Any:
+def _encode_prior(prior: Any, store: Callable[[Array | np.generic], Any]) -> Any:
     name = type(prior).__name__
     if not _is_storable(prior):
         warn(f"The draws are saved whole, but of their prior, a {name}, only the name is.")

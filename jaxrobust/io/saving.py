@@ -45,7 +45,7 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
     shown = ["sample_stats/status", *(f"posterior/{name}" for name in groups["posterior"])]
     places = dict(zip(map(id, leaves), shown, strict=True))
 
-    def store(array: Array) -> dict[str, Any]:
+    def store(array: Array | np.generic) -> dict[str, Any]:
         if (dtype := array.dtype.name) not in _DTYPES | _WIDER.keys():
             raise TypeError(f"The posterior holds an array of {dtype}, which netCDF cannot store.")
         if (place := places.get(id(array))) is None:

@@ -4,7 +4,7 @@ One robust centre and one scale serve all columns, because the norm ties their u
 At p = 1 it does not, and each column can have its own scale.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from jaxrobust.core.backend import is_traced
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.location import AffineMap, AtomMap, Directions
-from jaxrobust_kernels.numerics.arrays import Array, held, namespace, power_of_two
+from jaxrobust_kernels.numerics.arrays import Array, held, namespace, operand, power_of_two
 from jaxrobust_kernels.numerics.norms import reach, shorten
 from jaxrobust_kernels.numerics.order import lower_quantile, typical_size
+
+_Weights = TypeVar("_Weights", NDArray[Any], jax.Array)
 
 
 class Conditioned(NamedTuple):
@@ -35,7 +37,7 @@ class Conditioned(NamedTuple):
     """
 
     rows: Array
-    low: Array
+    low: Array | np.float64
     centre: Array
     scale: Array
     x: Array
@@ -50,7 +52,9 @@ class Conditioned(NamedTuple):
 
     def directions(self, u: Array) -> Directions:
         """The problems of these data at ``u``, as the kernels take them."""
-        return Directions(self.x, self.weights, self.cast(u).reshape(-1, u.shape[-1]))
+        return Directions(
+            *map(operand, (self.x, self.weights, self.cast(u).reshape(-1, u.shape[-1])))
+        )
 
 
 def atom_map_of(centre: Array, scale: Array, affine_map: AffineMap | None, dtype: Any) -> AtomMap:
@@ -58,7 +62,7 @@ def atom_map_of(centre: Array, scale: Array, affine_map: AffineMap | None, dtype
     with np.errstate(all="ignore"):
         high = centre.astype(dtype)
         parts = namespace(high).stack([high, centre - high])
-        return jax.tree.map(lambda a: a.astype(dtype), AtomMap(parts, scale, affine_map))
+        return jax.tree.map(lambda a: a.astype(dtype), AtomMap(parts, operand(scale), affine_map))
 
 
 def condition(x: Array, weights: Array | None, *, by_column: bool = False) -> Conditioned:
@@ -120,7 +124,7 @@ def _typical_sizes(sizes: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
     return medians
 
 
-def rescale(weights: Array) -> Array:
+def rescale(weights: _Weights) -> _Weights:
     """Scale weights so that exact ties between their sums survive: to 1, or by a power of two."""
     xp, largest = namespace(weights), abs(held(weights)).max()
     equal = xp.all((weights == largest) | (weights == 0))

@@ -23,7 +23,7 @@ from jaxrobust.location.depth import spatial_depth
 from jaxrobust.location.estimates import quantile
 from jaxrobust.location.posterior import Quantiles
 from jaxrobust_kernels.batching import constant_unless
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, namespace, operand
 from jaxrobust_kernels.numerics.norms import dual_norm
 
 _DEFAULT_DIRECTIONS = 32
@@ -206,4 +206,4 @@ def _unit_directions(value: Any, k: int, p: float) -> Array:
         rays = np.asarray(rays, np.float64)
         if (bad := ~(np.isfinite(rays).all(axis=1) & rays.any(axis=1))).any():
             raise ValueError(f"directions is zero or not finite in row {bad.argmax()}; drop it.")
-    return rays / dual_norm(rays, p)[:, None]
+    return rays / dual_norm(operand(rays), p)[:, None]

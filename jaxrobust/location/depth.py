@@ -24,7 +24,7 @@ from jaxrobust.core.status import Status, flagged
 from jaxrobust.location.conditioning import atom_map_of, condition
 from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.location import Points, RankJob, draw_ranks, estimate_ranks
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace, operand
 from jaxrobust_kernels.plan import choose
 from jaxrobust_kernels.random.measure import RandomMeasure
 
@@ -247,7 +247,8 @@ class _Ranks(Functional):
             a.dtype for a in (x, points) if isinstance(a, jax.Array) and a.dtype.kind not in "biu"
         ]
         dtype = jnp.result_type("float32", *floats, *[jnp.result_type(float)] * (len(floats) < 2))
-        centre, scale = np.zeros(x.shape[1]), np.float64(1)
+        centre: Array = np.zeros(x.shape[1])
+        scale: Array = np.ones(())
         if namespace(x, points, weights) is np:
             frame = condition(x, weights)
             centre, scale = frame.centre, frame.scale
@@ -259,9 +260,9 @@ class _Ranks(Functional):
         if not any(isinstance(a.exponent, np.ndarray) and a.exponent.any() for a in placed):
             placed = [a._replace(exponent=None) for a in placed]
         weights = np.ones(len(x)) if weights is None else weights
-        weights = (weights / abs(weights).max()).astype(dtype)
+        weights = (weights / absolute(weights).max()).astype(dtype)
         atom_map = atom_map_of(centre, scale, None, dtype) if with_atoms else None
-        return RankJob(placed[0], placed[1], weights, self.p, self.depth, atom_map)
+        return RankJob(placed[0], placed[1], operand(weights), self.p, self.depth, atom_map)
 
     def _shown(self, values: Array, shape: tuple[int, ...], where: Array | None) -> Array:
         """Stacked values without those of padding, and with NaN for absent rows' own."""
@@ -279,7 +280,7 @@ def _num_distinct(measure: RandomMeasure) -> float:
     """The rows that have weight, or fewer if they are worth fewer independent ones."""
     count, effective = count_observations(measure)
     present = measure.num_rows if measure.masses is None else np.count_nonzero(measure.masses)
-    return min(present, count if effective is None else effective)
+    return min(float(present), float(count if effective is None else effective))
 
 
 def _checked_points(
@@ -304,7 +305,7 @@ def _split(values: Array, centre: Array, scale: Array, dtype: Any) -> Points:
     if isinstance(values, jax.Array):
         wide = values.dtype.kind in "iu" and values.dtype.itemsize >= 4
         low = values % 2048 if wide else jnp.zeros_like(values, dtype)
-        exponent: Array = np.zeros((1, len(values)), dtype)
+        exponent = operand(np.zeros((1, len(values)), dtype))
         return Points((values - low).T.astype(dtype), low.T.astype(dtype), exponent)
     halves = values.T / 2 - centre[:, None] / 2  # Halved, so that no difference overflows.
     sizes, power = np.abs(halves).max(axis=0, keepdims=True), np.frexp(scale)[1] - 2

@@ -85,7 +85,7 @@ def seconds_per_row(u: Array, p: float) -> float:
     return u.size * (3e-7 if p == np.inf else 1e-8 if p == 1 or u.shape[-1] == 1 else 3e-9)
 
 
-def report(frame: Conditioned, result: Result, spreads: Array, u: Array) -> Solution:
+def report(frame: Conditioned, result: Result, spreads: Array | None, u: Array) -> Solution:
     """Solves at ``u`` as a ``Solution`` in the data's units. Warns of failures."""
     value, status = restore(frame, result, spreads)
     warn_of_failures(status, "solves")

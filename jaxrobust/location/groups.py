@@ -124,7 +124,10 @@ def _sample(
             _require_rows_for_affine(found, kept, sample)
         elif not is_traced(sample.data, sample.present):
             suggest_affine(
-                np.asarray(sample.data, float)[kept], sample.names, found.codes[kept], quantiles.p
+                np.asarray(sample.data, float)[kept],
+                sample.names,
+                np.asarray(found.codes)[kept],
+                quantiles.p,
             )
     posterior = sample_by_group(checks.key(key), functional, sample, found)
     if (subset := posterior.model.subset) is None or is_traced(found.codes):

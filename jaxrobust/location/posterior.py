@@ -21,7 +21,7 @@ from jaxrobust.location.conditioning import Conditioned, atom_map_of
 from jaxrobust.location.estimates import seconds_per_row
 from jaxrobust.location.restore import restore
 from jaxrobust_kernels.location import Estimate, QuantileJob, Result, draw_quantiles
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.arrays import Array, operand
 from jaxrobust_kernels.random.measure import RandomMeasure
 
 
@@ -184,8 +184,10 @@ class Quantiles(Functional):
     def in_frame(self, solve: Solve, frame: Conditioned, measure: RandomMeasure) -> Prepared:
         """The job of conditioned data."""
         data, dtype = problems(frame, self.directions(frame.rows), self.p), frame.x.dtype
-        atom_map = measure.prior and atom_map_of(frame.centre, frame.scale, frame.affine_map, dtype)
-        job = QuantileJob(data, frame.resolution, atom_map, self.p)
+        atom_map = None
+        if measure.prior:
+            atom_map = atom_map_of(frame.centre, frame.scale, frame.affine_map, dtype)
+        job = QuantileJob(data, operand(frame.resolution), atom_map, self.p)
         return Prepared(solve, job, measure, dtype, isinstance(frame.rows, np.ndarray), frame)
 
     def restore(

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.precision import LEAST_SPREAD, MIN_DRAWS, SPACINGS
+from jaxrobust.core.precision import LEAST_SPREAD, MIN_DRAWS, SD_PER_DEVIATION, SPACINGS
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.location.conditioning import Conditioned
 from jaxrobust_kernels.location import NO_ROW, AffineMap, Result
@@ -16,7 +16,6 @@ from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, namespace, 
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import reach
 
-_SD_PER_DEVIATION = 1.25  # A normal law's standard deviation over its mean absolute deviation.
 _NOISE_SPACINGS = 4
 _ACCURACY = 1e-5  # Of a usual solve, over the widest spread.
 
@@ -24,8 +23,8 @@ _ACCURACY = 1e-5  # Of a usual solve, over the widest spread.
 def restore(
     frame: Conditioned,
     result: Result,
-    spreads: Array,
-    size: Array | None = None,
+    spreads: Array | None,
+    size: Array | float | None = None,
     atom_spacing: float = 0.0,
     *,
     vertices: bool = False,
@@ -69,14 +68,15 @@ class _Answers(NamedTuple):
 def _restore(
     frame: Conditioned,
     result: Result,
-    spreads: Array,
-    size: Array | None,
+    spreads: Array | None,
+    size: Array | float | None,
     atom_spacing: float,
     vertices: bool,
 ) -> tuple[Array, Array]:
     xp, mapped = namespace(frame, result), held(result.value)
     if frame.affine_map is not None:
         result, spreads = _unmapped(frame.affine_map, result), held(frame.affine_map.units)
+    assert spreads is not None
     value, answers = _in_data_units(frame, result, atom_spacing)
     # XLA would otherwise add constant rows to their low digits, and lose those.
     frame = frame if xp is np else lax.optimization_barrier(held(frame))
@@ -107,7 +107,11 @@ def _in_data_units(
 
 
 def _too_coarse(
-    frame: Conditioned, answers: _Answers, spreads: Array, size: Array | None, vertices: bool
+    frame: Conditioned,
+    answers: _Answers,
+    spreads: Array,
+    size: Array | float | None,
+    vertices: bool,
 ) -> Array:
     """Where the spacing of the answers is not far below their spread, or the posterior's."""
     xp, (value, steps, distance, exact) = namespace(frame, answers), answers
@@ -116,7 +120,7 @@ def _too_coarse(
     if size is not None:
         offsets = xp.nan_to_num(value - value[:1])
         middle = offsets.mean(axis=0, keepdims=True)
-        drawn = _SD_PER_DEVIATION * abs(offsets - middle).mean(axis=0, keepdims=True)
+        drawn = SD_PER_DEVIATION * abs(offsets - middle).mean(axis=0, keepdims=True)
         spread = xp.maximum(drawn, LEAST_SPREAD * spread / xp.sqrt(size))
         if len(value) >= MIN_DRAWS:
             # A posterior can be far narrower than its distance from the centre, and is then lost
@@ -130,7 +134,7 @@ def _too_coarse(
     return coarse
 
 
-def _immaterial(spreads: Array, steps: Array, size: Array | None) -> Array:
+def _immaterial(spreads: Array, steps: Array, size: Array | float | None) -> Array:
     """Where a column's rounding is far below the accuracy of an answer, which all columns share.
 
     Draws give each column an interval too, so it must also be constant but for that rounding.

@@ -30,7 +30,7 @@ _SECONDS = 5e-8  # For each entry of the data in one draw, on a CPU.
 class ShapeSolution(Solution):
     """A ``Solution`` with Tyler's ``(k, k)`` ``shape`` matrix, scaled to determinant one."""
 
-    shape: Array = None
+    shape: Array | None = None
 
 
 @explains_lacking
@@ -61,9 +61,9 @@ def hr_median(x: Any, *, where: Any = None, weights: Any = None) -> ShapeSolutio
     frame, u = whitened_frame(x, weights), np.zeros(x.shape[1])
     result, root = estimate_hr_median(frame.directions(u), frame.resolution, choose(x, weights))
     solution = report(frame, result, None, u)
-    root = np.asarray(root, np.float64) if isinstance(solution.value, np.ndarray) else root
+    factor = np.asarray(root, np.float64) if isinstance(solution.value, np.ndarray) else root
     assert frame.affine_map is not None
-    return ShapeSolution(**vars(solution), shape=_shape(frame.affine_map, root))
+    return ShapeSolution(**vars(solution), shape=_shape(frame.affine_map, factor))
 
 
 @anywhere()

@@ -75,7 +75,8 @@ def fit(
     if held:
         adjusted = data.y + (_centre(posterior, data, frame) - _centre(posterior, data, data.frame))
 
-    ax, entries, kept, endless = canvas.panel(ax), [], [], []
+    kept: list[Array] = []
+    ax, entries, endless = canvas.panel(ax), [], []
     if discrete := along is None or along in data.categorical:
         codes, ticks = columns.categories(frame[along] if along else [""] * len(frame))
         across = codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(frame))
@@ -130,10 +131,10 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
         categorical = {expressions.category_column(a.code) for a in factors if a.levels}
         for name in formula.variables:
             series = table.series(name).reset_index(drop=True)
-            if name in categorical or isinstance(table.values(name), columns.Categories):
+            if name in categorical or isinstance(values := table.values(name), columns.Categories):
                 frame[name], categorical = series, categorical | {name}
             else:
-                frame[name] = table.values(name)
+                frame[name] = values
         names = [name for name in formula.variables if name in categorical]
         return _Data(frame, names, responses, formula.response.name, [], [])
 

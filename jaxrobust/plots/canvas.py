@@ -123,7 +123,11 @@ def beyond_view(values: Array, limits: tuple[float, float]) -> Array:
 
 
 def caveats(
-    ax: Axes, status: Array, hidden: int = 0, noun: str = "draws", unbounded: Sequence[str] = ()
+    ax: Axes,
+    status: Array | list[Array],
+    hidden: int = 0,
+    noun: str = "draws",
+    unbounded: Sequence[str] = (),
 ) -> None:
     """Say, above the axes, what a reader cannot see: failures, rows out of view, infinite ends."""
     status, notes = np.ravel(status), []

@@ -73,7 +73,7 @@ def marginals(
         lower, upper = float(table.lower[i]), float(table.upper[i])
         stated = lower, upper
         if table.unbounded[i]:  # Shade as far as the draws go.
-            lower, upper = max(lower, draws.min()), min(upper, draws.max())
+            lower, upper = max(lower, float(draws.min())), min(upper, float(draws.max()))
         if (width := upper - lower) > 1e-13 * abs(upper):
             # The interval ends on edges of bins, and a long tail is cut short.
             edges = lower + width / 24 * np.arange(-14, 39)
@@ -115,6 +115,8 @@ def traces(
             canvas.logarithmic(panel.yaxis)
         title = table.labels[i]
         if posterior.markov:
+            assert table.rhat is not None
+            assert table.ess_bulk is not None
             title += f": R-hat {table.rhat[i]:.3f}, ESS {table.ess_bulk[i]:.0f}"
         canvas.name(panel, "draw", title=title)
         panel.margins(x=0)

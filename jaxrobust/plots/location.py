@@ -66,7 +66,7 @@ def regions(
         if region.unbounded[shown].any():
             unbounded.append(label or "the region")
         if np.isinf(region.upper[shown]).any():
-            outline = np.zeros((0, 2))
+            outline: Array = np.zeros((0, 2))
         elif len(shown) == 2:
             outline = _ellipse(draws[:, shown], float(region.radius))
             ax.fill(*outline.T, color=tint, alpha=0.25, lw=0)

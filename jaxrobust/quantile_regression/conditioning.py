@@ -13,7 +13,7 @@ import numpy as np
 from jaxrobust.core import design
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.precision import centres_and_spreads
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace, power_of_two
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace, operand, power_of_two
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.pairs import Pair, two_sum
 from jaxrobust_kernels.quantile_regression import RegressionJob
@@ -38,7 +38,7 @@ class Scaling(NamedTuple):
 def _pair(a: Array, dtype: Any) -> Pair:
     high = a.astype(dtype)
     low = a - high.astype(a.dtype)
-    return Pair(high, low.astype(dtype))
+    return Pair(operand(high), operand(low.astype(dtype)))
 
 
 def _join(parts: list[Array]) -> Array:
@@ -64,7 +64,7 @@ def _standardise(
     scales = power_of_two(xp, xp.frexp(sizes)[1] - 1, sizes.dtype)
     if xp is np:
         return _pair(((values - centres) / scales).T, dtype), centres, scales
-    high, low = two_sum(rounded, -centres[None])
+    high, low = two_sum(operand(rounded), operand(-centres[None]))
     if jnp.issubdtype(values.dtype, jnp.integer):  # They can have more digits than the float.
         lost = (values - rounded.astype(values.dtype)).view(f"int{8 * values.dtype.itemsize}")
         high, low = two_sum(high, low + lost.astype(dtype))
@@ -91,7 +91,7 @@ def condition(
     with np.errstate(over="ignore", invalid="ignore"):
         ones = standardise(np.ones((len(y), int(intercept))), False, False)
         parts = [ones, standardise(x, intercept, False), standardise(y, intercept, True)]
-        centres, scales = (_join([part[i] for part in parts[:2]]) for i in (1, 2))
+        centres, scales = _join([a[1] for a in parts[:2]]), _join([a[2] for a in parts[:2]])
         xp = namespace(centres, whitened.mixing)
         first = np.arange(len(scales)) == 0
         mixing = scales[:, None] * whitened.mixing
@@ -101,11 +101,11 @@ def condition(
         data = RegressionJob(
             table,
             jax.tree.map(lambda *a: _join(list(a)), *(_pair(part[1], dtype) for part in parts)),
-            _join([part[2].astype(dtype) for part in parts]),
+            operand(_join([part[2].astype(dtype) for part in parts])),
             _pair(mixing, dtype),
             reported.astype(dtype),
-            costs,
-            whitened.valid,
+            operand(costs),
+            operand(whitened.valid),
         )
         factors = parts[2][2] / scales
         units = factors * xp.abs(reported).max(axis=1)

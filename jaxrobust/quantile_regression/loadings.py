@@ -33,6 +33,7 @@ def deciding_rows(
     with np.errstate(all="ignore"):
         directions = directions / abs(directions).max(axis=0, keepdims=True)
     by_row = (None,) * 3 if measure is None else (measure.factors, measure.counts, measure.clusters)
+    assert design.basis is not None
     return _count(design.basis, directions, *held(by_row))
 
 

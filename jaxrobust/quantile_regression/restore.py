@@ -6,7 +6,7 @@ import numpy as np
 from jaxrobust.core.precision import LEAST_SPREAD, MIN_DRAWS, SPACINGS
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.quantile_regression.conditioning import Scaling
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace, power_of_two
+from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, namespace, power_of_two
 from jaxrobust_kernels.quantile_regression import Fit
 
 _FIT_ROUNDING = 2.0**-39  # The most that tidying may move a fit, relative to its size.
@@ -15,7 +15,9 @@ _NOISE_BOUNDS = 4  # Draws within this many error bounds of the estimate do not 
 
 
 @anywhere()
-def restore(scaling: Scaling, draws: Fit, estimates: Fit, size: Array) -> tuple[Array, Array]:
+def restore(
+    scaling: Scaling, draws: Fit, estimates: Fit, size: Array | float
+) -> tuple[Array, Array]:
     """Coefficients in the data's units and their statuses: the estimates', then the draws'."""
     xp = namespace(scaling, draws)
     high, low, error, status = jax.tree.map(
@@ -54,9 +56,9 @@ def _coefficients(scaling: Scaling, high: Array, low: Array, error: Array) -> tu
     xp, (factors, centres, origin, _) = namespace(high), scaling
     first = np.arange(high.shape[-1])[None, None] == 0
     spacing = xp.finfo(high.dtype).eps * (
-        _unshifted(abs(high) * factors, -abs(centres)) + abs(origin)
+        _unshifted(absolute(high) * factors, -absolute(centres)) + absolute(origin)
     )
-    most = _FIT_ROUNDING * (1 + abs(high).max(axis=-1, keepdims=True))
+    most = _FIT_ROUNDING * (1 + absolute(high).max(axis=-1, keepdims=True))
     tolerance = factors * xp.minimum(error, most) + spacing
     values = _tidy((high + low) * factors, xp.where(first, 0, tolerance))
     return _tidy(origin + _unshifted(values, centres), xp.where(first, tolerance, 0)), spacing

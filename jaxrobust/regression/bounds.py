@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,7 @@ from jaxrobust.regression.families import (
     is_jeffreys_rule,
 )
 from jaxrobust.regression.ties import Ties
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 
 # The samplers' coordinates need finite ends. The posterior mass beyond these is negligible.
 LEAST_DF = 1e-3
@@ -26,15 +26,17 @@ MOST_SHAPE = 1e12
 MOST_DF_MIN = 4
 """How far ties may raise df_min. A t law sets aside at most one row in df + 1."""
 
+Count: TypeAlias = Array | np.int64 | int
+
 
 class Bounds(NamedTuple):
     """The least and greatest df or power, and False if traced input leaves no posterior."""
 
-    least: Array
-    most: Array
-    valid: Array
+    least: Array | float
+    most: Array | float
+    valid: Flag
 
-    def coordinates(self, law: str) -> tuple[Array, Array]:
+    def coordinates(self, law: str) -> tuple[Array | float, Array | float]:
         """The lower and upper end in the kernels' coordinate."""
         if law == "normal":
             return 0.0, 0.0
@@ -51,7 +53,7 @@ def _require(condition: Array, message: Callable[[], str]) -> Array:
     return condition
 
 
-def shape_bounds(family: Family, n: Array, k: int, ties: Array, found: Ties | None) -> Bounds:
+def shape_bounds(family: Family, n: Count, k: int, ties: Count, found: Ties | None) -> Bounds:
     """Bounds for ``n`` rows and ``k`` coefficients, when one fit passes through ``ties`` rows.
 
     Messages describe that fit, which is ``found`` if the data are concrete.
@@ -110,12 +112,12 @@ def _has_range(name: str, prior: Any, least: Array, most: Array) -> Array:
     )
 
 
-def _critical_df(family: StudentT, n: Array, k: int, ties: Array) -> Array:
+def _critical_df(family: StudentT, n: Count, k: int, ties: Count) -> Array:
     """The df at and below which the posterior does not exist, unless this is zero."""
     return (ties - k * (not is_jeffreys_rule(family))) / namespace(n, ties).maximum(n - ties, 1)
 
 
-def ties_raise_df_min(family: StudentT, n: Array, k: int, ties: Array) -> Array:
+def ties_raise_df_min(family: StudentT, n: Count, k: int, ties: Count) -> Flag:
     """Whether df_min is ours to choose, and ties would put it above its usual place."""
     if family.df is not None or family.df_min is not None:
         return np.False_
@@ -123,7 +125,7 @@ def ties_raise_df_min(family: StudentT, n: Array, k: int, ties: Array) -> Array:
     return (ties > k) & (safe > 1) & (safe > _support(family.prior)[0])
 
 
-def _df_bounds(family: StudentT, n: Array, k: int, ties: Array, found: Ties | None) -> Bounds:
+def _df_bounds(family: StudentT, n: Count, k: int, ties: Count, found: Ties | None) -> Bounds:
     low, most = _support(family.prior)
     xp = namespace(n, ties, family.df, family.df_min, low, most)
     critical = _critical_df(family, n, k, ties)
@@ -191,10 +193,11 @@ def _power_bounds(family: ExponentialPower) -> Bounds:
 
 
 def likelihood_bounds(
-    family: Family, n: Array, ties: Array, least: Array, most: Array, cap: float
+    family: Family, n: Count, ties: Count, least: Array | float, most: Array | float, cap: float
 ) -> Bounds:
     """Narrow the prior's range to one on which the likelihood has a maximum."""
-    xp, valid = namespace(family, n, ties, least, most), np.True_
+    xp = namespace(family, n, ties, least, most)
+    valid: Flag = np.True_
     if isinstance(family, StudentT):
         critical = ties / xp.maximum(n - ties, 1)
         if family.df is None and family.df_min is None:

@@ -14,14 +14,22 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import Design
 from jaxrobust.regression.families import Family, rounding_step
 from jaxrobust.regression.observations import Observations
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace, running_max
+from jaxrobust_kernels.numerics.arrays import (
+    Array,
+    absolute,
+    anywhere,
+    linalg,
+    lower_median,
+    namespace,
+    operand,
+    running_max,
+)
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import (
     LocalMode,
     Modes,
     Parameters,
     ScaledRows,
-    nonzero_median,
     padding,
     root_weights,
 )
@@ -82,14 +90,15 @@ def standardise(data: Observations, family: Family, intercept: bool) -> Standard
     if data.x.num_present is not None:  # Origins bring the rounding of the data as given.
         origin, error = (
             jnp.pad(a.astype(dtype), (int(intercept), 0))
-            for a in (data.x.origin, abs(data.x.origin) * data.x.eps)
+            for a in (data.x.origin, absolute(data.x.origin) * data.x.eps)
         )
         columns = columns._replace(centre=columns.centre + origin)
         x_error += matmul(error[None], abs(columns.mixing))
     if num_present is not None:
-        y_error += abs(data.y.origin) * data.y.eps / size
+        y_error += absolute(data.y.origin) * data.y.eps / size
         centre, mean = centre + data.y.origin, mean + data.z.origin
     half = 0.0 if step is None else step / 2 / size
+    assert columns.basis is not None
     rows = ScaledRows(columns.basis, standard, z, y_error, x_error, half)
     if traced:
         rows, ulp = jax.tree.map(lambda a: jnp.asarray(a, dtype), rows), jnp.finfo(dtype).eps
@@ -102,8 +111,9 @@ def centre_and_scale(
     a: Array, centred: bool, num_present: Array | None
 ) -> tuple[Array, Array, Array]:
     """``a`` less its median if ``centred``, over its typical size; with that centre and size."""
-    centre = padding.lower_median(a, num_present) * centred
-    size = nonzero_median(padding.kept(abs(a - centre[None]), num_present), 0, 1)
+    centre = lower_median(a, padding.present(a, num_present)) * centred
+    distances = padding.kept(absolute(a - centre[None]), num_present)
+    size = lower_median(distances, distances > 0, 1)
     return (a - centre[None]) / size[None], centre, size
 
 
@@ -119,7 +129,7 @@ def _predictors(
     columns, centre, size = centre_and_scale(x, intercept, num_present)
     ones = xp.ones((len(x), int(intercept)), x.dtype)
     columns = xp.concatenate([ones, columns], axis=1)
-    error = xp.concatenate([ones * xp.finfo(x.dtype).eps, abs(x) * (eps / size)[None]], axis=1)
+    error = xp.concatenate([ones * xp.finfo(x.dtype).eps, absolute(x) * (eps / size)[None]], axis=1)
     mixing = xp.diag(1 / xp.concatenate([ones[0], size]))
     if rotate:
         capped = columns / xp.maximum(1, abs(columns).max(axis=1, keepdims=True))
@@ -129,7 +139,7 @@ def _predictors(
             matmul(error, abs(inverse)),
             matmul(mixing, inverse),
         )
-    return Design(columns, xp.concatenate([0 * ones[0], centre]), mixing, True), error
+    return Design(columns, xp.concatenate([0 * ones[0], centre]), mixing, np.array(True)), error
 
 
 @anywhere("intercept", "robust")
@@ -146,7 +156,7 @@ def _responses(
     first = running_max(xp, xp.where(ordered != xp.roll(ordered, 1), place, 0))
     equal = padding.kept(place - first + 1 if intercept else y == 0, num_present)
     num_equal = equal.max() if intercept else equal.sum()
-    return standard, centre, size, eps * (abs(standard + centre / size) + 0.5), num_equal
+    return standard, centre, size, eps * (absolute(standard + centre / size) + 0.5), num_equal
 
 
 @anywhere()
@@ -179,9 +189,9 @@ def around(standardised: Standardised, found: Modes) -> tuple[dict[str, Any], Un
     divisors = scales * xp.exp(excess)
     starts = Parameters(
         matmul(modes.coef - best.coef[None], factor.T) / scale,
-        modes.scale_coef - best.scale_coef[None],
-        modes.log_scale - best.log_scale,
-        modes.shape,
+        operand(modes.scale_coef - best.scale_coef[None]),
+        operand(modes.log_scale - best.log_scale),
+        operand(modes.shape),
     )
     data = {
         "w": matmul(inverse.T, rows.x.T * rows.kept(scale / divisors)[None]),

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrobust.core.backend import is_traced
 from jaxrobust.regression.conditioning import centre_and_scale
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, anywhere, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import padding
 
@@ -36,10 +36,10 @@ def fingerprint(x: Array, y: Array, z: Array, num_present: Array | None) -> Fing
     return _take(_table(x, y, z), num_present)
 
 
-def matches(known: Fingerprint, x: Array, y: Array, z: Array) -> Array:
+def matches(known: Fingerprint, x: Array, y: Array, z: Array) -> Flag:
     """Whether these are the ``known`` data, to within the rounding of either."""
     means, error = _waves(_table(x, y, z), known.centre, known.size, None)
-    return ~(abs(means - known.means) > error + known.error).any()
+    return ~(absolute(means - known.means) > error + known.error).any()
 
 
 def _table(x: Array, y: Array, z: Array) -> Array:
@@ -68,5 +68,5 @@ def _waves(
     # A column whose values are all float32 numbers may have been rounded to them.
     single = (table == table.astype(np.float32)).all(axis=0)
     eps = xp.where(single, np.finfo(np.float32).eps, max(1e-13, float(jnp.finfo(centre.dtype).eps)))
-    rounding_error = xp.fmin(abs(table) / size[None] / xp.hypot(1, standard), 1e18)
+    rounding_error = xp.fmin(absolute(table) / size[None] / xp.hypot(1, standard), 1e18)
     return means, matmul(eps * (padding.mean(rounding_error, num_present) + 32), abs(slopes))

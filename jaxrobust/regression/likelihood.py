@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxrobust.core import checks
+from jaxrobust.core.backend import is_tracing
 from jaxrobust.core.options import explains_lacking
+from jaxrobust.core.precision import is_coarse
 from jaxrobust.core.results import STATIC, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression import families, theory
 from jaxrobust.regression.bounds import likelihood_bounds
 from jaxrobust.regression.families import Family, StudentT
-from jaxrobust.regression.problem import in_dtype, in_size_class, is_eager, prepare_regression
+from jaxrobust.regression.problem import in_dtype, in_size_class, prepare_regression
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, is_coarse, namespace
+from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import invert, matmul
 from jaxrobust_kernels.regression import Profile, Target, maximise
 
@@ -88,7 +90,7 @@ def fit_regression(
     family = families.changed(family, prior=type(family).prior)
     problem = prepare_regression(x, y, family=family, intercept=intercept, where=where)
     target, n, dtype = problem.target, problem.target.num_rows, problem.target.y.dtype
-    eager = is_eager(problem)
+    eager = not is_tracing(problem)
     to_device = eager and problem.on_device
     if eager:
         problem = jax.device_get(problem)
@@ -137,7 +139,7 @@ def fit_regression(
 
 
 @programs.jit("scale_form")
-def _fit(target: Target, scale_form: str) -> tuple[Profile, jax.Array, dict[str, jax.Array]]:
+def _fit(target: Target, scale_form: str) -> tuple[Profile, jax.Array, dict[str, Array]]:
     """The fit, a root of the coefficients' covariance at scale one, and the other errors.
 
     The scale's error is relative, and "ratio" is the reported scale over the moment one.

@@ -14,7 +14,7 @@ from jaxrobust.core import checks, design
 from jaxrobust.core.backend import is_traced, refuse_derivatives
 from jaxrobust.core.options import from_columns
 from jaxrobust.core.rows import take
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.arrays import Array, lower_median
 from jaxrobust_kernels.regression import padding
 
 
@@ -30,7 +30,7 @@ class Argument(NamedTuple):
     values: Array
     eps: Array
     names: tuple[str, ...] | None = None
-    origin: Array = 0.0
+    origin: Array = np.zeros(())
     num_present: Array | None = None
 
     def restored(self) -> Array:
@@ -74,7 +74,7 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
         checks.require_aligned(each, **options)
     where, given = checks.mask(options["where"]), (x, y, scale_x)
     x_eps, y_eps, z_eps = map(design.precision, given)
-    # Even to add an axis to a concrete JAX array would compile a program for its shape.
+    # Concrete data are conditioned on the host, in float64, wherever they were given.
     x, y, z = (np.asarray(a) if isinstance(a, jax.Array) and not is_traced(a) else a for a in given)
     y = design.response(y, where)
     x, names = design.predictors("x", x, len(y), where)
@@ -87,7 +87,7 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
     num_kept = None if where is None else where.sum(dtype="int32")
 
     def kept(part: Argument, centred: bool) -> Argument:
-        if is_traced(where):
+        if num_kept is not None and is_traced(where):
             return _gathered(part, positions, num_kept, centred, dtype)
         return part if where is None else part._replace(values=take(part.values, positions))
 
@@ -112,12 +112,13 @@ def _gathered(
     """
     if not part.values.size:
         return part
+    origin: Array
     if is_traced(part.values):
         values, origin = take(part.values, positions), jnp.zeros(part.values.shape[1:], dtype)
     else:
         with np.errstate(all="ignore"):
             rounded = part.values.astype(dtype)
             high, low = (take(a.astype(dtype), positions) for a in (rounded, part.values - rounded))
-        origin = padding.lower_median(high, num_present) * centred
+        origin = lower_median(high, padding.present(high, num_present)) * centred
         values = (high - origin[None]) + low
     return part._replace(values=values, origin=origin, num_present=num_present)

@@ -11,8 +11,9 @@ from jax.typing import DTypeLike
 
 from jaxrobust.analysis.convergence import have_mixed
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced, on_mesh, placed_like
+from jaxrobust.core.backend import is_traced, is_tracing, on_mesh, placed_like
 from jaxrobust.core.options import explains_lacking
+from jaxrobust.core.precision import MIN_DRAWS, SD_PER_DEVIATION, is_coarse
 from jaxrobust.core.results import Axis, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression.conditioning import REACH
@@ -21,10 +22,9 @@ from jaxrobust.regression.problem import (
     RegressionProblem,
     in_dtype,
     in_size_class,
-    is_eager,
     prepare_regression,
 )
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, is_coarse, namespace
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
 from jaxrobust_kernels.plan import choose
 from jaxrobust_kernels.regression import SAMPLERS, Parameters, Target, run
 
@@ -100,7 +100,7 @@ def sample_regression(
         )
 
     capacity = None
-    if is_eager(key, problem):
+    if not is_tracing(key, problem):
         num_steps = num_chains * (num_warmup + num_draws)
         target = in_size_class(target, num_steps * _seconds_per_row(target, sampler))
         capacity = _capacity(num_draws, num_chains * size)
@@ -170,8 +170,9 @@ def _judge(
     draws = {name: a.reshape(-1, *a.shape[2:]) for name, a in draws.items()}
     table = xp.concatenate([a.reshape(len(a), -1).T for a in draws.values()])
     deviations = table - table[:, :1]
-    spread = 1.25 * xp.abs(deviations - deviations.mean(axis=1, keepdims=True)).mean(axis=1)
-    coarse = is_coarse(table[:, 0], spread)[: len(target.w)].any() & (len(table.T) > 9)
+    spread = xp.abs(deviations - deviations.mean(axis=1, keepdims=True)).mean(axis=1)
+    lost = is_coarse(table[:, 0], SD_PER_DEVIATION * spread)
+    coarse = lost[: len(target.w)].any() & (len(table.T) >= MIN_DRAWS)
     # Past a few million rows, the rounding of a float32 log likelihood decides acceptances.
     coarse |= target.num_rows * xp.finfo(target.y.dtype).eps > 0.5
     extents = xp.abs(target.z).max(axis=1)[None, None]

@@ -17,7 +17,7 @@ from jaxrobust.regression.families import fixed_shape, rounding_step
 from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, Tree, in_batches, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, Tree, in_batches, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression import Noise, densities, mean_precision
@@ -39,7 +39,7 @@ class ScoredRows(NamedTuple):
     z: Array
     draws: dict[str, Array]
     shape: Array
-    rounding: Array
+    rounding: Array | float
 
     @property
     def xp(self) -> Any:
@@ -81,7 +81,9 @@ def _warned(values: Array) -> Array:
     return values
 
 
-def matched_columns(name: str, given: Any, names: tuple[str, ...] | None, width: int) -> Array:
+def matched_columns(
+    name: str, given: Any, names: tuple[str, ...] | None, width: int
+) -> Array | None:
     """New predictors, with a frame's columns put in the order of the fit."""
     if (given is None) != (width == 0):
         raise ValueError(f"{name} must be {'given' if width else 'None'}, as it was in the fit.")
@@ -171,7 +173,8 @@ def checked_rows(
 def _fitted_responses(posterior: Posterior, x: Array, y: Array, z: Array) -> Array:
     model = posterior.model
     n = posterior.num_rows if model.num_kept is None else model.num_kept
-    if not is_traced(same := len(y) == n) and not same:
+    same: Flag | bool = len(y) == n
+    if not is_traced(same) and not same:
         raise ValueError(
             f"loo needs the {n} rows that were fitted, not {len(y)}; "
             "log_likelihood scores new ones."

@@ -9,20 +9,20 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrobust.core import checks, design
-from jaxrobust.core.backend import is_traced, is_tracing
+from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, Model, by_sample
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import STATIC, Posterior, warn
 from jaxrobust.core.sizes import padded_rows
 from jaxrobust.core.status import Status
 from jaxrobust.regression import conditioning, families
-from jaxrobust.regression.bounds import Bounds, shape_bounds, ties_raise_df_min
+from jaxrobust.regression.bounds import Bounds, Count, shape_bounds, ties_raise_df_min
 from jaxrobust.regression.conditioning import Standardised, Units
 from jaxrobust.regression.families import Family, StudentT, rounding_step
 from jaxrobust.regression.fingerprint import Fingerprint, fingerprint
 from jaxrobust.regression.observations import Observations, observe
 from jaxrobust.regression.ties import Ties, fits_all_cells
-from jaxrobust_kernels.numerics.arrays import Array, Tree, namespace
+from jaxrobust_kernels.numerics.arrays import Array, namespace, operand
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import (
     SAMPLERS,
@@ -60,11 +60,11 @@ class RegressionModel(Model):
     """
 
     family: Family
-    shape_min: Array
-    shape_max: Array
+    shape_min: Array | float
+    shape_max: Array | float
     scale_centre: Array
     scale_sd: Array
-    num_ties: Array
+    num_ties: Count
     intercept: bool = dataclasses.field(metadata=STATIC)
     coef_names: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
@@ -155,7 +155,8 @@ def prepare_regression(
     labels = design.labels(data.x.names, data.x.values.shape[1], intercept)
     fit, exact = _least_squares(standardised.rows, family)
     starts, untied = [fit], np.int64(len(labels))
-    ties, found = untied, None
+    ties: Count = untied
+    found = None
     if isinstance(family, StudentT):
         robust, *tied = robust_starts(standardised.rows)
         starts += robust
@@ -183,15 +184,10 @@ def prepare_regression(
     return RegressionProblem(target, units, model, status.astype("int32"), data.num_given)
 
 
-def in_dtype(tree: Tree, dtype: DTypeLike) -> Tree:
+def in_dtype(tree: Any, dtype: DTypeLike) -> Any:
     """``tree`` in one dtype. Concrete leaves go to the host, where nothing compiles."""
     with np.errstate(over="ignore"):
         return jax.tree.map(lambda a: (jnp if is_traced(a) else np).asarray(a, dtype), tree)
-
-
-def is_eager(*inputs: Any) -> bool:
-    """Whether a call is outside any ``jit`` or ``vmap``, and so compiles programs of its own."""
-    return not (is_traced(inputs) or is_tracing())
 
 
 def in_size_class(target: Target, seconds_per_row: float) -> Target:
@@ -224,15 +220,16 @@ def _target(arrays: dict[str, Any], data: Observations, family: Family, bounds: 
         "upper": upper,
         "starts": _start_shapes(arrays["starts"], lower, upper, family.law),
     }
-    num_present = data.y.num_present
+    if (num_present := data.y.num_present) is not None:
+        # With too few rows the result is flagged, but its chains still run, and need a positive df.
+        num_present = operand(num_present.clip(len(arrays["w"]) + 1))
     return Target(
         **in_dtype(numbers, data.dtype),
         prior=None if isinstance(family.prior, str) else family.prior,
         law=family.law,
         prior_name=family.prior if isinstance(family.prior, str) else "",
         free=families.is_free(family),
-        # With too few rows the result is flagged, but its chains still run, and need a positive df.
-        num_present=None if num_present is None else num_present.clip(len(arrays["w"]) + 1),
+        num_present=num_present,
     )
 
 
@@ -270,7 +267,7 @@ def _count_ties(
 
 
 def _with_rounding(
-    family: StudentT, standardised: Standardised, ties: Array, found: Ties
+    family: StudentT, standardised: Standardised, ties: Count, found: Ties
 ) -> tuple[StudentT, Standardised]:
     """Take the responses as rounded, if that explains ties which would otherwise raise df_min."""
     n, k = standardised.rows.x.shape
@@ -288,10 +285,11 @@ def _with_rounding(
 
 
 def _survey(
-    standardised: Standardised, family: Family, starts: list[Array], ties: Array, found: Ties | None
+    standardised: Standardised, family: Family, starts: list[Array], ties: Count, found: Ties | None
 ) -> tuple[Bounds, Modes]:
     """The shapes at which the posterior exists, and its modes."""
-    rows, shapes = standardised.rows, [0.0]
+    rows = standardised.rows
+    shapes: list[Array | float] = [0.0]
     xp, n, k = namespace(rows), rows.num_rows, rows.x.shape[1]
     bounds = shape_bounds(family, n, k, ties, found)
     if family.law == "t":
@@ -318,7 +316,9 @@ def _require_resolved(arrays: dict[str, Any], collapsed: Array, heteroscedastic:
         )
 
 
-def _start_shapes(starts: Parameters, lower: Array, upper: Array, law: str) -> Parameters:
+def _start_shapes(
+    starts: Parameters, lower: Array | float, upper: Array | float, law: str
+) -> Parameters:
     """Put the starts well inside the shape's bounds. An EP chain starts at the normal law."""
     xp = namespace(starts, lower, upper)
     margin = _START_MARGIN * xp.minimum(upper - lower, 1)

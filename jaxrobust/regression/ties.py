@@ -1,13 +1,14 @@
 """Rows that lie exactly on one fit: whether rounding explains them, and how to describe them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.regression.conditioning import Standardised
 from jaxrobust.regression.observations import Observations
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.arrays import Array, absolute
 from jaxrobust_kernels.regression import ScaledRows, least_squares
 
 _NUM_LISTED = 5
@@ -49,8 +50,8 @@ class Ties(NamedTuple):
             values, counts = np.unique(y, return_counts=True)
             # Without an intercept, only zeros were counted.
             pile = 0 if (y == 0).sum() == standardised.num_equal else values[counts.argmax()]
-            on_fit, misses = y == pile, abs(y - pile)
-        step = _rounding_step(y, data.y.eps.item(), np.where(on_fit, 0, misses))
+            on_fit, misses = y == pile, absolute(y - pile)
+        step = _rounding_step(np.asarray(y), data.y.eps.item(), np.where(on_fit, 0, misses))
         if step is not None and fits_all_cells(rows._replace(half=step / 2 / standardised.size)):
             step = None
         given = standardised.size * standardised.columns.coefficients(coef[None])[0]
@@ -69,7 +70,7 @@ class Ties(NamedTuple):
                 remedy += f" If {tied[0]:.10g} is a limit of y, so does a model of censoring."
         else:
             # Rounding leaves traces in coefficients that are zero.
-            coef = np.where(abs(self.coef) < 1e-12 * abs(self.coef).max(), 0, self.coef)
+            coef = np.where(abs(self.coef) < 1e-12 * np.abs(self.coef).max(), 0, self.coef)
             terms = map("{} = {:.6g}".format, self.labels, coef)
             fit = f"lie exactly on the fit with {', '.join(terms)}"
         if self.step is not None:
@@ -82,7 +83,7 @@ class Ties(NamedTuple):
         return f"They {fit}. Of the others, {', '.join(listed)}. {remedy}"
 
 
-def _rounding_step(y: Array, eps: float, misses: Array) -> float | None:
+def _rounding_step(y: NDArray[Any], eps: float, misses: NDArray[Any]) -> float | None:
     """The step of a grid that holds ``y``, and on which most nonzero ``misses`` are of one cell."""
     tied, off = y[misses == 0], misses[misses > 0]
     error, gaps = 8 * eps * abs(tied).max(), np.diff(np.unique(y))

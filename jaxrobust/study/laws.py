@@ -98,7 +98,8 @@ def simulator(cell: Cell) -> tuple[Partial, float]:
 
 
 def _regression(cell: Cell) -> Partial:
-    shape, truth = cell.df or cell.power, {"coef": np.ones(cell.k)}
+    shape = cell.df or cell.power
+    truth: dict[str, Any] = {"coef": np.ones(cell.k)}
     if cell.family == cell.distribution == "t":
         truth |= {"scale": np.array(1.0), "df": np.array(shape)}
     elif cell.scale_form and cell.distribution == "ep":

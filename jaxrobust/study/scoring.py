@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrobust.analysis import marginals
 from jaxrobust.analysis.intervals import allowance_for
@@ -14,7 +15,7 @@ from jaxrobust.analysis.regions import confidence_region, credible_region
 from jaxrobust.core import checks
 from jaxrobust.core.results import STATIC, Posterior, by_name
 from jaxrobust.regression.likelihood import RegressionFit
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.arrays import Array, Flag
 
 REGIONS = {"credible": credible_region, "confidence": confidence_region}
 
@@ -35,9 +36,9 @@ class Inference(NamedTuple):
     estimate: Any
     lower: Any
     upper: Any
-    ok: Array = True
+    ok: Flag | bool = True
     regions: dict[tuple[str, str], Any] | None = None
-    extras: dict[str, Array] | None = None
+    extras: Mapping[str, Array | np.bool_] | None = None
 
 
 def infer(
@@ -107,7 +108,7 @@ class Scores:
     error: Array
     truth: Array
     ok: Array
-    extras: dict[str, Array]
+    extras: dict[str, jax.Array]
     rows: tuple[tuple[str, str], ...] = dataclasses.field(metadata=STATIC)
 
 

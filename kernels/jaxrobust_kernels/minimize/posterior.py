@@ -40,7 +40,7 @@ class Minimum(NamedTuple):
     bad_row: Array
 
 
-@jax.default_matmul_precision("highest")
+@jax.default_matmul_precision("highest")  # type: ignore[untyped-decorator]
 def draw_minimizers(
     job: LossJob, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
 ) -> tuple[tuple[Any, Array], Minimum]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,23 @@ Arguments = ParamSpec("Arguments")
 Array: TypeAlias = NDArray[Any] | jax.Array
 """NumPy for host data in an untraced call, and JAX otherwise."""
 
+Flag: TypeAlias = Array | np.bool_
+"""Truth values. NumPy reduces them to a scalar, where JAX gives an array."""
+
 
 def namespace(*trees: Any) -> Any:
     """NumPy if no leaf is a JAX array, and otherwise ``jax.numpy``."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def operand(array: Array) -> jax.Array:
+    """``array`` itself, typed as a kernel will see it: ``jit`` converts NumPy arrays on entry."""
+    return cast(jax.Array, array)
+
+
+def absolute(values: Array) -> Array:
+    """``abs``, whose result type checkers lose for a union of array types."""
+    return namespace(values).abs(values)
 
 
 def anywhere(
@@ -119,15 +132,10 @@ def spacing(xp: Any, values: Any) -> Any:
     return size / (2 * xp.maximum(xp.frexp(size)[0], 0.5)) * xp.finfo(values.dtype).eps
 
 
-def is_coarse(values: Any, spread: Any) -> Any:
-    """Where the spacing of the dtype at ``values`` is above 1% of their ``spread``."""
-    return ~(100 * spacing(namespace(values), values) < spread)
-
-
-def lower_median(values: Array, present: Array) -> Array:
-    """Along the first axis, that of the entries which are ``present``; zero where none is."""
+def lower_median(values: Array, present: Array, default: Array | float = 0) -> Array:
+    """Along the first axis, that of the entries which are ``present``; ``default`` if none is."""
     xp = namespace(values, present)
     count = xp.broadcast_to(present, values.shape).sum(axis=0, keepdims=True)
     ordered = xp.sort(xp.where(present, values, xp.inf), axis=0)
     middle = xp.take_along_axis(ordered, xp.maximum(count - 1, 0) // 2, axis=0)
-    return xp.where(count > 0, middle, 0)[0]
+    return xp.where(count > 0, middle, default)[0]

@@ -103,12 +103,14 @@ class RandomRows(NamedTuple):
 
     def draw(self, index: Array) -> Weighted:
         """One draw: the rows, then its atoms."""
-        atoms = self.measure.prior and self.measure.atoms(index)
+        atoms = self.measure.atoms(index) if self.measure.prior else None
         return self._joined(self.measure.weights(index), atoms)
 
     def mean(self) -> Weighted:
         """The expected draw."""
-        return self._joined(self.measure.mean(), self.measure.prior and self.measure.mean_atoms())
+        return self._joined(
+            self.measure.mean(), self.measure.mean_atoms() if self.measure.prior else None
+        )
 
     def _joined(self, weights: Array, atoms: tuple[Array, Array] | None) -> Weighted:
         if atoms is None:

@@ -13,7 +13,6 @@ from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 from jaxrobust_kernels.regression.pilot import (
     ScaledRows,
     least_squares,
-    nonzero_median,
     robust_starts,
 )
 from jaxrobust_kernels.regression.smoothing import leave_out
@@ -37,7 +36,6 @@ __all__ = [
     "maximise",
     "mean_precision",
     "mixture",
-    "nonzero_median",
     "normal",
     "nuts",
     "padding",

@@ -53,7 +53,7 @@ def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array
     return rows.kept(xp.sqrt(1 + mode.shape) / xp.hypot(1, xp.sqrt(mode.shape) * u)), u, logs
 
 
-def _weigh(rows: ScaledRows, mode: LocalMode, df: Array) -> LocalMode:
+def _weigh(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:
     """``mode``, with the log of its mass by Laplace's method."""
     xp, x = namespace(rows), mode.shape
     roots, _, logs = root_weights(rows, mode)
@@ -65,7 +65,9 @@ def _weigh(rows: ScaledRows, mode: LocalMode, df: Array) -> LocalMode:
     return mode._replace(log_mass=xp.nan_to_num(log_mass, nan=-xp.finfo(x.dtype).max))
 
 
-def _climb(rows: ScaledRows, df: Array, coef: Array, scale_coef: Array, x: Array) -> LocalMode:
+def _climb(
+    rows: ScaledRows, df: Array | int, coef: Array, scale_coef: Array, x: Array
+) -> LocalMode:
     """EM in the coefficients and the scale, with Fisher scoring in the scale coefficients."""
     xp = namespace(rows)
     dtype, n, information = rows.y.dtype, rows.num_rows, (rows.z**2).sum(axis=0)
@@ -91,7 +93,7 @@ def _climb(rows: ScaledRows, df: Array, coef: Array, scale_coef: Array, x: Array
     return _weigh(rows, iterate(xp, step, start, _MAX_STEPS), df)
 
 
-def _neighbours(rows: ScaledRows, mode: LocalMode, df: Array) -> LocalMode:
+def _neighbours(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:
     """The modes at this scale that pass through one of the rejected rows of highest leverage.
 
     Two rows that disagree, alone in their category, are the plainest case. Random subsets miss it.
@@ -118,13 +120,18 @@ def _neighbours(rows: ScaledRows, mode: LocalMode, df: Array) -> LocalMode:
     return each(visit, chosen)
 
 
-def _pick(found: LocalMode, index: Array) -> LocalMode:
+def _pick(found: LocalMode, index: Array | np.intp) -> LocalMode:
     return LocalMode(*(a[index] for a in found))
 
 
 @anywhere("heavy")
 def search(
-    rows: ScaledRows, starts: list[Array], shapes: list[Array], axes: Array, df: Array, heavy: bool
+    rows: ScaledRows,
+    starts: list[Array],
+    shapes: list[Array | float],
+    axes: Array,
+    df: Array | int,
+    heavy: bool,
 ) -> Modes:
     """Climb from each start at each shape, and then look around the best if tails are ``heavy``.
 

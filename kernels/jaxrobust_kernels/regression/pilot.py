@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, iterate, linalg, namespace
+from jaxrobust_kernels.numerics.arrays import (
+    Array,
+    Flag,
+    anywhere,
+    iterate,
+    linalg,
+    lower_median,
+    namespace,
+)
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import padding
 
@@ -38,11 +46,11 @@ class ScaledRows(NamedTuple):
     z: Array
     y_error: Array
     x_error: Array
-    half: Array
+    half: Array | float
     num_present: Array | None = None
 
     @property
-    def num_rows(self) -> Array:
+    def num_rows(self) -> Array | int:
         """The number of real rows."""
         return padding.count(self.y, self.num_present)
 
@@ -64,8 +72,8 @@ class ScaledRows(NamedTuple):
 
     def typical(self, coef: Array) -> Array:
         """The median of the residuals that are clearly not zero."""
-        sizes, tolerance = self.sizes(coef), self.tolerance(coef)
-        return nonzero_median(self.kept(sizes), 8 * tolerance, tolerance.max())
+        sizes, tolerance = self.kept(self.sizes(coef)), self.tolerance(coef)
+        return lower_median(sizes, sizes > 8 * tolerance, tolerance.max())
 
     def factor(self, roots: Array) -> Array:
         """The triangular factor of the predictors, with each row multiplied by its root weight."""
@@ -89,23 +97,15 @@ class ScaledRows(NamedTuple):
         return coef + xp.where(xp.isfinite(change).all(), change, 0)
 
 
-def nonzero_median(sizes: Array, zero: Array, default: Array) -> Array:
-    """The lower median, along the first axis, of the ``sizes`` above ``zero``."""
-    xp, count = namespace(sizes), (sizes > zero).sum(axis=0, keepdims=True)
-    ordered = xp.sort(xp.where(sizes > zero, sizes, math.inf), axis=0)
-    middle = xp.take_along_axis(ordered, xp.maximum(count - 1, 0) // 2, axis=0)
-    return xp.where(count > 0, middle, default)[0]
-
-
 @anywhere()
-def least_squares(rows: ScaledRows) -> tuple[Array, Array]:
+def least_squares(rows: ScaledRows) -> tuple[Array, Flag]:
     """The least-squares fit, and whether it is exact."""
     xp = namespace(rows)
     ones, zeros = xp.ones_like(rows.y), xp.zeros_like(rows.x[0])
     coef = iterate(xp, lambda coef: (rows.refit(coef, ones), xp.asarray(False)), zeros, 3)
     tolerance = rows.tolerance(coef)
     # A remote response spreads its rounding over all rows, but the median row does not have it.
-    tolerance = tolerance + padding.lower_median(tolerance, rows.num_present)
+    tolerance = tolerance + lower_median(tolerance, padding.present(tolerance, rows.num_present))
     return coef, (rows.sizes(coef) <= tolerance).all()
 
 
@@ -135,7 +135,7 @@ def _reweigh(rows: ScaledRows, coef: Array, order: float, smoothing: float) -> A
         floor = tolerance + max(smoothing, xp.finfo(sizes.dtype).eps ** 0.25) * typical
         following = rows.refit(coef, (sizes + floor) ** -order)
         moved = rows.mean(xp.log((rows.sizes(following) + floor) / (sizes + floor)))
-        return following, abs(moved) < _SETTLED
+        return following, xp.abs(moved) < _SETTLED
 
     return iterate(xp, step, coef, _MAX_REFITS)
 
@@ -165,7 +165,9 @@ def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Arra
     misses = xp.abs(rows.y[scored][None] - matmul(fits, rows.x[scored].T)) / tolerance[scored][None]
     logs = padding.kept(xp.fmin(xp.log1p(misses), 1e3).T, num_scored)
     first = logs.sum(axis=0).argmin()
-    worse = logs[:, first] > padding.lower_median(logs[:, first], num_scored)
+    worse = logs[:, first] > lower_median(
+        logs[:, first], padding.present(logs[:, first], num_scored)
+    )
     second = (logs * worse[:, None]).sum(axis=0).argmin()
     num_met = padding.kept(misses.T <= 1, num_scored).sum(axis=0)
     return fits[first], fits[second], fits[num_met.argmax()]

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrobust_kernels.numerics.arrays import operand
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.programs import STATIC
 from jaxrobust_kernels.regression import densities, padding
 from jaxrobust_kernels.regression.cells import Cells
 
-_STATIC = {"static": True}
 _DISTANT = 5  # Posterior widths, beyond which two starts count as different modes.
 
 
@@ -81,9 +82,9 @@ class Target:
     prior: Any
     starts: Parameters
     leaps: Array
-    law: str = dataclasses.field(metadata=_STATIC)
-    prior_name: str = dataclasses.field(metadata=_STATIC)
-    free: bool = dataclasses.field(metadata=_STATIC)
+    law: str = dataclasses.field(metadata=STATIC)
+    prior_name: str = dataclasses.field(metadata=STATIC)
+    free: bool = dataclasses.field(metadata=STATIC)
     places: Array | None = None
     num_present: Array | None = None
 
@@ -104,7 +105,7 @@ class Target:
 
     def kept(self, a: Array, fill: float = 0) -> Array:
         """``a``, which has an entry for each row, with ``fill`` for those that are not real."""
-        return padding.kept(a, self.num_present, fill)
+        return operand(padding.kept(a, self.num_present, fill))
 
     def padded(self, size: int) -> "Target":
         """The same posterior in ``size`` rows. The arrays are concrete, and all rows real."""
