@@ -261,3 +261,20 @@ def test_every_sampler_has_every_option_and_other_functions_say_who_does():
         jaxrobust.sample_formula(KEY, "w ~ v", FRAME, weights="size")
     with pytest.raises(TypeError, match=r"no option clusters=; .*sample_quantile_regression"):
         jaxrobust.sample_regression(KEY, None, jnp.ones(N), clusters=CLUSTERS)
+
+
+def test_a_few_heavy_rows_widen_an_interval_and_equal_weights_do_not():
+    def width(weights):
+        posterior = jaxrobust.sample_median(KEY, X[:, 0], weights=weights)
+        table = summary(posterior)
+        return (table.upper - table.lower) / np.ptp(
+            np.quantile(posterior.draws["median"], [0.025, 0.975])
+        )
+
+    weights = WEIGHTS**2
+    rows = (weights**2).sum() ** 3 / (weights**3).sum() ** 2
+    student = (
+        stats.t(rows - 1).ppf(0.975) / stats.norm.ppf(0.975) * np.sqrt((rows + 1) / (rows - 1))
+    )
+    assert 0.99 * student < width(weights) < 1.1 * student
+    assert_allclose(width(np.full(N, 7.0)), width(None))

@@ -320,3 +320,50 @@ def test_the_demo_writes_its_pictures(tmp_path):
     run("demo", "--out", "new/pictures")
     names = {path.name for path in (tmp_path / "new" / "pictures").iterdir()}
     assert {"iris-medians.png", "school-fit.png"} <= names
+
+
+def survey():
+    rng, frame = np.random.default_rng(0), jaxrobust.datasets.iris().iloc[:60, :2]
+    keep = np.where(np.arange(60) < 50, "Yes", "no")
+    frame = frame.assign(use=keep, w=rng.uniform(1, 3, 60), n=rng.integers(1, 3, 60))
+    frame = frame.assign(plot=[f"p{i // 2:02}" for i in range(60)])
+    frame.astype({"sepal_width": object}).assign(
+        sepal_width=lambda rows: rows.sepal_width.where(rows.use == "Yes", "not measured")
+    ).to_csv("survey.csv", index=False)
+    return frame[:50].drop(columns="use")
+
+
+ROWS = "--where", "use", "--weights", "W", "--counts", "n", "--clusters", "plot"
+
+
+@pytest.mark.parametrize("command", ["median", pytest.param("quantreg", marks=pytest.mark.slow)])
+def test_rows_are_kept_weighted_and_clustered_by_columns(command):
+    frame, key = survey(), jax.random.key(0)
+    options = {"weights": "w", "counts": "n", "clusters": "plot", "num_draws": 200}
+    if command == "median":
+        words, expected = (), jaxrobust.sample_median(key, frame, **options)
+    else:
+        words = ("sepal_width ~ .",)
+        expected = jaxrobust.sample_quantile_formula(key, words[0], frame, 0.5, **options)
+    found = table(run(command, "survey.csv", *words, *ROWS, "--draws", 200, "--json"))
+    np.testing.assert_allclose(found.upper, jaxrobust.summary(expected).upper, rtol=1e-6)
+
+
+def test_a_strong_prior_holds_the_median(rank_promotion):
+    prior = "--prior", 2000, "--prior-mean", 20, "--prior-sd", 0.01, "--draws", 10
+    found = table(run("median", "setosa.csv", "--columns", "sepal_width", *prior, "--json"))
+    assert abs(found["median"].item() - 20) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("median", "--where", "plot"), "row 2 of 'plot' holds 'p00'"),
+        (("median", "--where", "use", "--counts", "w"), "counts is not a whole number in row 2 "),
+        (("median", "--where", "use", "--prior", 3), "a number for each of 'sepal_length'"),
+        (("regress", "w ~ n", "--weights", "w"), "no option --weights; quantreg"),
+    ],
+)
+def test_bad_row_options_are_named(words, message):
+    survey()
+    assert message in run(words[0], "survey.csv", *words[1:], code=1).stderr

@@ -95,3 +95,17 @@ def test_affine_groups_match_separate_fits_and_compose_with_jit(table):
         assert_allclose(traced.model.estimate, eager.model.estimate, atol=1e-3)
     rescaled = location_test(fit(x * [1, 1e4], codes))
     assert_allclose(rescaled.statistic, location_test(eager).statistic, rtol=1e-2)
+
+
+@pytest.mark.slow
+def test_many_small_groups_of_quantiles_solve_their_own_weights():
+    rng, u = np.random.default_rng(1), np.array([0.3, 0])
+    codes = rng.permutation(np.repeat(range(37), rng.integers(8, 20, 37)))
+    x = rng.normal(size=(len(codes), 2)) + 1e9 * codes[:, None]
+    posterior = jaxrobust.sample_group_quantiles(KEY, x, codes, u, num_draws=20)
+    assert posterior.ok.all()
+    for g in 0, 15, 16, 36:
+        rows = x[codes == g] - 1e9 * g
+        weights = jaxrobust.draw_weights(jax.random.fold_in(KEY, g), len(rows), range(5))
+        expected = oracle.solve(rows, np.asarray(weights, float), u)
+        assert_allclose(posterior.draws["quantile"][:5, g] - 1e9 * g, expected, atol=1e-3)
