@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust.bootstrap import measure as measures
-from jaxrobust.bootstrap.functional import Functional, Prepared, Solve
+from jaxrobust.bootstrap.functional import Functional, Prepared
 from jaxrobust.bootstrap.prior import checked_process
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks, rows, sizes
@@ -97,7 +98,7 @@ class Task(NamedTuple):
 def run(functional: Functional, sample: Sample, seconds: float | None = None) -> Posterior:
     """Prepare, solve and restore."""
     task = prepare(functional, sample)
-    return restore(functional, task, solve([task], seconds))
+    return restore(functional, task, solve(functional, [task], seconds))
 
 
 def prepare(functional: Functional, sample: Sample) -> Task:
@@ -116,7 +117,9 @@ def prepare(functional: Functional, sample: Sample) -> Task:
     return Task(sample, prepared, measures.in_dtype(prepared.measure, prepared.dtype, size), facts)
 
 
-def solve(tasks: list[Task], seconds: float | None) -> list[tuple[Any, Any]]:
+def solve(
+    functional: Functional, tasks: list[Task], seconds: float | None
+) -> list[tuple[Any, Any]]:
     """Set the device to work on one task, or on several side by side, whose results are stacked.
 
     Given a row's ``seconds``, a small job runs in whole blocks, each with an estimate.
@@ -132,7 +135,7 @@ def solve(tasks: list[Task], seconds: float | None) -> list[tuple[Any, Any]]:
         plan, count = choose(inputs, mesh=mesh).split(len(tasks)), num_draws
         if seconds and sizes.draws_in_blocks(count, plan.block_size, n, seconds * (n + atoms)):
             count = plan.block_size
-        static = prepared.solve, stacked, count, plan, batch_size, mesh
+        static = functional.solve, stacked, count, plan, batch_size, mesh
         return [_solve(inputs, np.int32(first), *static) for first in range(0, num_draws, count)]
 
 
@@ -140,7 +143,7 @@ def solve(tasks: list[Task], seconds: float | None) -> list[tuple[Any, Any]]:
 def _solve(
     inputs: tuple[Any, RandomMeasure],
     first: Any,
-    kernel: Solve,
+    kernel: Callable[..., tuple[Any, Any]],
     stacked: bool,
     count: int,
     plan: Plan,

@@ -13,15 +13,11 @@ from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.plan import Plan
 from jaxrobust_kernels.random.measure import RandomMeasure
 
-Solve = Callable[[Any, RandomMeasure, int, Plan, int | None], tuple[Any, Any]]
-"""``solve(job, measure, count, plan, batch_size)`` gives ``count`` draws and an estimate."""
-
 
 class Prepared(NamedTuple):
     """A sample that is ready to be solved.
 
     Attributes:
-        solve: A pure JAX function. It is static, so it must be the same object in every call.
         job: The pytree that ``solve`` takes.
         measure: The sample's, unless rows were set aside.
         dtype: That of the solve.
@@ -29,7 +25,6 @@ class Prepared(NamedTuple):
         context: A pytree of whatever else ``restore`` needs. It never goes to the device.
     """
 
-    solve: Solve
     job: Any
     measure: RandomMeasure
     dtype: Any
@@ -75,7 +70,14 @@ class Functional(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, sample: Sample) -> Prepared:
-        """Condition the data, and choose the kernel."""
+        """Condition the data."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def solve(
+        job: Any, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
+    ) -> tuple[Any, Any]:
+        """In pure JAX: the first ``count`` draws of the measure, stacked, and the estimate."""
 
     @abc.abstractmethod
     def restore(self, sample: Sample, prepared: Prepared, draws: Any, estimate: Any) -> Restored:

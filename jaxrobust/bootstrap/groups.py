@@ -165,7 +165,7 @@ class _Bucket(NamedTuple):
     """Groups that share a program: their rows, padded to one size, and which of those are real."""
 
     numbers: Array
-    index: Array
+    rows: Array
     real: Array | None
 
 
@@ -175,7 +175,7 @@ def _by_rows(key: jax.Array, functional: Functional, sample: Sample, groups: Gro
     seconds, num_draws = functional.cost(sample).seconds or 0.0, sample.options.num_draws
 
     def one(group: _Bucket) -> Posterior:
-        own = sample.take(group.index, group.real, len(group.index))
+        own = sample.take(group.rows, group.real, len(group.rows))
         return driver.run(functional, _seeded(own, key, group.numbers))
 
     for members, size in _buckets(counts, seconds * num_draws, sample.traced):
@@ -218,7 +218,11 @@ def _pipelined(
     blocks: list[Any] = []
     while (batch := list(itertools.islice(tasks, width))) or earlier:
         solved = jax.device_get(blocks) if width > 1 else blocks
-        blocks = driver.solve(batch + batch[-1:] * (width - len(batch)), seconds) if batch else []
+        blocks = (
+            driver.solve(functional, batch + batch[-1:] * (width - len(batch)), seconds)
+            if batch
+            else []
+        )
         for i, task in enumerate(earlier):
             own = jax.tree.map(operator.itemgetter(i), solved) if width > 1 else solved
             yield dataclasses.replace(driver.restore(functional, task, own), num_rows=0)

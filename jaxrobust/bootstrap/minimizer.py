@@ -97,6 +97,7 @@ class _Minimizer(OfPytree):
     job: LossJob
     size: int
 
+    solve = staticmethod(draw_minimizers)
     without_derivative = "sample_minimizer"
 
     def cost(self, sample: Sample) -> Cost:
@@ -106,7 +107,7 @@ class _Minimizer(OfPytree):
         # The loss of a row without weight need not be finite.
         rows, dtype, on_host = working_data(sample, sample.present)
         job = dataclasses.replace(self.job, rows=rows)
-        return Prepared(draw_minimizers, job, sample.measure, dtype, on_host)
+        return Prepared(job, sample.measure, dtype, on_host)
 
     def restore(
         self, sample: Sample, prepared: Prepared, draws: Any, estimate: Minimum

@@ -88,7 +88,25 @@ class _Statistic(OfPytree):
     def prepare(self, sample: Sample) -> Prepared:
         rows, dtype, on_host = working_data(sample, sample.where)
         job = _Job(self.statistic, rows, sample.options.num_draws)
-        return Prepared(_solve, job, sample.measure, dtype, on_host)
+        return Prepared(job, sample.measure, dtype, on_host)
+
+    @staticmethod
+    def solve(
+        job: _Job, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
+    ) -> tuple[Any, Any]:
+        source = RandomRows(job.rows, measure)
+        evaluate = functools.partial(_evaluate, job.statistic, num_draws=job.num_draws)
+        _require_weighted(lambda *weighted: evaluate(*weighted)[0], source)
+
+        def draw(index: jax.Array) -> Any:
+            return evaluate(*source.draw(index))
+
+        size = batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, measure.first))
+        (estimate, status), found = evaluate(*source.mean()), (None, None)
+        large = sum(leaf.size for leaf in jax.tree.leaves(estimate)) > _LARGE_RESULT
+        if job.num_draws >= jackknife.MAX_PROBES or not large:
+            found = jackknife.leverages(lambda *weighted: evaluate(*weighted)[0], source, size)
+        return map_batches(jax.vmap(draw), count, size), (estimate, status, *found)
 
     def restore(self, sample: Sample, prepared: Prepared, draws: Any, estimate: Any) -> Restored:
         (values, status), (value, its_status, leverage, parts) = draws, estimate
@@ -103,24 +121,6 @@ class _Statistic(OfPytree):
             piles=piles,
         )
         return Restored(values, flagged(status, coarse), model)
-
-
-def _solve(
-    job: _Job, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
-) -> tuple[Any, Any]:
-    source = RandomRows(job.rows, measure)
-    evaluate = functools.partial(_evaluate, job.statistic, num_draws=job.num_draws)
-    _require_weighted(lambda *weighted: evaluate(*weighted)[0], source)
-
-    def draw(index: jax.Array) -> Any:
-        return evaluate(*source.draw(index))
-
-    size = batch_size or plan.batch_size(Kernel.STATISTIC, plan.entries(draw, measure.first))
-    (estimate, status), found = evaluate(*source.mean()), (None, None)
-    large = sum(leaf.size for leaf in jax.tree.leaves(estimate)) > _LARGE_RESULT
-    if job.num_draws >= jackknife.MAX_PROBES or not large:
-        found = jackknife.leverages(lambda *weighted: evaluate(*weighted)[0], source, size)
-    return map_batches(jax.vmap(draw), count, size), (estimate, status, *found)
 
 
 @programs.jit("num_draws")  # So that the statistic is traced once.

@@ -177,6 +177,8 @@ class _Ranks(Functional):
     p: float
     depth: bool
 
+    solve = staticmethod(draw_ranks)
+
     def estimate(self, x: Any, weights: Any, where: Any) -> Array:
         x, names, weights, where = rows.weighted_rows(x, weights, where)
         points, shape = self._targets(x, names, len(x))
@@ -200,7 +202,7 @@ class _Ranks(Functional):
         points, shape = self._targets(x, sample.names, sample.num_rows)
         job = self._job(x, measure.masses, points, with_atoms=measure.prior is not None)
         on_host = namespace(x, points) is np
-        return Prepared(draw_ranks, job, measure, job.weights.dtype, on_host, shape)
+        return Prepared(job, measure, job.weights.dtype, on_host, shape)
 
     def restore(
         self, sample: Sample, prepared: Prepared, draws: Array, estimate: Array

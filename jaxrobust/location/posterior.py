@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust.bootstrap.driver import sample_functional
-from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored, Solve
+from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored
 from jaxrobust.bootstrap.measure import cluster_worth, total_mass
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
@@ -150,6 +150,8 @@ class Quantiles(Functional):
     p: float
     affine: Any
 
+    solve = staticmethod(draw_quantiles)
+
     def directions(self, x: Array) -> Array:
         """``u``, which is zero for the median."""
         return np.zeros(x.shape[1]) if self.u is None else self.u
@@ -179,16 +181,16 @@ class Quantiles(Functional):
                 measure = dataclasses.replace(measure, factors=factors * ~aside)
             else:
                 measure = dataclasses.replace(measure, counts=xp.maximum(measure.counts - aside, 0))
-        return self.in_frame(draw_quantiles, frame, measure)
+        return self.in_frame(frame, measure)
 
-    def in_frame(self, solve: Solve, frame: Conditioned, measure: RandomMeasure) -> Prepared:
+    def in_frame(self, frame: Conditioned, measure: RandomMeasure) -> Prepared:
         """The job of conditioned data."""
         data, dtype = problems(frame, self.directions(frame.rows), self.p), frame.x.dtype
         atom_map = None
         if measure.prior:
             atom_map = atom_map_of(frame.centre, frame.scale, frame.affine_map, dtype)
         job = QuantileJob(data, operand(frame.resolution), atom_map, self.p)
-        return Prepared(solve, job, measure, dtype, isinstance(frame.rows, np.ndarray), frame)
+        return Prepared(job, measure, dtype, isinstance(frame.rows, np.ndarray), frame)
 
     def restore(
         self, sample: Sample, prepared: Prepared, draws: Result, estimate: Estimate

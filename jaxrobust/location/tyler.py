@@ -104,6 +104,8 @@ def sample_hr_median(
 
 
 class _HrMedian(Quantiles):
+    solve = staticmethod(draw_hr_medians)
+
     def cost(self, sample: Sample) -> Cost:
         return Cost((k := sample.data.shape[1]) ** 2, _SECONDS * k)
 
@@ -112,4 +114,4 @@ class _HrMedian(Quantiles):
             return super().prepare(sample)
         require_shape(sample.num_rows, k)
         frame = whitened_frame(sample.data, sample.measure.masses)
-        return self.in_frame(draw_hr_medians, frame, sample.measure)
+        return self.in_frame(frame, sample.measure)

@@ -116,6 +116,7 @@ class _Fits(Functional):
     levels: Array
     intercept: bool
 
+    solve = staticmethod(draw_fits)
     without_derivative = "sample_quantile_regression"
     row = "the columns of x and then y"
 
@@ -140,7 +141,7 @@ class _Fits(Functional):
         costs = xp.stack([self.levels, 1 - self.levels], axis=1)
         costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
         job, scaling = condition(x, y, present, whitened, self.intercept, costs)
-        return Prepared(draw_fits, job, sample.measure, dtype, on_host, (scaling, whitened))
+        return Prepared(job, sample.measure, dtype, on_host, (scaling, whitened))
 
     def restore(self, sample: Sample, prepared: Prepared, draws: Fit, estimate: Fit) -> Restored:
         (scaling, whitened), measure, dtype = prepared.context, prepared.measure, prepared.dtype

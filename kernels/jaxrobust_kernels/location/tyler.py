@@ -20,6 +20,7 @@ from jaxrobust_kernels.location.derivative import attach_rule
 from jaxrobust_kernels.location.estimate import Estimate
 from jaxrobust_kernels.location.measures import Directions, Draws, QuantileJob
 from jaxrobust_kernels.location.newton import NO_ROW
+from jaxrobust_kernels.location.posterior import draw_quantiles
 from jaxrobust_kernels.location.problem import Problem, Problems, is_valid
 from jaxrobust_kernels.location.solve import Result, entries, flag
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -181,6 +182,8 @@ def draw_hr_medians(
     job: QuantileJob, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
 ) -> tuple[Result, Estimate]:
     """Posterior draws of the median, stacked as ``(count, 1)``, and the sample estimate."""
+    if len(job.resolution) == 1:  # One column has no shape.
+        return draw_quantiles(job, measure, count, plan, batch_size)
     chex.assert_shape(job.data.x, (len(job.resolution), measure.num_rows))
     draws = Draws(job.data.x, job.data.u[0], measure, job.atom_map)
     result, _ = _solve(draws, count, jnp.max(job.resolution), plan, batch_size)

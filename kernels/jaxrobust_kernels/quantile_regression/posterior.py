@@ -60,12 +60,12 @@ def _with_atoms(rows: UnitRows, data: RegressionJob, atoms: Array) -> UnitRows:
 
 
 def draw_fits(
-    data: RegressionJob, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
+    job: RegressionJob, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
 ) -> tuple[Fit, Fit]:
     """Joint draws, stacked as ``(count, m)``, and the sample estimates."""
-    k, n = len(data.reported), measure.num_rows
-    chex.assert_shape([data.table.high, data.costs], [(k + 1, n), (None, 2)])
-    data = lax.optimization_barrier(data)  # XLA would add up the two parts of constant data.
+    k, n = len(job.reported), measure.num_rows
+    chex.assert_shape([job.table.high, job.costs], [(k + 1, n), (None, 2)])
+    data = lax.optimization_barrier(job)  # XLA would add up the two parts of constant data.
     rows = _rows(data.table, data.mixing)
     entries = (n if measure.prior is None else (n + measure.prior.num_atoms) * k) + k * k
     levels = even_size(len(data.costs), plan.side_by_side(Kernel.SIMPLEX, entries * count))
