@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 from jaxrobust.analysis.tails import is_unbounded, tail_shares
-from jaxrobust.core.model import MANY_ROWS, Evidence, model_of
+from jaxrobust.core.model import MANY_ROWS, NOT_A_SHARE, Evidence, model_of
 from jaxrobust.core.results import Posterior
 from jaxrobust_kernels.numerics import arrays
-from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace, operand
+from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, namespace, operand
 from jaxrobust_kernels.numerics.norms import dual_norm
 
 _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
@@ -42,6 +42,7 @@ class Allowance(NamedTuple):
         quantile: Its level among those rows; 0.5 unless it is a quantile.
         depth: The sample's own values if the entries are depths, and otherwise None.
         reach: For entries that count rows, how far below and above the median the ends must lie.
+            It is negative for those that are smooth.
     """
 
     below: Array
@@ -56,11 +57,12 @@ class Allowance(NamedTuple):
     def unbounded(self) -> Array:
         """Whether a region must leave the entry free."""
         infinite = (self.below == 0) | (self.above == 0)
-        if self.reach is None:
-            return infinite
-        return infinite | (
-            self.rows * (0.5 - absolute(self.quantile - 0.5)) < _FEWEST_BEYOND - 0.01
-        )
+        beyond = self.rows * (0.5 - absolute(self.quantile - 0.5))
+        return infinite | (self._counts_rows & (beyond < _FEWEST_BEYOND - 0.01))
+
+    @property
+    def _counts_rows(self) -> Flag:
+        return np.False_ if self.reach is None else self.reach[0] >= 0
 
     def widen(self, ordered: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
         """The stated ends, from the draws' own. ``ordered`` is sorted along its last axis."""
@@ -82,8 +84,8 @@ class Allowance(NamedTuple):
             down, up = (xp.asarray(a, ordered.dtype) for a in self.reach)
             lower = xp.where(down > 0, xp.minimum(lower, centre - down), lower)
             upper = xp.where(up > 0, xp.maximum(upper, centre + up), upper)
-        elif self.depth is not None:
-            upper = _of_outlier(centre, lower, upper)
+        if self.depth is not None:
+            upper = xp.where(self._counts_rows, upper, _of_outlier(centre, lower, upper))
         return (lower, upper) if self.depth is None else _of_depth(self.depth, centre, lower, upper)
 
     def map(self, function: Callable[[Array], Array]) -> "Allowance":
@@ -189,7 +191,7 @@ def _of_sum(terms: Allowance, signs: Array, axis: int) -> Allowance:
     if terms.reach is None:
         return Allowance(below, above, stretch, rows, quantile)
     down, up = (  # As in Newcombe's interval for a difference of shares.
-        xp.sqrt((xp.where(signs > 0, same, opposite) ** 2 * (signs != 0)).sum(axis=axis))
+        xp.sqrt((xp.where(signs > 0, same, opposite).clip(0) ** 2 * (signs != 0)).sum(axis=axis))
         for same, opposite in (terms.reach, terms.reach[::-1])
     )
     return Allowance(below, above, stretch, rows, quantile, reach=(down, up))
@@ -210,7 +212,7 @@ def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> A
         return found
     if evidence.share.shape[-1] != entries:  # A user has derived these draws.
         return found._replace(reach=(0 * share, 0 * share))
-    return _wilson(found, xp.clip(evidence.share, 0, 1), level)
+    return _wilson(found, evidence.share, level)
 
 
 def _of_steps(allowance: Allowance, piles: Array, level: float) -> Allowance:
@@ -225,11 +227,13 @@ def _of_steps(allowance: Allowance, piles: Array, level: float) -> Allowance:
 def _wilson(allowance: Allowance, share: Array, level: float) -> Allowance:
     """Reach the inner end of Wilson's interval for a ``share`` of few rows, or of none at all."""
     xp, n = namespace(share, allowance.rows), allowance.rows
+    smooth = share == NOT_A_SHARE
+    share = xp.where(smooth, 0.5, xp.clip(share, 0, 1))
     beyond = xp.minimum(share, 1 - share)
     pseudo = statistics.NormalDist().inv_cdf((1 + level) / 2) ** 2 / n
     most = beyond + pseudo / 2 + xp.sqrt(pseudo * (beyond * (1 - beyond) + pseudo / 4))
     reach, few = 2 * (most / (1 + pseudo) - beyond), n * beyond < _ENOUGH_BEYOND
-    down, up = (xp.where(few & side, reach, 0) for side in (share > 0.5, share < 0.5))
+    down, up = (xp.where(few & side, reach, 0) - smooth for side in (share > 0.5, share < 0.5))
     return allowance._replace(quantile=xp.where(few, share, 0.5), reach=(down, up))
 
 
@@ -263,7 +267,9 @@ def _location_quantiles(
     u = evidence.u.reshape(*n.shape[:-2], -1, entries // k, k)[..., : n.shape[-2], :, :]
     shape = (*n.shape[:-1], entries)
     worth = xp.ones(shape, n.dtype) if evidence.cluster_worth is None else evidence.cluster_worth
-    units = evidence.entry_rows if evidence.num_effective is None else n
+    units = evidence.entry_rows
+    if evidence.num_effective is not None:
+        units = n if units is None else xp.minimum(n, units)
     if k == 1 or (evidence.p == 1 and not evidence.equivariant):
         rows, quantile = n * worth, xp.broadcast_to((1 + u.reshape(*u.shape[:-2], -1)) / 2, shape)
         below, above = tail_shares(rows, quantile, True, level, shortest)

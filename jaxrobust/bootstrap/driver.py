@@ -105,6 +105,8 @@ def prepare(functional: Functional, sample: Sample) -> Task:
     """Condition a sample, and count what it is worth."""
     sample = sample._replace(measure=measures.normalised(sample.measure))
     prepared = functional.prepare(sample)
+    if prepared.measure.factors is not sample.measure.factors:  # Rows have been set aside.
+        prepared = prepared._replace(measure=measures.normalised(prepared.measure))
     count, effective = measures.count_observations(prepared.measure)
     weighted = sample.options.weights is not None and effective is None
     facts = {

@@ -112,6 +112,14 @@ def checked_groups(groups: Any, num_groups: int | None, sample: Sample) -> Group
             raise ValueError(
                 f"{name} is all zero in group {labels[totals.argmin()]!r}; drop its rows."
             )
+    if (clusters := sample.measure.clusters) is not None and not is_traced(clusters, present):
+        pairs = np.stack([codes, clusters])[:, slice(None) if present is None else present]
+        spans = np.bincount(np.unique(pairs, axis=1)[0])
+        if spans.min() == 1:
+            raise ValueError(
+                f"Group {labels[spans.argmin()]!r} lies within one cluster, so none of its draws "
+                "would differ; drop it, or merge it with another."
+            )
     return Groups(codes, labels, numbers)
 
 

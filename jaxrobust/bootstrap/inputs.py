@@ -65,7 +65,9 @@ def working_data(sample: Sample, present: Array | None) -> tuple[Any, Any, bool]
     on_host = not sample.traced and any(isinstance(leaf, np.ndarray) for leaf in leaves)
     dtype = np.dtype(np.float64) if on_host else _working_dtype(leaves)
     if not on_host:
-        data = jax.tree.map_with_path(lambda path, a: _narrow(_name(path), a, dtype), data)
+        data = jax.tree.map_with_path(
+            lambda path, a: _narrow(_name(path), a, dtype, sample.where), data
+        )
     if present is not None:
         data = jax.tree.map(lambda a: rows.replaced(a, ~present, present), data)
     return data, dtype, on_host
@@ -115,15 +117,18 @@ def _leaf(name: str, value: Any, where: Array | None) -> Array:
     return given if given.dtype in (bool, np.uint64) else given.astype(np.int64)
 
 
-def _narrow(name: str, leaf: Array, dtype: Any) -> Array:
-    """``leaf`` in one of JAX's present dtypes, or an error if it is out of their range."""
+def _narrow(name: str, leaf: Array, dtype: Any, where: Array | None) -> Array:
+    """``leaf`` in one of JAX's present dtypes, or an error if it is out of their range.
+
+    A traced mask may leave such a float out. One that it keeps is inf, and fails its draws.
+    """
     if isinstance(leaf, jax.Array) or leaf.dtype == bool:
         return leaf
     floating = leaf.dtype.kind == "f"
     with np.errstate(over="ignore"):
         narrowed = leaf.astype(dtype if floating else jax.dtypes.canonicalize_dtype(leaf.dtype))
     lost = (np.isinf(narrowed) if floating else narrowed != leaf).reshape(len(leaf), -1).any(axis=1)
-    if lost.any():
+    if lost.any() and not (floating and is_traced(where)):
         raise ValueError(
             f"{name} is too large in row {lost.argmax()} for {narrowed.dtype}, which a traced call "
             "uses; subtract an origin, call outside jit and vmap, or enable jax_enable_x64."

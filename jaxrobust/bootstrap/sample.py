@@ -79,8 +79,10 @@ class Sample(NamedTuple):
         size = total_mass(self.measure)
         for leaf in held(jax.tree.leaves(self.data)):
             if np.dtype(dtype).itemsize < 8 and leaf.dtype != bool:
-                table = leaf.astype(dtype) if is_traced(leaf) else np.asarray(leaf, np.float64)
-                # A traced mask would round host data before their digits could be counted.
-                present = self.present if is_traced(leaf) or not is_traced(self.present) else None
-                coarse |= too_coarse(table.reshape(len(leaf), -1), dtype, size, present)
+                table, present = leaf.reshape(len(leaf), -1), self.present
+                table = table.astype(dtype) if is_traced(leaf) else np.asarray(table, np.float64)
+                origin: Array | float = 0.0
+                if present is not None and is_traced(present) and not is_traced(leaf):
+                    table, origin = rows.without_offset(table, present, dtype)
+                coarse |= too_coarse(table, dtype, size, present, origin)
         return coarse

@@ -106,14 +106,16 @@ def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> N
 
 def _heading(posterior: "Posterior") -> str:
     from jaxrobust.core.results import plain
+    from jaxrobust.regression.families import StudentT
+    from jaxrobust.regression.problem import RegressionModel
 
     parts = []
     if formula := posterior.formula:
         parts += [formula.text, *([f"scale {formula.scale_text}"] if formula.scale_text else [])]
-    if family := getattr(posterior.model, "family", None):
-        parts.append(f"family {family.law}")
-        if (step := getattr(family, "rounding", None)) is not None:
-            parts.append(f"rounded to {float(step):.6g}")
+    if isinstance(model := posterior.model, RegressionModel):
+        parts.append(f"family {model.family.law}")
+        if isinstance(model.family, StudentT) and model.family.rounding is not None:
+            parts.append(f"rounded to {float(model.family.rounding):.6g}")
     return plain(", ".join([*parts, f"{posterior.num_rows} rows"])) + "\n"
 
 

@@ -74,8 +74,11 @@ def placed_like(array: Any, given: Any) -> Any:
     """A host ``array``, as a JAX array on the same devices if ``given`` is one."""
     if not isinstance(given, jax.Array):
         return array
+    sharding = given.sharding if given.committed else None
+    if isinstance(sharding, jax.NamedSharding) and np.shape(array) != given.shape:
+        sharding = sharding.update(spec=jax.P())
     with jax.core.eval_context():
-        return jax.device_put(array, given.sharding if given.committed else None)
+        return jax.device_put(array, sharding)
 
 
 def rearranged(function: Callable[..., Any], array: Any, *others: Any) -> Any:

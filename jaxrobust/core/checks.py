@@ -49,6 +49,8 @@ def numbers(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}; convert or drop it.")
     if isinstance(value, jax.Array):
         return value
+    if array.dtype == object and hasattr(value, "isna"):
+        array = np.where(value.isna(), np.nan, array)
     try:
         array = array.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
@@ -163,6 +165,8 @@ def require_aligned(x: Any, /, **arguments: Any) -> None:
         if not (hasattr(x, "axes") and hasattr(value, "axes")):
             continue
         ours, theirs = (a.axes[-1 if name == "u" else 0] for a in (x, value))
+        if name == "u":  # Other columns may hold options, such as the weights.
+            ours = ours[ours.isin(theirs)]
         if not ours.equals(theirs) and set(ours) == set(theirs):
             raise ValueError(
                 f"{name} has the same labels in another order, and would be matched by position; "

@@ -10,6 +10,7 @@ from jaxrobust.core.results import STATIC, Posterior
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
 MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
+NOT_A_SHARE = -1.0  # Marks an entry of ``Evidence.share`` that is smooth, as a mean is.
 _FEW_SHARE = 0.9
 
 

@@ -40,11 +40,20 @@ def centres_and_spreads(table: Array, present: Array | None = None) -> tuple[Arr
     return centres, lower_median(distances, present & (distances > 0))
 
 
-def too_coarse(table: Array, dtype: Any, size: Array | float, present: Array | None = None) -> Flag:
-    """Whether ``dtype`` would lose the centre of a column, as ``size`` observations locate it."""
+def too_coarse(
+    table: Array,
+    dtype: Any,
+    size: Array | float,
+    present: Array | None = None,
+    origin: Array | float = 0.0,
+) -> Flag:
+    """Whether ``dtype`` would lose the centre of a column, as ``size`` observations locate it.
+
+    ``origin`` is what has been subtracted from the table.
+    """
     info = jnp.finfo(dtype)
     centres, spreads = centres_and_spreads(table, present)
-    spacings = float(info.eps) * absolute(centres) + float(info.tiny)
+    spacings = float(info.eps) * absolute(centres + origin) + float(info.tiny)
     return ((spreads > 0) & (SPACINGS * spacings * size**0.5 > spreads)).any()
 
 

@@ -16,7 +16,7 @@ from jaxrobust.core.backend import is_traced, is_tracing, rearranged
 from jaxrobust.core.options import from_columns
 from jaxrobust.core.sizes import padded_rows
 from jaxrobust_kernels.batching import constant_unless
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, lower_median, namespace
 
 
 def take(array: Array, index: Array) -> Array:
@@ -49,10 +49,8 @@ def without_absent(
         for i, array in enumerate(arrays):
             if isinstance(array, np.ndarray):
                 finite = finite_rows(array)
-                arrays[i], where = (
-                    replaced(array, ~finite, finite),
-                    where & ~(where & ~finite).any(),
-                )
+                arrays[i] = replaced(array, ~finite, finite)
+                where = where & ~(where & ~finite).any()
     present = where if weights is None else weights > 0
     for i, array in enumerate(arrays):
         if present is None or (is_traced(where) and isinstance(array, np.ndarray)):
@@ -63,6 +61,22 @@ def without_absent(
             array = replaced(array, (weights == 0) & ~finite_rows(array), present)
         arrays[i] = array
     return arrays, where
+
+
+def without_offset(
+    table: Array, present: Array, dtype: Any, centred: bool = True
+) -> tuple[Array, Array]:
+    """Host data in ``dtype`` less the median of the rows that are ``present``, and that median.
+
+    They go to the device as sums of two floats, and lose their offset there. Under a traced mask
+    it cannot be taken out sooner, because the rows that are absent may hold anything.
+    """
+    with np.errstate(all="ignore"):
+        rounded = table.astype(dtype)
+        parts = rounded, (table - rounded).astype(dtype)
+    high, low = (replaced(part, ~present, present) for part in parts)
+    origin = lower_median(high, present.reshape(-1, *[1] * (table.ndim - 1))) * centred
+    return (high - origin[None]) + low, origin
 
 
 def padding(present: Array | None, num_rows: int, size: int) -> tuple[Array, Array]:

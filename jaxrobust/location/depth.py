@@ -16,7 +16,7 @@ from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks, rows
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.model import BootstrapModel, Evidence
+from jaxrobust.core.model import NOT_A_SHARE, BootstrapModel, Evidence
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.precision import SPACINGS
 from jaxrobust.core.results import STATIC, Axis, Posterior
@@ -24,9 +24,8 @@ from jaxrobust.core.status import Status, flagged
 from jaxrobust.location.conditioning import atom_map_of, condition
 from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.location import Points, RankJob, draw_ranks, estimate_ranks
-from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace, operand
+from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, namespace, operand
 from jaxrobust_kernels.plan import choose
-from jaxrobust_kernels.random.measure import RandomMeasure
 
 MAX_WORK = 10**13
 _SMOOTH_ORDERS = 1.5, 3  # At other p, the gradient of the norm is nearly a step.
@@ -216,14 +215,13 @@ class _Ranks(Functional):
         status = flagged(invalid * np.int32(Status.INVALID_INPUT), coarse)
         estimate = self._shown(estimate[None], shape, sample.where)[0]
 
-        size = (
-            sample.num_rows
-            if is_traced(measure.masses, measure.clusters)
-            else _num_distinct(measure)
-        )
         least, most = _SMOOTH_ORDERS
-        smooth = sample.data.shape[1] > 1 and size >= _SMOOTH_ROWS and least <= self.p <= most
-        share = None if smooth else (estimate + (not self.depth)) / 2
+        smooth = sample.data.shape[1] > 1 and least <= self.p <= most and _has_many(sample)
+        share: Array | None = (estimate + (not self.depth)) / 2
+        if is_traced(smooth):
+            share = jnp.where(smooth, NOT_A_SHARE, jnp.asarray(share))
+        elif smooth:
+            share = None
         name = "depth" if self.depth else "rank"
         axes = (Axis("point"),) * len(shape) + (Axis("column", sample.names),) * (not self.depth)
         model = DepthModel(estimate=estimate, order=self.p, share=share)
@@ -268,21 +266,18 @@ class _Ranks(Functional):
 
     def _shown(self, values: Array, shape: tuple[int, ...], where: Array | None) -> Array:
         """Stacked values without those of padding, and with NaN for absent rows' own."""
-        if (
-            self.points is None
-            and where is not None
-            and (is_traced(where) or not where[: shape[0]].all())
-        ):
-            kept = where.reshape((1, -1) + (1,) * (values.ndim - 2))
-            values = namespace(values, where).where(kept, values, np.nan)
+        own = where if self.points is None else None
+        if own is not None and (is_traced(own) or not own[: shape[0]].all()):
+            kept = own.reshape((1, -1) + (1,) * (values.ndim - 2))
+            values = namespace(values, own).where(kept, values, np.nan)
         return values[:, : shape[0]] if shape else values[:, 0]
 
 
-def _num_distinct(measure: RandomMeasure) -> float:
-    """The rows that have weight, or fewer if they are worth fewer independent ones."""
-    count, effective = count_observations(measure)
-    present = measure.num_rows if measure.masses is None else np.count_nonzero(measure.masses)
-    return min(float(present), float(count if effective is None else effective))
+def _has_many(sample: Sample) -> Flag:
+    """Whether enough rows have weight, and are worth enough, for their rank to be smooth."""
+    count, effective = count_observations(sample.measure)
+    present = sample.num_rows if sample.present is None else sample.present.sum()
+    return (present >= _SMOOTH_ROWS) & ((count if effective is None else effective) >= _SMOOTH_ROWS)
 
 
 def _checked_points(

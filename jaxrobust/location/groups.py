@@ -117,18 +117,13 @@ def _sample(
     functional, sample = observe(key, quantiles, x, options)
     found = checked_groups(groups, num_groups, sample)
     if not is_traced(found.codes):
-        kept = (found.codes >= 0) & (
-            True if is_traced(sample.present) or sample.present is None else sample.present
-        )
+        codes, present = np.asarray(found.codes), sample.present
+        kept = codes >= 0 if present is None or is_traced(present) else present
         if quantiles.affine:
             _require_rows_for_affine(found, kept, sample)
-        elif not is_traced(sample.data, sample.present):
-            suggest_affine(
-                np.asarray(sample.data, float)[kept],
-                sample.names,
-                np.asarray(found.codes)[kept],
-                quantiles.p,
-            )
+        elif not is_traced(sample.data, present):
+            x = np.asarray(sample.data, float)[kept]
+            suggest_affine(x, sample.names, codes[kept], quantiles.p)
     posterior = sample_by_group(checks.key(key), functional, sample, found)
     if (subset := posterior.model.subset) is None or is_traced(found.codes):
         return posterior

@@ -142,15 +142,15 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
     x, y, scale_x = predictive.from_frame(posterior, x, y, scale_x)
     checks.require_aligned(y, x=x, scale_x=scale_x)
     found: dict[str, Array] = {}
+    of_scale = (
+        (model.scale_names, len(model.scale_sd))
+        if isinstance(model, RegressionModel)
+        else (None, 0)
+    )
     y, used = np.asarray(design.response(y)), []
     for what, given, known, width in (
         ("x", x, posterior.names, posterior.draws["coef"].shape[-1] - model.intercept),
-        (
-            "scale_x",
-            scale_x,
-            getattr(model, "scale_names", None),
-            len(getattr(model, "scale_sd", ())),
-        ),
+        ("scale_x", scale_x, *of_scale),
     ):
         array, _ = design.predictors(
             what, predictive.matched_columns(what, given, known, width), len(y)

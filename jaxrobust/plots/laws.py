@@ -93,16 +93,16 @@ def _prior(family: Any, num_coefficients: int) -> tuple[Any, float, float]:
 def influence(
     families: Family | Sequence[Family] = _LAWS, *, reach: float = 8.0, ax: Axes = None
 ) -> Axes:
-    """The pull of a residual on the fit, out to ``reach`` scales, for families of fixed shape."""
+    """A residual's influence on the fit, out to ``reach`` scales, for families of fixed shape."""
     if not 0 < (reach := checks.real("reach", reach)) < np.inf:
         raise ValueError(f"reach must be positive and finite, not {reach}.")
     z = np.linspace(-reach, reach, 800)
-    pulls = [(family, theory.influence(family, z)) for family in _several(families)]
+    curves = [(family, theory.influence(family, z)) for family in _several(families)]
     ax, entries = canvas.panel(ax), []
     ax.axhline(0, color="0.8", lw=0.8)
-    for i, (family, pull) in enumerate(pulls):
+    for i, (family, curve) in enumerate(curves):
         shape = f", {family.shape_name} {fixed_shape(family):g}" if family.shape_name else ""
-        entries.append((ax.plot(z, pull, color=canvas.colour(i))[0], NAMES[family.law] + shape))
+        entries.append((ax.plot(z, curve, color=canvas.colour(i))[0], NAMES[family.law] + shape))
     ax.set_xlim(-reach, reach)
     if ax.get_ylim()[1] > 4:
         ax.set_ylim(-4, 4)

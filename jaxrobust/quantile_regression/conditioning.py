@@ -4,6 +4,7 @@ Columns are only shifted by one of their own entries and divided by a power of t
 as pairs of floats. Ties in the data therefore stay ties.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -78,8 +79,12 @@ def condition(
     whitened: design.Design,
     intercept: bool,
     costs: Array,
+    origins: Sequence[Array],
 ) -> tuple[RegressionJob, Scaling]:
-    """Condition ``x`` and the one column ``y``, each in float64 unless it is traced."""
+    """Condition ``x`` and the one column ``y``, each in float64 unless it is traced.
+
+    Their ``origins`` have been subtracted already.
+    """
     dtype = costs.dtype
 
     def standardise(values: Array, shift: bool, robust: bool) -> tuple[Pair, Array, Array]:
@@ -96,6 +101,8 @@ def condition(
         first = np.arange(len(scales)) == 0
         mixing = scales[:, None] * whitened.mixing
         mixing += first[:, None] * matmul(centres - whitened.centre, whitened.mixing)[None]
+        parts[1:] = [(a[0], a[1] + b, a[2]) for a, b in zip(parts[1:], origins, strict=True)]
+        centres = _join([a[1] for a in parts[:2]])
         reported = mixing - first[:, None] * matmul(centres / scales, mixing)[None]
         table = jax.tree.map(lambda *a: _join(list(a)), *(part[0] for part in parts))
         data = RegressionJob(

@@ -134,13 +134,19 @@ class _Fits(Functional):
         (x, y), present = sample.data, sample.present
         on_host = namespace(x, y) is np
         dtype = jnp.result_type(*(_float(a) for a in (x, y) if on_host or isinstance(a, jax.Array)))
+        origins = np.zeros(x.shape[1], dtype), np.zeros(1, dtype)
         if present is not None:
-            x, y = (_without_weightless(a, present) for a in (x, y))
+            centred = self.intercept and is_traced(sample.where)
+            (x, y), origins = zip(
+                *(_weighed(a, present, dtype, centred) for a in (x, y)), strict=True
+            )
         whitened = design.whiten("x", x, sample.names, self.intercept, present=present)
         xp = namespace(self.levels)
         costs = xp.stack([self.levels, 1 - self.levels], axis=1)
         costs = xp.where(costs > 0, xp.maximum(costs, _LEAST_COST), 0).astype(dtype)
-        job, scaling = condition(x, y, present, whitened, self.intercept, costs)
+        job, scaling = condition(x, y, present, whitened, self.intercept, costs, origins)
+        shift = namespace(origins).pad(origins[0], (int(self.intercept), 0))
+        whitened = whitened._replace(centre=whitened.centre + shift)
         return Prepared(job, sample.measure, dtype, on_host, (scaling, whitened))
 
     def restore(self, sample: Sample, prepared: Prepared, draws: Fit, estimate: Fit) -> Restored:
@@ -174,15 +180,18 @@ class _Fits(Functional):
         return Restored({"coef": values[1:]}, status[1:], model, (("coef", axes),))
 
 
-def _without_weightless(table: Array, present: Array) -> Array:
-    """A remote row without weight would set its column's scale. Host data keep their digits."""
-    if (
-        is_traced(present)
-        and isinstance(table, np.ndarray)
-        and not all(fits_device(np.unique(column)) for column in table.T)
-    ):
-        return table
-    return rows.replaced(table, ~present, present)
+def _weighed(table: Array, present: Array, dtype: Any, centred: bool) -> tuple[Array, Array]:
+    """The table without its weightless rows, which would set a column's scale, and its origin.
+
+    Host data keep their digits: if they cannot be ``centred`` on the device, they stay as they are.
+    """
+    origin = np.zeros(table.shape[1], dtype)
+    if is_traced(present) and isinstance(table, np.ndarray):
+        if centred and table.size:
+            return rows.without_offset(table, present, dtype)
+        if not all(fits_device(np.unique(column)) for column in table.T):
+            return table, origin
+    return rows.replaced(table, ~present, present), origin
 
 
 def _float(array: Array) -> Any:

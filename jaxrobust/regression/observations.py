@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from jaxrobust.core import checks, design
 from jaxrobust.core.backend import is_traced, refuse_derivatives
 from jaxrobust.core.options import from_columns
-from jaxrobust.core.rows import take
-from jaxrobust_kernels.numerics.arrays import Array, lower_median
+from jaxrobust.core.rows import take, without_offset
+from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.regression import padding
 
 
@@ -87,9 +87,15 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
     num_kept = None if where is None else where.sum(dtype="int32")
 
     def kept(part: Argument, centred: bool) -> Argument:
-        if num_kept is not None and is_traced(where):
-            return _gathered(part, positions, num_kept, centred, dtype)
-        return part if where is None else part._replace(values=take(part.values, positions))
+        if where is None or not is_traced(where):
+            return part if where is None else part._replace(values=take(part.values, positions))
+        if not part.values.size:
+            return part
+        origin: Array
+        values, origin = part.values, jnp.zeros(part.values.shape[1:], dtype)
+        if not is_traced(values):
+            values, origin = without_offset(values, where, dtype, centred)
+        return part._replace(values=take(values, positions), origin=origin, num_present=num_kept)
 
     positions: Array = np.arange(len(y))
     if where is not None and is_traced(where):
@@ -100,25 +106,3 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
     x, responses, z = map(kept, parts, (intercept, intercept, True))
     on_device = bool(arrays) or is_traced(where)
     return Observations(x, responses, z, dtype, on_device, len(y), num_kept, positions)
-
-
-def _gathered(
-    part: Argument, positions: Array, num_present: Array, centred: bool, dtype: DTypeLike
-) -> Argument:
-    """The rows at traced ``positions``.
-
-    Host data go to the device as sums of two floats, and lose their offset there. It cannot be
-    taken out sooner, because the rows that are absent may hold anything.
-    """
-    if not part.values.size:
-        return part
-    origin: Array
-    if is_traced(part.values):
-        values, origin = take(part.values, positions), jnp.zeros(part.values.shape[1:], dtype)
-    else:
-        with np.errstate(all="ignore"):
-            rounded = part.values.astype(dtype)
-            high, low = (take(a.astype(dtype), positions) for a in (rounded, part.values - rounded))
-        origin = lower_median(high, padding.present(high, num_present)) * centred
-        values = (high - origin[None]) + low
-    return part._replace(values=values, origin=origin, num_present=num_present)

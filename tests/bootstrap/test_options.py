@@ -278,3 +278,45 @@ def test_a_few_heavy_rows_widen_an_interval_and_equal_weights_do_not():
     )
     assert 0.99 * student < width(weights) < 1.1 * student
     assert_allclose(width(np.full(N, 7.0)), width(None))
+
+
+def test_directions_in_another_order_are_refused_beside_a_column_of_weights():
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "w": WEIGHTS})
+    with pytest.raises(ValueError, match="another order"):
+        jaxrobust.sample_quantile(KEY, frame, pd.Series({"b": 0.5, "a": 0.0}), weights="w")
+
+
+def test_a_nullable_column_may_be_missing_in_absent_rows():
+    frame = pd.DataFrame({"a": X[:, 0], "b": pd.array(X[:, 1] > 0, "boolean")})
+    expected = draws_of(sampler("sample_median")(frame, where=WHERE))
+    frame.loc[~WHERE, "b"] = pd.NA
+    assert_array_equal(draws_of(sampler("sample_median")(frame, where=WHERE)), expected)
+
+
+def test_a_group_within_one_cluster_is_refused():
+    with pytest.raises(ValueError, match="'True' lies within one cluster"):
+        sampler("sample_group_medians", after=(CLUSTERS == 3,))(X, clusters=CLUSTERS)
+
+
+@slow
+@pytest.mark.parametrize("filler", [0.0, 1e300])
+def test_a_traced_mask_keeps_the_digits_of_timestamps(filler):
+    kept = np.arange(N) < 12
+    x = np.where(kept[:, None], X * [20, 1] + [1.7e9, 0], filler)
+    found, expected = jax.jit(lambda a: regression(x, where=a))(kept), regression(x, where=kept)
+    assert_allclose(draws_of(found), draws_of(expected), rtol=1e-4)
+    assert_allclose(found.model.deciding_rows, expected.model.deciding_rows, rtol=1e-3)
+    means = jax.jit(lambda a: SAMPLERS["statistic"][0](x, where=a))(kept)
+    assert (means.status == Status.LOW_PRECISION).all()
+
+
+@slow
+@pytest.mark.parametrize("size", [15, 200])
+def test_a_traced_mask_gives_the_intervals_of_a_concrete_one(size):
+    x, kept = student(np.random.default_rng(0), 200, 2), np.arange(200) < size
+
+    def ends(where):
+        table = summary(sampler("sample_depth", after=(np.array([9.0, 0]),))(x, where=where))
+        return table.lower, table.upper
+
+    assert_allclose(jax.jit(ends)(kept), ends(kept), atol=1e-5)
