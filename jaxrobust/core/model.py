@@ -107,6 +107,7 @@ class Model:
         return None
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BootstrapModel(Model):
     """What the models of all Bayesian bootstraps hold. The driver fills in all but the first two.

@@ -71,7 +71,7 @@ def piled_on_a_row(draws: Array, parts: Array, side: int) -> Array:
     So piles an extreme quantile on the last row. Ties pile up too, but are found in many parts.
     """
     xp = namespace(draws)
-    dtype = xp.result_type(draws.real, 1.0)
+    dtype = (draws.real * 1.0).dtype
     draws, parts = (side * held(a).real.astype(dtype) for a in (draws, parts))
     end = draws.max(axis=0, keepdims=True)
     rounding = _ROUNDINGS * jnp.finfo(dtype).eps * abs(end)
