@@ -107,7 +107,7 @@ def padded(rows, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicates", type=int, default=1000, help="data sets of each design")
-    parser.add_argument("--draws", type=int, default=500)
+    parser.add_argument("--draws", type=int, default=400)
     arguments = parser.parse_args()
     keys, stated = jax.random.split(jax.random.key(0), arguments.replicates), []
     print(f"| Design | {' | '.join(method.__name__.title() for method in METHODS)} |")

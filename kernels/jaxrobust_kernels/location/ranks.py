@@ -162,7 +162,8 @@ def draw_ranks(
     k, half = len(job.rows.high), plan.split(2)  # Between the signs and the draws.
     sizes = _tiling(job.points, job.rows, half)
     num_atoms = 0 if measure.prior is None else measure.prior.num_atoms
-    most = batch_size or half.batch_size(Kernel.RANKS, sizes.rows + k * (sizes.points + num_atoms))
+    held = max(sizes.rows, k * num_atoms)  # A draw's atoms are summed after its rows.
+    most = batch_size or half.batch_size(Kernel.RANKS, held + k * sizes.points)
 
     def batch(draws: Array) -> Array:
         def weigh(rows: Array) -> Array:
