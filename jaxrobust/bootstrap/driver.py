@@ -132,13 +132,17 @@ def solve(
     inputs = prepared.job, measure
     if stacked:
         inputs = stack([(task.prepared.job, task.measure) for task in tasks])
-    with host_float64() if prepared.dtype == np.float64 else contextlib.nullcontext():
+    with _in_dtype(prepared):
         inputs = on_mesh(mesh, inputs)
         plan, count = choose(inputs, mesh=mesh).split(len(tasks)), num_draws
         if seconds and sizes.draws_in_blocks(count, plan.block_size, n, seconds * (n + atoms)):
             count = plan.block_size
         static = functional.solve, stacked, count, plan, batch_size, mesh
         return [_solve(inputs, np.int32(first), *static) for first in range(0, num_draws, count)]
+
+
+def _in_dtype(prepared: Prepared) -> contextlib.AbstractContextManager[Any]:
+    return host_float64() if prepared.dtype == np.float64 else contextlib.nullcontext()
 
 
 @programs.jit("kernel", "stacked", "count", "plan", "batch_size", "mesh")
@@ -176,7 +180,9 @@ def restore(functional: Functional, task: Task, blocks: list[tuple[Any, Any]]) -
         draws = jax.tree.map(lambda *a: np.concatenate([*map(np.asarray, a)])[:num_draws], *parts)
         estimate, context = jax.device_get((estimate, prepared.context))
         prepared = prepared._replace(context=context)
-    draws, status, model, axes = functional.restore(sample, prepared, draws, estimate)
+    # A user's function that closes over a tracer has made traced float64 draws of host data.
+    with _in_dtype(prepared) if is_traced(blocks) else contextlib.nullcontext():
+        draws, status, model, axes = functional.restore(sample, prepared, draws, estimate)
     status, model = worst(status.reshape(num_draws, -1), 1), dataclasses.replace(model, **facts)
     posterior = Posterior(draws, status, model, 1, sample.num_rows, sample.names, axes)
     like = first if isinstance(first, jax.Array) else measure.seed
