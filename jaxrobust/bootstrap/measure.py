@@ -11,6 +11,7 @@ import numpy as np
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.options import explains_lacking
+from jaxrobust.core.rows import valid_weights
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.numerics.arrays import Array, Flag, each, held, namespace
 from jaxrobust_kernels.random.measure import RandomMeasure
@@ -56,7 +57,7 @@ def is_valid(measure: RandomMeasure) -> Flag:
     """False if traced options are bad."""
     valid: Flag = np.True_
     if is_traced(masses := measure.masses):
-        valid &= jnp.isfinite(masses).all() & (masses >= 0).all() & (masses > 0).any()
+        valid &= valid_weights(masses)
     if is_traced(numbers := measure.clusters):
         kept = np.True_ if masses is None else masses > 0
         least = jnp.min(numbers, where=kept, initial=len(numbers))

@@ -34,16 +34,17 @@ class RowOptions(NamedTuple):
         return [a for a in (self.where, self.weights, self.counts, self.clusters) if a is not None]
 
     def kept(self, table: "Table") -> "Table":
-        """The rows that ``--where`` keeps. The others are never read."""
+        """The rows that ``--where`` keeps."""
         if self.where is None:
             return table
         words = inputs.select(table, {self.where: "labels"})[self.where].astype(str)
-        if (unclear := ~words.str.casefold().isin(_TRUE + _FALSE)).any():
+        folded = words.str.casefold()
+        if (unclear := ~folded.isin(_TRUE + _FALSE)).any():
             raise ValueError(
                 f"--where needs a column of true and false, yes and no, or 1 and 0, but row "
                 f"{unclear.idxmax()} of {self.where!r} holds {words[unclear].iloc[0][:60]!r}."
             )
-        if not len(rows := words.index[words.str.casefold().isin(_TRUE)]):
+        if not len(rows := words.index[folded.isin(_TRUE)]):
             raise ValueError(f"Column {self.where!r} keeps no row.")
         note(f"Column {self.where!r} keeps {len(rows)} of {len(words)} rows.")
         return dataclasses.replace(table, columns=[column.loc[rows] for column in table.columns])

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -85,6 +86,11 @@ def padding(present: Array | None, num_rows: int, size: int) -> tuple[Array, Arr
     return np.where(real, np.arange(size), 0 if present is None else present.argmax()), real
 
 
+def valid_weights(weights: Array) -> jax.Array:
+    """Whether traced weights are finite, not negative, and not all zero."""
+    return jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
+
+
 def constant_if_bad(x: Array, weights: Array | None, inputs: Any) -> Any:
     """``inputs``, which get a gradient of zero, and not NaN, if traced data are bad.
 
@@ -94,7 +100,7 @@ def constant_if_bad(x: Array, weights: Array | None, inputs: Any) -> Any:
         return inputs
     good = jnp.isfinite(x).all() if is_traced(x) else True
     if weights is not None and is_traced(weights):
-        good &= jnp.isfinite(weights).all() & (weights >= 0).all() & (weights > 0).any()
+        good &= valid_weights(weights)
     return constant_unless(good, inputs)
 
 
