@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxrobust.analysis.convergence import have_mixed
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced, is_tracing, on_mesh, placed_like
+from jaxrobust.core.backend import is_tracing, on_mesh, placed_like
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.precision import MIN_DRAWS, SD_PER_DEVIATION, is_coarse
 from jaxrobust.core.results import Axis, Posterior, warn_of_failures
@@ -21,19 +21,15 @@ from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import (
     RegressionProblem,
     in_dtype,
-    in_size_class,
     prepare_regression,
 )
+from jaxrobust.regression.running import Lengths, run_chains
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
-from jaxrobust_kernels.plan import choose
-from jaxrobust_kernels.regression import SAMPLERS, Parameters, Target, run
+from jaxrobust_kernels.regression import SAMPLERS, Draws
 
 _COLLAPSE = math.log(1e-5)
 _COLLAPSED_SHARE = 0.01  # Of a chain's draws.
-# About what one row adds to a step of one chain on a CPU, and how much more it does if rounded.
-_STEP_SECONDS, _ROUNDED_COST = {"gibbs": 2e-8, "mixture": 5e-8, "nuts": 1e-7}, 10
-# The entries of the draws that an eager call always has room for, and the most it rounds up to.
-_LEAST_STORED, _MOST_STORED = 2**19, 2**23
+_MOST_FETCHED = 2**23  # Entries of the draws. More are judged on the device, if the data are there.
 
 
 @explains_lacking
@@ -99,31 +95,18 @@ def sample_regression(
             "batch_size times the size of x", min(batch_size, num_chains) * target.w.size
         )
 
-    capacity = None
-    if not is_tracing(key, problem):
-        num_steps = num_chains * (num_warmup + num_draws)
-        target = in_size_class(target, num_steps * _seconds_per_row(target, sampler))
-        capacity = _capacity(num_draws, num_chains * size)
-    chains = run(
-        *on_mesh(mesh, (key, target)),
-        sampler=sampler,
-        num_chains=num_chains,
-        num_warmup=num_warmup,
-        capacity=capacity or num_draws,
-        num_draws=np.int32(num_draws) if capacity else None,
-        plan=choose(key, target, mesh=mesh),
-        batch_size=batch_size,
-        mesh=mesh,
-    )
-    if is_traced(chains) or (problem.on_device and not capacity):
+    traced, entries = is_tracing(key, problem), num_chains * size
+    on_device = traced or (problem.on_device and num_draws * entries > _MOST_FETCHED)
+    lengths = Lengths(num_chains, num_warmup, num_draws)
+    chains = run_chains(key, target, sampler, lengths, traced, on_device, batch_size, mesh)
+    if on_device:
         # Names and the given number of rows are static, and would each compile it again.
         nameless = dataclasses.replace(model, coef_names=(), names=None, scale_names=None)
-        bare = dataclasses.replace(problem, target=target, model=nameless, num_rows=0)
+        bare = dataclasses.replace(problem, model=nameless, num_rows=0)
         draws, status = _judge(on_mesh(mesh, bare), chains, dtype=target.y.dtype)
     else:
-        made = jax.tree.map(lambda a: a[:, :num_draws], jax.device_get(chains))
         dtype = target.y.dtype if problem.on_device else np.float64
-        draws, status = _judge(jax.device_get(problem), made, dtype=dtype)
+        draws, status = _judge(jax.device_get(problem), chains, dtype=dtype)
         if problem.on_device:
             draws, status = on_mesh(mesh, placed_like((draws, status), key))
     warn_of_failures(status, "draws")
@@ -146,22 +129,9 @@ def sample_regression(
     )
 
 
-def _seconds_per_row(target: Target, sampler: str) -> float:
-    """In one step of one chain. Ten predictors cost about as much as the errors' density."""
-    rounded = 1 if target.half is None else _ROUNDED_COST
-    return _STEP_SECONDS[sampler] * (rounded + (len(target.w) + len(target.z)) / 10)
-
-
-def _capacity(num_draws: int, entries: int) -> int | None:
-    """The draws, of so many entries each, to make room for; None if that would waste too much."""
-    capacity = max(_LEAST_STORED // entries, num_draws, 1)
-    capacity = 1 << (capacity - 1).bit_length()
-    return capacity if capacity * entries <= _MOST_STORED else None
-
-
 @anywhere("dtype")
 def _judge(
-    problem: RegressionProblem, chains: tuple[Parameters, Array], dtype: DTypeLike
+    problem: RegressionProblem, chains: Draws, dtype: DTypeLike
 ) -> tuple[dict[str, Array], Array]:
     """The ``(chain, draw)`` parameters in the data's units and ``dtype``, and their statuses."""
     parameters, diverging = chains

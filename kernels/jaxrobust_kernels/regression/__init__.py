@@ -5,8 +5,9 @@ and ``v = power ** -0.5`` for the exponential-power (EP) law.
 """
 
 from jaxrobust_kernels.regression import densities, gibbs, mixture, nuts, padding
+from jaxrobust_kernels.regression.adaptation import schedule
 from jaxrobust_kernels.regression.cells import mean_precision
-from jaxrobust_kernels.regression.chains import NUM_SUPERCHAINS, SAMPLERS, run
+from jaxrobust_kernels.regression.chains import NUM_SUPERCHAINS, SAMPLERS, Draws, run, start
 from jaxrobust_kernels.regression.maximum import Profile, maximise
 from jaxrobust_kernels.regression.modes import LocalMode, Modes, root_weights, search
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
@@ -21,6 +22,7 @@ from jaxrobust_kernels.regression.target import Parameters, Target
 __all__ = [
     "NUM_SUPERCHAINS",
     "SAMPLERS",
+    "Draws",
     "LocalMode",
     "Modes",
     "Noise",
@@ -42,5 +44,7 @@ __all__ = [
     "robust_starts",
     "root_weights",
     "run",
+    "schedule",
     "search",
+    "start",
 ]

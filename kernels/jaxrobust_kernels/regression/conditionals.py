@@ -1,5 +1,6 @@
 """Draws from the full conditionals of the normal and uniform scale mixtures."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -85,10 +86,10 @@ def cell_offsets(noise: Noise, target: Target, at: Parameters, offsets: Array) -
 
 
 def ep_scale(noise: Noise, target: Target, point: Point) -> Parameters:
-    """The parameters at an EP point, with an exact draw of the scale."""
-    at = target.split(point.position)
+    """The parameters at an EP point, or at a stack of them, with an exact draw of the scale."""
+    at = (jax.vmap(target.split) if point.log_norm.ndim else target.split)(point.position)
     a = target.scale_power * at.shape**2
-    logs = noise.log_gamma(Slot.SCALE, a) + jnp.log(a)
+    logs = noise.log_gamma(Slot.SCALE, a, *a.shape) + jnp.log(a)
     # At a huge power the law has edges, and rounding must not leave a row outside them.
     margin = 16 * jnp.finfo(a.dtype).eps
     return at._replace(log_scale=point.log_norm - at.shape**2 * logs + margin)

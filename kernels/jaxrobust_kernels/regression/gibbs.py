@@ -1,6 +1,5 @@
 """The collapsed Gibbs sampler: the shape moves with the latent variables integrated out."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +8,15 @@ from jax import Array, lax
 from jaxrobust_kernels.regression import conditionals, metropolis, ridges
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise
-from jaxrobust_kernels.regression.state import Info, State, init, noise_from, unround
+from jaxrobust_kernels.regression.state import (
+    Info,
+    State,
+    hold_places,
+    init,
+    noise_from,
+    offsets_at,
+    unround,
+)
 from jaxrobust_kernels.regression.target import Point, Target
 
 __all__ = ["init", "step"]
@@ -82,8 +89,7 @@ def _rounded_step(noise: Noise, state: State, target: Target) -> tuple[State, In
     """A sweep; or several, where poor jumps show that the posterior is far from normal."""
 
     def again(number: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        # Both words change, because the seeds of successive steps differ in the second alone.
-        return _rounded_sweep(noise._replace(seed=noise.seed + number), carry[0], target)
+        return _rounded_sweep(noise.shifted(number), carry[0], target)
 
     count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, _NUM_ROUNDED_SWEEPS, 1)
     funnel = (state.tuning.jump_rate < _FUNNEL_RATE) & (target.num_rows <= _FUNNEL_ROWS)
@@ -104,13 +110,10 @@ def _rounded_sweep(noise: Noise, state: State, target: Target) -> tuple[State, A
     assert state.ridges is not None
     logs = conditionals.log_precisions(noise, exact, state.parameters)
     at = conditionals.normal_regression(noise, exact, state.parameters, logs)
-    cells, factors = target.cells(at)
-    places = cells.places(state.offsets * factors)
-    held = dataclasses.replace(target, places=places)
+    held = hold_places(target, at, state.offsets)
     point = held.evaluate(held.join(at))
     point, tuning = metropolis.walk(noise, point, held, state.tuning, coef=False, shape=False)
     point, tuning = ridges.walk(noise, point, held, tuning, state.ridges)
     point, rate = metropolis.jump(noise, point, held, tuning)
     at = target.split(point.position)
-    cells, factors = target.cells(at)
-    return State(at, point, tuning, cells.offsets(places)[0] / factors, state.ridges), rate
+    return State(at, point, tuning, offsets_at(held, at), state.ridges), rate

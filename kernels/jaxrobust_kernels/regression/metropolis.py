@@ -50,6 +50,14 @@ class Tuning(NamedTuple):
         limit = jnp.int32(num_warmup * 4 // 5)
         return cls(jnp.int32(0), limit, steps, position, variance, jnp.zeros_like(position[0]))
 
+    @classmethod
+    def fixed(cls, mean: Array, variance: Array, target: Target) -> "Tuning":
+        """For a posterior with these moments. Nothing is learnt, and the next step sweeps once."""
+        steps = BEST_STEP * jnp.sqrt(variance)
+        if target.free:
+            steps = steps.at[-1].multiply(jnp.exp(log_slope(mean[-1])))
+        return cls(jnp.int32(0), jnp.int32(0), steps, mean, variance, jnp.ones_like(mean[0]))
+
     def rescale(self, rates: Array) -> "Tuning":
         """Adjust the steps to their acceptance ``rates``."""
         gain = jnp.where(self.age < self.limit, _GAIN * (self.age + 1.0) ** -_GAIN_DECAY, 0)

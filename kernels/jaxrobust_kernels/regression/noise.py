@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxrobust_kernels.numerics.reductions import together
 from jaxrobust_kernels.random.philox import philox, uniform
 from jaxrobust_kernels.random.weights import Stream, gamma
 
@@ -24,6 +25,7 @@ class Slot(enum.IntEnum):
     COEFFICIENTS = 5
     SCALE = 6
     CELLS = 7
+    PROPOSALS = 8
 
 
 class Noise(NamedTuple):
@@ -32,10 +34,16 @@ class Noise(NamedTuple):
     seed: Array
     dtype: DTypeLike
 
+    def shifted(self, number: Array) -> "Noise":
+        """Other variables. Both words change, as successive steps differ in the second alone."""
+        return self._replace(seed=self.seed + number)
+
     def uniform(self, slot: Slot, *shape: int) -> Array:
         """Uniform variables strictly inside (0, 1)."""
         index = jnp.arange(math.prod(shape)).reshape(shape)
-        return uniform(philox((Stream.CHAIN_UNIFORMS, 0), (index, slot, *self.seed))[0], self.dtype)
+        # Made once. XLA would otherwise copy the generator into every kernel that reads them.
+        (word,) = together(philox((Stream.CHAIN_UNIFORMS, 0), (index, slot, *self.seed))[:1])
+        return uniform(word, self.dtype)
 
     def log_gamma(self, slot: Slot, concentration: ArrayLike, *shape: int) -> Array:
         """Logs of gamma variables of mean one. They stay finite at tiny concentrations."""

@@ -69,11 +69,29 @@ def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int =
     )
 
 
+def redraw_offsets(noise: Noise, target: Target, at: Parameters, offsets: Array) -> Array:
+    """Move each unrounded response within its cell."""
+    return cell_offsets(noise, dataclasses.replace(target, y=target.y + offsets), at, offsets)
+
+
 def unround(noise: Noise, state: State, target: Target) -> tuple[State, Target]:
     """Draw the unrounded responses, if they are unknown, and return the target that has them."""
     if state.offsets is None:
         return state, target
-    old = dataclasses.replace(target, y=target.y + state.offsets)
-    offsets = cell_offsets(noise, old, state.parameters, state.offsets)
+    offsets = redraw_offsets(noise, target, state.parameters, state.offsets)
     target = dataclasses.replace(target, y=target.y + offsets)
     return state._replace(point=target.evaluate(state.point.position), offsets=offsets), target
+
+
+def hold_places(target: Target, at: Parameters, offsets: Array) -> Target:
+    """The target given the places that these unrounded responses have ``at`` some parameters."""
+    cells, factors = target.cells(at)
+    return target.given(cells.places(offsets * factors))
+
+
+def offsets_at(held: Target, at: Parameters) -> Array | None:
+    """The unrounded responses that keep the places of ``held``, if it has any."""
+    if held.places is None:
+        return None
+    cells, factors = held.cells(at)
+    return cells.offsets(held.places)[0] / factors

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxrobust_kernels.numerics.arrays import operand
+from jaxrobust_kernels.numerics.arrays import namespace, operand
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.programs import STATIC
 from jaxrobust_kernels.regression import densities, padding
@@ -117,6 +117,10 @@ class Target:
         fields = jax.tree.map(pad, rows) | {"num_present": np.int32(len(self.y))}
         return dataclasses.replace(self, **fields)
 
+    def given(self, places: Array | None) -> "Target":
+        """The posterior given these ``places``."""
+        return dataclasses.replace(self, places=places)
+
     def assert_shapes(self) -> None:
         """Check that the arrays agree in their numbers of rows and coefficients."""
         k, q, n = len(self.w), len(self.z), len(self.y)
@@ -138,19 +142,28 @@ class Target:
     def join(self, parameters: Parameters) -> Array:
         """The position of ``parameters``."""
         coef, scale_coef, log_scale, shape = parameters
-        parts = [coef, scale_coef]
+        xp, parts = namespace(parameters, self), [coef, scale_coef]
         if self.law != "ep":
-            parts.append((log_scale + jnp.log1p(shape))[None])
+            parts.append((log_scale + xp.log1p(shape))[None])
         if self.free:
             parts.append(logit((shape - self.lower) / (self.upper - self.lower))[None])
-        return jnp.concatenate(parts)
+        return xp.concatenate(parts)
+
+    @property
+    def _distant_starts(self) -> Array:
+        first, second = self.starts.coef
+        return self.num_rows * ((second - first) ** 2).sum() > _DISTANT**2
+
+    @property
+    def multimodal(self) -> Array:
+        """Whether the pilot found more than one mode."""
+        return self._distant_starts | (self.leaps != 0).any()
 
     def gaps(self) -> Array:
         """Differences between the positions of modes: the leaps, and that of two distant starts."""
         first, second = jax.vmap(self.join)(self.starts)
-        distant = self.num_rows * jnp.sum((second - first)[: len(self.w)] ** 2) > _DISTANT**2
         leaps = jnp.pad(self.leaps, ((0, 0), (0, len(first) - len(self.w))))
-        return jnp.concatenate([jnp.where(distant, second - first, 0)[None], leaps])
+        return jnp.concatenate([jnp.where(self._distant_starts, second - first, 0)[None], leaps])
 
     def residuals(self, position: Array) -> Array:
         """The responses less their fit."""
@@ -207,9 +220,9 @@ class Target:
 
 def logit(fraction: Array) -> Array:
     """The logit, kept finite at both ends."""
-    info = jnp.finfo(fraction.dtype)
-    fraction = jnp.clip(fraction, info.tiny**0.5, 1 - info.eps)
-    return jnp.log(fraction / (1 - fraction))
+    xp, info = namespace(fraction), jnp.finfo(fraction.dtype)
+    fraction = xp.clip(fraction, info.tiny**0.5, 1 - info.eps)
+    return xp.log(fraction / (1 - fraction))
 
 
 def log_slope(u: Array) -> Array:

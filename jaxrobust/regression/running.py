@@ -1,0 +1,81 @@
+"""Run a regression's chains: at once when traced, and otherwise in stages that show progress."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrobust.core import progress
+from jaxrobust.core.backend import on_mesh
+from jaxrobust.regression.problem import in_size_class
+from jaxrobust_kernels import regression as kernels
+from jaxrobust_kernels.numerics.arrays import namespace
+from jaxrobust_kernels.plan import choose, device_for
+from jaxrobust_kernels.regression import Draws, Target
+
+# About what one row adds to a step of one chain on a CPU, and how much more it does if rounded.
+_STEP_SECONDS, _ROUNDED_COST = {"gibbs": 2e-8, "mixture": 5e-8, "nuts": 1e-7}, 10
+_STAGE_SECONDS, _MOST_STAGES = 1.0, 100
+# A stage has room for about so many entries of draws, and for so many draws from each chain.
+_STAGE_ENTRIES, _LEAST_DRAWS, _MOST_DRAWS = 2**19, 2**7, 2**11
+
+
+class Lengths(NamedTuple):
+    """The counts that ``sample_regression`` was given."""
+
+    num_chains: int
+    num_warmup: int
+    num_draws: int
+
+
+def run_chains(
+    key: jax.Array,
+    target: Target,
+    sampler: str,
+    lengths: Lengths,
+    traced: bool,
+    on_device: bool,
+    batch_size: int | None,
+    mesh: Mesh | None,
+) -> Draws:
+    """``(chain, draw)`` arrays, which are fetched to the host unless wanted ``on_device``."""
+    num_chains, num_warmup, num_draws = lengths
+    total = num_warmup + num_draws
+    if not traced:
+        row_seconds = num_chains * _seconds_per_row(target, sampler)
+        target = in_size_class(target, total * row_seconds)
+    plan, device = choose(key, target, mesh=mesh), device_for(key, target, mesh=mesh)
+    schedule = kernels.schedule(target, plan, device) if sampler == "gibbs" else None
+    given = on_mesh(mesh, (key, target, schedule))
+    options: dict[str, Any] = {"sampler": sampler, "plan": plan, "batch_size": batch_size}
+    chains = kernels.start(*given, num_chains=num_chains, num_warmup=num_warmup, **options)
+    run = functools.partial(kernels.run, *given, num_warmup=np.int32(num_warmup), mesh=mesh)
+    if traced:
+        draws = run(chains, until=np.int32(total), capacity=num_draws, **options)[1]
+        return jax.tree.map(lambda a: a[:, :num_draws], draws)
+
+    entries = num_chains * (len(target.w) + len(target.z) + 2)
+    capacity = min(max(_STAGE_ENTRIES // entries, _LEAST_DRAWS), _MOST_DRAWS)
+    stride = max(int(_STAGE_SECONDS / row_seconds / len(target.y)), total // _MOST_STAGES, 1)
+    stops = [*range(0, num_warmup, stride), *range(num_warmup, total, min(stride, capacity)), total]
+    number, parts = 0, []
+    for stop in progress.steps(stops, "Sampling"):
+        if number >= stop:
+            continue
+        chains, draws = run(chains, until=np.int32(stop), capacity=capacity, **options)
+        first, number = max(number, num_warmup), int(chains.number)
+        if (made := min(number, total) - first) > 0:
+            parts.append(_first(draws if on_device else jax.device_get(draws), made))
+    return jax.tree.map(lambda *a: namespace(a).concatenate(a, axis=1), *parts)
+
+
+def _first(draws: Draws, count: int) -> Draws:
+    return jax.tree.map(lambda a: a[:, :count], draws)
+
+
+def _seconds_per_row(target: Target, sampler: str) -> float:
+    """In one step of one chain. Ten predictors cost about as much as the errors' density."""
+    rounded = 1 if target.half is None else _ROUNDED_COST
+    return _STEP_SECONDS[sampler] * (rounded + (len(target.w) + len(target.z)) / 10)

@@ -1,0 +1,45 @@
+"""How many draws a block of independence proposals is worth.
+
+A chain at a point whose importance weight is ``w`` accepts a proposal of weight ``w'`` with
+probability ``min(1, w' / w)``. So it enters a region where the proposal is too thin only seldom,
+and then stays long. A few such stays spoil a run, and their absence hides a tail.
+"""
+
+import numpy as np
+
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
+
+PROPOSALS_FOR_A_DRAW = np.array([2, 2.5, 3, 4, 5, 6, 8, 12, 16, 32])
+"""The choices. Where more are needed, a sweep for each draw costs less."""
+
+_MAX_EXCESS = 0.3  # Of the integrated autocorrelation time over one.
+_LONG_STAY = 12  # In draws.
+_MAX_LONG_STAYS = 2e-5  # For each draw.
+_LEAST_GIVEN_PLACES = 3
+
+
+def draws_in_block(posterior: Array, proposal: Array, length: int) -> Array:
+    """The most nearly independent draws that ``length`` proposals give, or 0 if too few.
+
+    The arrays weight one sample of points to each law, and sum to one.
+    """
+    xp, dtype = namespace(posterior), posterior.dtype
+    ratios = xp.nan_to_num(posterior / proposal)
+    order = xp.argsort(ratios)
+    posterior, proposal, ratios = posterior[order], proposal[order], ratios[order]
+    # From each point, the chance that the next proposal is refused.
+    refusing = xp.clip(xp.nan_to_num(xp.cumsum(proposal) - xp.cumsum(posterior) / ratios), 0, 1)
+    counts = (length / PROPOSALS_FOR_A_DRAW).astype(np.int32)
+    repeating = refusing[None] ** (length / counts).astype(dtype)[:, None]
+    leaving = xp.maximum(1 - repeating, 1 / counts.astype(dtype)[:, None])  # A sweep ends a stay.
+    excess = 2 * matmul(repeating / leaving, posterior)
+    long_stays = matmul(leaving * repeating**_LONG_STAY, posterior)
+    return xp.where((excess < _MAX_EXCESS) & (long_stays < _MAX_LONG_STAYS), counts, 0).max()
+
+
+def draws_given_places(count: Array, missing: Array) -> Array:
+    """Limit ``count``, since the draws of a block share the ``missing`` part of their variance."""
+    xp = namespace(count, missing)
+    count = xp.minimum(count, xp.nan_to_num(_MAX_EXCESS / missing)).astype(count.dtype)
+    return xp.where(count < _LEAST_GIVEN_PLACES, 0, count)
