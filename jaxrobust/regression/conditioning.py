@@ -99,7 +99,9 @@ def standardise(data: Observations, family: Family, intercept: bool) -> Standard
         centre, mean = centre + data.y.origin, mean + data.z.origin
     half = 0.0 if step is None else step / 2 / size
     assert columns.basis is not None
-    rows = ScaledRows(columns.basis, standard, z, y_error, x_error, half)
+    # The pilot multiplies rows by weights, which NumPy does fastest down a contiguous column.
+    basis = columns.basis if traced else np.asfortranarray(columns.basis)
+    rows = ScaledRows(basis, standard, z, y_error, x_error, half)
     if traced:
         rows, ulp = jax.tree.map(lambda a: jnp.asarray(a, dtype), rows), jnp.finfo(dtype).eps
         rows = rows._replace(y_error=rows.y_error + ulp, x_error=rows.x_error + ulp * abs(rows.x))

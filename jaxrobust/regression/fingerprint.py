@@ -68,5 +68,5 @@ def _waves(
     # A column whose values are all float32 numbers may have been rounded to them.
     single = (table == table.astype(np.float32)).all(axis=0)
     eps = xp.where(single, np.finfo(np.float32).eps, max(1e-13, float(jnp.finfo(centre.dtype).eps)))
-    rounding_error = xp.fmin(absolute(table) / size[None] / xp.hypot(1, standard), 1e18)
+    rounding_error = xp.fmin(absolute(table) / size[None] / xp.sqrt(1 + standard**2), 1e18)
     return means, matmul(eps * (padding.mean(rounding_error, num_present) + 32), abs(slopes))

@@ -17,9 +17,9 @@ from jaxrobust_kernels.regression import Draws, Target
 
 # About what one row adds to a step of one chain on a CPU, and how much more it does if rounded.
 _STEP_SECONDS, _ROUNDED_COST = {"gibbs": 2e-8, "mixture": 5e-8, "nuts": 1e-7}, 10
-_STAGE_SECONDS, _MOST_STAGES = 1.0, 100
+_STAGE_SECONDS, _MOST_STAGES = 2.0, 100
 # A stage has room for about so many entries of draws, and for so many draws from each chain.
-_STAGE_ENTRIES, _LEAST_DRAWS, _MOST_DRAWS = 2**19, 2**7, 2**11
+_STAGE_ENTRIES, _LEAST_DRAWS, _MOST_DRAWS = 2**19, 2**7, 2**10
 
 
 class Lengths(NamedTuple):
@@ -59,10 +59,12 @@ def run_chains(
     entries = num_chains * (len(target.w) + len(target.z) + 2)
     capacity = min(max(_STAGE_ENTRIES // entries, _LEAST_DRAWS), _MOST_DRAWS)
     stride = max(int(_STAGE_SECONDS / row_seconds / len(target.y)), total // _MOST_STAGES, 1)
-    stops = [*range(0, num_warmup, stride), *range(num_warmup, total, min(stride, capacity)), total]
+    stops = [0]
+    while stops[-1] < total:
+        stops.append(min(stops[-1] + stride, max(stops[-1], num_warmup) + capacity, total))
     number, parts = 0, []
-    for stop in progress.steps(stops, "Sampling"):
-        if number >= stop:
+    for stop in progress.steps(stops[1:], "Sampling"):
+        if number >= stop:  # A block has gone past it.
             continue
         chains, draws = run(chains, until=np.int32(stop), capacity=capacity, **options)
         first, number = max(number, num_warmup), int(chains.number)

@@ -52,7 +52,7 @@ class Kernel(Cost, enum.Enum):
     SIGNS = 2**20, 2**20, 8
     RANKS = 2**24, 2**9, 8
     CHAINS = 2**22, 2**22, 4
-    PROPOSALS = 2**18, 2**11, 8
+    PROPOSALS = 2**19, 2**13, 8
     STATISTIC = 2**17, 2**17, 2
     MINIMIZER = 2**17, 2**8, 2
     REPLICATES = 2**14, 2**6, 1

@@ -175,8 +175,8 @@ def _refined(
 
 def _judge(
     density: Density, proposal: Proposal, probed: Array, number: Any
-) -> tuple[Schedule, Proposal]:
-    """The schedule for a proposal, and a better proposal, by round ``number`` of sampling."""
+) -> tuple[Schedule, Proposal, Array]:
+    """By round ``number`` of sampling: a proposal's schedule, a better one, and if it will do."""
     xp, target, centre = namespace(proposal), density.target, proposal.centre
     wider = _with_probes(proposal, probed)
     z = wider.draw(*(xp.asarray(a, centre.dtype)[number] for a in _variables(len(centre))))
@@ -184,12 +184,14 @@ def _judge(
     log_sampled = log_wider - log_jacobian
     weights = _normalised(density(positions) - log_sampled)
     proposed = _normalised(proposal.mixture.log_density(z) - log_wider)
-    count = assessment.draws_in_block(weights, proposed, blocks.length(target))
+    count, good = assessment.draws_in_block(
+        weights, proposed, blocks.length(target), target.num_rows
+    )
     positions = xp.where(weights[None] > 0, positions, positions[:, weights.argmax(), None])
     log_sampled = xp.where(weights > 0, log_sampled, np.inf)
     mean = matmul(positions, weights)
     found = Schedule(proposal, count, mean, matmul((positions - mean[:, None]) ** 2, weights))
-    return found, _refined(proposal, target, positions, log_sampled, weights)
+    return found, _refined(proposal, target, positions, log_sampled, weights), good
 
 
 def _missing_information(density: Density, proposal: Proposal) -> Array:
@@ -223,8 +225,8 @@ def _fit(target: Target, plan: Plan, device: Any = None) -> Schedule:
     density = density._replace(given=top.given)
 
     def improve(state: tuple[Any, Schedule, Proposal]) -> tuple[tuple[Any, ...], Array]:
-        found, following = _judge(density, state[2], probed, state[0])
-        return (state[0] + 1, found, following), found.count == blocks.capacity(target)
+        found, following, good = _judge(density, state[2], probed, state[0])
+        return (state[0] + 1, found, following), good
 
     first = 0, unjudged, _first_proposal(target, top.centre, top.widths, allowed)
     found: Schedule = iterate(xp, improve, first, _MAX_ROUNDS)[1]

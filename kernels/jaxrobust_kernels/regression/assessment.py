@@ -16,13 +16,18 @@ PROPOSALS_FOR_A_DRAW = np.array([2, 2.5, 3, 4, 5, 6, 8, 12, 16, 32])
 _MAX_EXCESS = 0.3  # Of the integrated autocorrelation time over one.
 _LONG_STAY = 12  # In draws.
 _MAX_LONG_STAYS = 2e-5  # For each draw.
+_AT_EASE = 0.7  # The share of both limits below which the fewest proposals are clearly enough.
+# With few rows proposals are cheap, and a sample most often misses a flaw.
+_FEW_ROWS, _LEAST_FOR_FEW_ROWS = 300, 3
 _LEAST_GIVEN_PLACES = 3
 
 
-def draws_in_block(posterior: Array, proposal: Array, length: int) -> Array:
-    """The most nearly independent draws that ``length`` proposals give, or 0 if too few.
+def draws_in_block(
+    posterior: Array, proposal: Array, length: int, num_rows: Array | int
+) -> tuple[Array, Array]:
+    """The nearly independent draws that ``length`` proposals give, or 0 if they are too few.
 
-    The arrays weight one sample of points to each law, and sum to one.
+    Also whether a better proposal would gain nothing. The arrays weight one sample of points to each law, and sum to one.
     """
     xp, dtype = namespace(posterior), posterior.dtype
     ratios = xp.nan_to_num(posterior / proposal)
@@ -35,7 +40,9 @@ def draws_in_block(posterior: Array, proposal: Array, length: int) -> Array:
     leaving = xp.maximum(1 - repeating, 1 / counts.astype(dtype)[:, None])  # A sweep ends a stay.
     excess = 2 * matmul(repeating / leaving, posterior)
     long_stays = matmul(leaving * repeating**_LONG_STAY, posterior)
-    return xp.where((excess < _MAX_EXCESS) & (long_stays < _MAX_LONG_STAYS), counts, 0).max()
+    strain = xp.maximum(excess / _MAX_EXCESS, long_stays / _MAX_LONG_STAYS)
+    allowed = (num_rows > _FEW_ROWS) | (PROPOSALS_FOR_A_DRAW >= _LEAST_FOR_FEW_ROWS)
+    return xp.where((strain < 1) & allowed, counts, 0).max(), strain[0] < _AT_EASE
 
 
 def draws_given_places(count: Array, missing: Array) -> Array:

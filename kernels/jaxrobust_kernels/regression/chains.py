@@ -17,7 +17,6 @@ from jaxrobust_kernels.random.philox import key_from, philox, seed_from
 from jaxrobust_kernels.random.weights import Stream
 from jaxrobust_kernels.regression import blocks, gibbs, mixture, nuts
 from jaxrobust_kernels.regression.blocks import Schedule
-from jaxrobust_kernels.regression.scoring import tile_size
 from jaxrobust_kernels.regression.target import Parameters, Target
 
 SAMPLERS: dict[str, ModuleType] = {"gibbs": gibbs, "mixture": mixture, "nuts": nuts}
@@ -144,10 +143,8 @@ class _Loop(NamedTuple):
         """Many draws by independence proposals. Under ``vmap``, some targets may take none."""
         target, schedule, number = self.target, self.schedule, chains.number
         assert schedule is not None
-        tile = max(1, tile_size(target, self.plan) // len(self.owners))
-        states, draws = jax.vmap(
-            lambda *a: blocks.advance(*a, target, schedule, tile), out_axes=(0, 1)
-        )(_keys(self.seed, self.owners, 2, number), chains.states)
+        seeds = jax.random.key_data(_keys(self.seed, self.owners, 2, number))
+        states, draws = blocks.advance(seeds, chains.states, target, schedule, self.plan)
         warmed = jnp.minimum(number + _WARMUP_FOR_A_PROPOSAL * blocks.length(target), num_warmup)
         after = Chains(jnp.where(number < num_warmup, warmed, number + schedule.count), states)
         return select(schedule.count > 0, after, chains), (draws, jnp.zeros_like(draws.shape, bool))

@@ -137,7 +137,7 @@ def ep_log_prior(v: Array, name: str, k: int) -> Array:
 
 def log_norm(r: Array, p: Array) -> Array:
     """The log of the p-norm of a vector, for any ``p`` from 1 up."""
-    largest = lax.stop_gradient(jnp.max(jnp.abs(r)))
+    largest = lax.stop_gradient(jnp.max(jnp.abs(r), initial=jnp.finfo(r.dtype).tiny ** 0.5))
     # Rounding may put a ratio above one, which a huge p would turn into infinity.
     logs = log_size(r / largest)
     logs -= lax.stop_gradient(jnp.where(jnp.abs(r) == largest, logs, jnp.maximum(logs, 0)))

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, iterate, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.regression.pilot import ScaledRows
+from jaxrobust_kernels.regression.pilot import ScaledRows, hypot_one
 
 NUM_LEAPS = 16
 _NUM_TRACED_LEAPS = 4
@@ -15,6 +15,7 @@ _RIVAL = 5  # A mode within this many log units of the best holds mass that matt
 _REJECTED = 4  # Scales from the fit.
 _MAX_STEPS = 60
 _SETTLED = 0.01  # A step's squared length, in posterior widths, at which a climb stops.
+_SAME_BASIN = 0.25  # In scales.
 _MAX_TURN = 3  # The most that one step may change a row's log scale by.
 _START_SPREAD = 6  # The range of the log scales at a start along an axis of ``z``.
 _LEAST_LEVERAGE = 0.01  # Of a rejected row that is worth a fit through it.
@@ -46,11 +47,15 @@ class Modes(NamedTuple):
 
 def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array]:
     """The roots of the latent precisions, the standardised residuals, and the log scale factors."""
-    xp = namespace(rows)
-    logs = matmul(rows.z, mode.scale_coef)
-    u = xp.hypot(rows.sizes(mode.coef), rows.half / 3**0.5) * xp.exp(-mode.log_scale - logs)
-    u = xp.minimum(u, xp.finfo(u.dtype).max / 1e4)
-    return rows.kept(xp.sqrt(1 + mode.shape) / xp.hypot(1, xp.sqrt(mode.shape) * u)), u, logs
+    xp = namespace(rows.y, mode.coef)
+    logs, sizes = xp.zeros_like(rows.y), rows.sizes(mode.coef)
+    if xp is not np or rows.half:
+        sizes = xp.hypot(sizes, rows.half / 3**0.5)
+    if rows.z.size:
+        logs = matmul(rows.z, mode.scale_coef)
+        sizes = sizes * xp.exp(-logs)
+    u = xp.minimum(sizes * xp.exp(-mode.log_scale), xp.finfo(sizes.dtype).max / 1e4)
+    return rows.kept(xp.sqrt(1 + mode.shape) / hypot_one(xp.sqrt(mode.shape) * u)), u, logs
 
 
 def _weigh(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:
@@ -66,13 +71,24 @@ def _weigh(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:
 
 
 def _climb(
-    rows: ScaledRows, df: Array | int, coef: Array, scale_coef: Array, x: Array
+    rows: ScaledRows,
+    df: Array | int,
+    known: list[LocalMode],
+    coef: Array,
+    scale_coef: Array,
+    x: Array,
 ) -> LocalMode:
-    """EM in the coefficients and the scale, with Fisher scoring in the scale coefficients."""
+    """EM in the coefficients and the scale, with Fisher scoring in the scale coefficients.
+
+    On the host, a climb that nears one of the ``known`` modes ends there, and any other joins them.
+    """
     xp = namespace(rows)
     dtype, n, information = rows.y.dtype, rows.num_rows, (rows.z**2).sum(axis=0)
 
     def step(mode: LocalMode) -> tuple[LocalMode, Array]:
+        for other in known:
+            if _share_a_basin(rows, mode, other):
+                return other, np.asarray(True)
         roots, u, logs = root_weights(rows, mode)
         coef = rows.refit(mode.coef, roots * xp.exp(-logs))
         roots, v, _ = root_weights(rows, mode._replace(coef=coef))
@@ -90,7 +106,23 @@ def _climb(
 
     size = xp.where(x > 0, rows.typical(coef), rows.sizes(coef).max()) + rows.half
     start = LocalMode(coef, scale_coef, xp.log(size), x, 0 * x)
-    return _weigh(rows, iterate(xp, step, start, _MAX_STEPS), df)
+    top = iterate(xp, step, start, _MAX_STEPS)
+    if any(top is other for other in known):
+        return top
+    top = _weigh(rows, top, df)
+    known += [top] if xp is np else []
+    return top
+
+
+def _share_a_basin(rows: ScaledRows, mode: LocalMode, other: LocalMode) -> bool:
+    """Whether the shapes agree, and nearly so the fit and the scale in every row."""
+    if mode.shape != other.shape or abs(mode.log_scale - other.log_scale) > 2 * _SAME_BASIN:
+        return False
+    shifts = abs(rows.x @ (mode.coef - other.coef)) * np.exp(-other.log_scale)
+    if rows.z.size:
+        turns = abs(rows.z @ (mode.scale_coef - other.scale_coef))
+        shifts = shifts * np.exp(-rows.z @ other.scale_coef) + turns
+    return bool(shifts.max() < _SAME_BASIN)
 
 
 def _neighbours(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:
@@ -145,7 +177,8 @@ def search(
         slope = _START_SPREAD * axis / (logs.max() - logs.min())
         jobs += [(starts[-1], sign * slope, shapes[0]) for sign in (-1, 1)]
     stacked = tuple(xp.asarray(part, dtype) for part in zip(*jobs, strict=True))
-    found = each(lambda job: _climb(rows, df, *job), stacked)
+    known: list[LocalMode] = []
+    found = each(lambda job: _climb(rows, df, known, *job), stacked)
     best = _pick(found, found.log_mass.argmax())
     size = NUM_LEAPS if xp is np else _NUM_TRACED_LEAPS
     near = _pick(found, xp.full(min(size, len(rows.y)), found.log_mass.argmax()))

@@ -3,6 +3,7 @@
 They run in NumPy float64 on concrete data, and in JAX on traced data.
 """
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ _NUM_TRACED_SUBSETS = 64
 _NUM_SCORED_ROWS = 300
 _MAX_SUBSET_WORK = 10**8  # Subsets times the cube of the number of coefficients.
 _MAX_REFITS = 25
+_CACHED_ENTRIES = 2**16
+_LEAST_PIVOT = 1e-5  # The share of a column's sum of squares that those before it must leave.
 _SETTLED = 0.003  # The mean change in the log residuals at which refitting stops.
 
 
@@ -77,8 +80,10 @@ class ScaledRows(NamedTuple):
 
     def factor(self, roots: Array) -> Array:
         """The triangular factor of the predictors, with each row multiplied by its root weight."""
-        xp = namespace(self)
-        r = linalg(xp).qr(self.x * self.kept(roots)[:, None], mode="r")
+        xp, roots = namespace(self.x, roots), self.kept(roots)
+        if xp is np and (r := _cholesky_factor(self.x, roots)) is not None:
+            return r
+        r = linalg(xp).qr(self.x * roots[:, None], mode="r")
         return r + xp.diag(xp.diagonal(r) == 0) * xp.finfo(r.dtype).eps
 
     def leverages(self, roots: Array) -> Array:
@@ -88,13 +93,31 @@ class ScaledRows(NamedTuple):
 
     def refit(self, coef: Array, roots: Array) -> Array:
         """A weighted least-squares fit. A remote response enters only times its weight."""
-        xp = namespace(self)
+        xp = namespace(self.x, roots)
         roots = self.kept(roots)
         roots = roots / roots.max()
         inverse = linalg(xp).inv(self.factor(roots))
         score = matmul((self.y - matmul(self.x, coef)) * roots * roots, self.x)
         change = matmul(inverse, matmul(score, inverse))
         return coef + xp.where(xp.isfinite(change).all(), change, 0)
+
+
+def hypot_one(a: Array) -> Array:
+    """``hypot(1, a)`` for ``a`` of at least zero, which NumPy's own takes ten times as long for."""
+    xp = namespace(a)
+    return xp.maximum(a, xp.sqrt(1 + xp.minimum(a, 1e15) ** 2))
+
+
+def _cholesky_factor(x: Array, roots: Array) -> Array | None:
+    """The factor by way of the Gram matrix, which is far faster, unless that loses many digits."""
+    size = max(_CACHED_ENTRIES // x.shape[1], 4 * x.shape[1])
+    parts = (x[i : i + size] * roots[i : i + size, None] for i in range(0, len(x), size))
+    gram = sum(part.T @ part for part in parts)
+    try:
+        r = np.linalg.cholesky(gram).T
+    except np.linalg.LinAlgError:
+        return None
+    return r if (r.diagonal() ** 2 > _LEAST_PIVOT * np.diagonal(gram) + 1e-200).all() else None
 
 
 @anywhere()
@@ -140,6 +163,17 @@ def _reweigh(rows: ScaledRows, coef: Array, order: float, smoothing: float) -> A
     return iterate(xp, step, coef, _MAX_REFITS)
 
 
+def _solve_each(systems: Array, sides: Array) -> Array:
+    """A singular system gets an arbitrary answer."""
+    xp = namespace(systems)
+    if xp is np:
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.linalg.solve(systems, sides)
+    singular = ~xp.isfinite(linalg(xp).slogdet(systems)[1])[:, None, None]
+    identity = xp.eye(systems.shape[1], dtype=systems.dtype)[None]
+    return linalg(xp).solve(xp.where(singular, identity, systems), sides)
+
+
 def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Array, ...]:
     """The best of many exact fits through random rows, which resist even outlying predictors.
 
@@ -154,20 +188,20 @@ def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Arra
     ranks = (np.sort(generator.random((count, k))) * (pools - k + 1)).astype(int)
     subsets = xp.argsort(rows.kept(sizes, math.inf))[ranks + np.arange(k)[None]]
     systems = rows.x[subsets]
-    singular = ~xp.isfinite(linalg(xp).slogdet(systems)[1])[:, None, None]
-    systems = xp.where(singular, xp.eye(k, dtype=systems.dtype)[None], systems)
-    fits = xp.nan_to_num(linalg(xp).solve(systems, rows.y[subsets][..., None])[..., 0])
+    fits = xp.nan_to_num(_solve_each(systems, rows.y[subsets][..., None])[..., 0])
     # One row at random from each of so many runs of the real rows, or else all the rows.
     size = min(len(sizes), _NUM_SCORED_ROWS + 2 * k)
     edges = (np.arange(size + 1) * xp.maximum(n / size, 1)).astype(int)
     scored = edges[:-1] + (generator.random(size) * xp.diff(edges)).astype(int)
     num_scored = None if rows.num_present is None else xp.minimum(n, size)
-    misses = xp.abs(rows.y[scored][None] - matmul(fits, rows.x[scored].T)) / tolerance[scored][None]
-    logs = padding.kept(xp.fmin(xp.log1p(misses), 1e3).T, num_scored)
+    table = xp.column_stack([rows.y[scored], rows.x[scored]]) / tolerance[scored][:, None]
+    misses = matmul(table, xp.column_stack([xp.ones_like(fits[:, 0]), -fits]).T)
+    misses = xp.abs(misses.astype(np.float32))  # A ranking needs no more digits.
+    logs = padding.kept(xp.log(1 + xp.fmin(misses, 1e38)), num_scored)
     first = logs.sum(axis=0).argmin()
     worse = logs[:, first] > lower_median(
         logs[:, first], padding.present(logs[:, first], num_scored)
     )
-    second = (logs * worse[:, None]).sum(axis=0).argmin()
-    num_met = padding.kept(misses.T <= 1, num_scored).sum(axis=0)
+    second = matmul(worse.astype(logs.dtype), logs).argmin()
+    num_met = padding.kept(misses <= 1, num_scored).sum(axis=0)
     return fits[first], fits[second], fits[num_met.argmax()]

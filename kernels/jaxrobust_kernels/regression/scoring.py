@@ -7,30 +7,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.batching import even_size
-from jaxrobust_kernels.numerics.arrays import Array, namespace, operand
+from jaxrobust_kernels.batching import even_size, map_side_by_side
+from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.regression.noise import Noise
 from jaxrobust_kernels.regression.proposal import Chart
 from jaxrobust_kernels.regression.state import hold_places, redraw_offsets
-from jaxrobust_kernels.regression.target import Point, Target
+from jaxrobust_kernels.regression.target import Parameters, Point, Target
 
-_LEAST_TILE = 32  # With fewer points, reading the predictors takes longer than the product.
-_CALL_ENTRIES = 2**16  # Points times rows that take about as long to score as to ask for.
-
-
-def tile_size(target: Target, plan: Plan) -> int:
-    """The points to score at once."""
-    size = plan.batch_size(Kernel.PROPOSALS, len(target.y))
-    return size if plan.accelerator else max(size, _LEAST_TILE)
+# The host asks for at least so many points, and points times rows, at once.
+_CALL_POINTS, _CALL_ENTRIES = 64, 2**16
 
 
-def score(positions: jax.Array, target: Target, tile: int) -> Point:
-    """The stacked points at the columns of ``positions``."""
-    (d, total), size = positions.shape, even_size(positions.shape[1], tile)
-    tiles = jnp.pad(positions, ((0, 0), (0, -total % size))).reshape(d, -1, size).swapaxes(0, 1)
-    found = jax.lax.map(jax.vmap(lambda p: target.evaluate(p)[1:], in_axes=1), tiles)
-    return Point(positions.T, *(a.ravel()[:total] for a in found))
+def score(positions: jax.Array, places: jax.Array | None, target: Target, plan: Plan) -> Point:
+    """The points at ``(d, chain, point)`` positions, given each chain's ``places``."""
+    n, num_points = len(target.y), positions.shape[-1]
+    rows = even_size(n, plan.batch_size(Kernel.PROPOSALS, num_points))
+
+    def misfits(chain: tuple[Parameters, jax.Array | None]) -> jax.Array:
+        at, held = chain[0], target.given(chain[1])
+        if rows == n:
+            return jax.vmap(held.misfit)(at)
+        firsts = rows * jnp.arange(-(-n // rows))
+        parts = jax.lax.map(lambda first: jax.vmap(held.part(first, rows).misfit)(at), firsts)
+        return jax.vmap(held.pooled, (1, 0))(parts, at.shape)
+
+    at = jax.vmap(jax.vmap(target.split, 1), 1)(positions)
+    most = plan.batch_size(Kernel.PROPOSALS, num_points * rows)
+    found = map_side_by_side(misfits, (at, places), most)
+    return jax.vmap(jax.vmap(target.evaluate, (1, None, 0)), (1, None, 0))(positions, None, found)
 
 
 class Places(NamedTuple):
@@ -45,7 +50,7 @@ class Density(NamedTuple):
     """The log posterior for code that may run in NumPy, ``given`` rounded responses' places."""
 
     target: Target
-    tile: int
+    plan: Plan
     given: Places | None
 
     @classmethod
@@ -54,21 +59,20 @@ class Density(NamedTuple):
         given = None if target.half is None else Places(np.uint32(0), 0 * target.y, 0 * target.y)
         if namespace(target.y) is np:
             target, given = jax.device_put((target, given), device)
-        return cls(target, tile_size(target, plan), given)
+        return cls(target, plan, given)
 
     def __call__(self, positions: Array) -> Array:
         """At each column."""
-        target = self.target.given(None if self.given is None else operand(self.given.places))
+        target, places = self.target, None if self.given is None else self.given.places
         if namespace(positions) is jnp:
-            return _log_densities(positions, target, self.tile)
+            return _log_densities(positions, places, target, self.plan)
         # Calls of one shape share a program.
-        total = positions.shape[1]
-        size = min(self.tile, max(_LEAST_TILE, _CALL_ENTRIES // len(target.y)))
+        total, entries = positions.shape[1], _CALL_ENTRIES * (1 + 63 * self.plan.accelerator)
+        size = min(max(_CALL_POINTS, entries // len(target.y)), 2**10)
         padded = np.zeros((len(positions), total + -total % size), target.y.dtype)
         padded[:, :total] = positions
-        parts = [
-            _log_densities(padded[:, i : i + size], target, size) for i in range(0, total, size)
-        ]
+        calls = np.hsplit(padded, padded.shape[1] // size)
+        parts = [_log_densities(call, places, target, self.plan) for call in calls]
         return np.concatenate(parts, dtype=float)[:total]
 
     def at(self, coordinates: Array, chart: Chart) -> Array:
@@ -93,9 +97,10 @@ class Density(NamedTuple):
         )
 
 
-@programs.jit("tile")
-def _log_densities(positions: Any, target: Target, tile: int) -> Array:
-    return score(positions, target, tile).log_density
+@programs.jit("plan")
+def _log_densities(positions: Any, places: Any, target: Target, plan: Plan) -> Array:
+    places = None if places is None else places[None]
+    return score(positions[:, None], places, target, plan).log_density[0]
 
 
 @programs.jit()

@@ -121,6 +121,17 @@ class Target:
         """The posterior given these ``places``."""
         return dataclasses.replace(self, places=places)
 
+    def part(self, first: Array, size: int) -> "Target":
+        """So many rows from ``first`` on, for their ``misfit``. Those past the end are zero."""
+        start = jnp.minimum(first, len(self.y) - size)
+
+        def cut(a: Array) -> Array:
+            new = jnp.expand_dims(start + jnp.arange(size) >= first, range(a.ndim - 1))
+            return jnp.where(new, lax.dynamic_slice_in_dim(a, start, size, -1), 0)
+
+        rows = {name: getattr(self, name) for name in ("w", "y", "z", "half", "places")}
+        return dataclasses.replace(self, **jax.tree.map(cut, rows))
+
     def assert_shapes(self) -> None:
         """Check that the arrays agree in their numbers of rows and coefficients."""
         k, q, n = len(self.w), len(self.z), len(self.y)
@@ -190,28 +201,44 @@ class Target:
             return densities.t_log_prior(shape, self.prior_power)
         return densities.ep_log_prior(shape, self.prior_name, len(self.w))
 
-    def evaluate(self, position: Array, residuals: Array | None = None) -> Point:
-        """The log posterior density of a position, whose ``residuals`` may be at hand."""
-        _, scale_coef, log_scale, shape = at = self.split(position)
-        r = self.residuals(position) if residuals is None else residuals
-        r = r * self.shrinkage(scale_coef)
-        log_norm = jnp.zeros_like(shape)
+    def misfit(self, at: Parameters, residuals: Array | None = None) -> Array:
+        """All that the log density needs of the rows.
+
+        For EP it is the log p-norm of the residuals, and otherwise a sum over the rows.
+        """
+        r = self.residuals(at.coef) if residuals is None else residuals
+        r = r * self.shrinkage(at.scale_coef)
         if self.law == "ep":
-            log_norm = densities.log_norm(r, shape**-2)
+            return densities.log_norm(r, at.shape**-2)
+        errors, log_stretch = r * jnp.exp(-at.log_scale), 0.0
+        if self.places is not None:
+            offsets, log_stretches = self.cells(at, residuals)[0].offsets(self.places)
+            errors, log_stretch = errors + offsets, log_stretches.sum()
+        if self.law == "normal":
+            return jnp.sum(errors**2) / 2 - log_stretch
+        return (1 + 1 / at.shape) * jnp.sum(jnp.log1p(at.shape * errors**2)) / 2 - log_stretch
+
+    def pooled(self, misfits: Array, shape: Array) -> Array:
+        """The misfit of all rows, from those of some parts."""
+        if self.law != "ep":
+            return misfits.sum()
+        top = misfits.max()
+        return top + shape**2 * jnp.log(jnp.sum(jnp.exp((misfits - top) / shape**2)))
+
+    def evaluate(
+        self, position: Array, residuals: Array | None = None, misfit: Array | None = None
+    ) -> Point:
+        """The log posterior density of a position, whose residuals or misfit may be at hand."""
+        _, scale_coef, log_scale, shape = at = self.split(position)
+        misfit = self.misfit(at, residuals) if misfit is None else misfit
+        log_norm = misfit if self.law == "ep" else jnp.zeros_like(shape)
+        if self.law == "ep":
             value = lax.lgamma(1 + self.scale_power * shape**2)
             value -= self.scale_power * (lax.lgamma(1 + shape**2) + log_norm)
         else:
-            errors, log_stretch = r * jnp.exp(-log_scale), jnp.zeros_like(shape)
-            if self.places is not None:
-                offsets, log_stretch = self.cells(at, residuals)[0].offsets(self.places)
-                errors += offsets
-            squares = errors**2
-            if self.law == "normal":
-                value = -jnp.sum(squares) / 2
-            else:
-                logs = jnp.sum(jnp.log1p(shape * squares)) / 2 + self.excess
-                value = self.num_rows * densities.t_constant(shape) - (1 + 1 / shape) * logs
-            value += log_stretch.sum() - self.scale_power * log_scale
+            value = -misfit - self.scale_power * log_scale
+        if self.law == "t":
+            value += self.num_rows * densities.t_constant(shape) - (1 + 1 / shape) * self.excess
         value -= jnp.sum((scale_coef - self.scale_coef_mean) ** 2) / 2
         if self.free:
             value += self.log_prior(shape) + log_slope(position[-1])
