@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust.core import progress
-from jaxrobust.core.backend import on_mesh
+from jaxrobust.core.backend import is_traced, on_mesh
 from jaxrobust.regression.problem import in_size_class
 from jaxrobust_kernels import regression as kernels
 from jaxrobust_kernels.numerics.arrays import namespace
@@ -17,6 +17,8 @@ from jaxrobust_kernels.regression import Draws, Target
 
 # About what one row adds to a step of one chain on a CPU, and how much more it does if rounded.
 _STEP_SECONDS, _ROUNDED_COST = {"gibbs": 2e-8, "mixture": 5e-8, "nuts": 1e-7}, 10
+# Of all chains together. On fewer traced rows, blocks would never repay the time to compile them.
+_LEAST_TRACED_ROWS = 2**11
 _STAGE_SECONDS, _MOST_STAGES = 2.0, 100
 # A stage has room for about so many entries of draws, and for so many draws from each chain.
 _STAGE_ENTRIES, _LEAST_DRAWS, _MOST_DRAWS = 2**19, 2**7, 2**10
@@ -47,7 +49,8 @@ def run_chains(
         row_seconds = num_chains * _seconds_per_row(target, sampler)
         target = in_size_class(target, total * row_seconds)
     plan, device = choose(key, target, mesh=mesh), device_for(key, target, mesh=mesh)
-    schedule = kernels.schedule(target, plan, device) if sampler == "gibbs" else None
+    small = is_traced(target) and num_chains * len(target.y) < _LEAST_TRACED_ROWS
+    schedule = kernels.schedule(target, plan, device) if sampler == "gibbs" and not small else None
     given = on_mesh(mesh, (key, target, schedule))
     options: dict[str, Any] = {"sampler": sampler, "plan": plan, "batch_size": batch_size}
     chains = kernels.start(*given, num_chains=num_chains, num_warmup=num_warmup, **options)

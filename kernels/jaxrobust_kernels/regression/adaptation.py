@@ -12,7 +12,14 @@ import jax
 import numpy as np
 
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, iterate, linalg, namespace, running_max
+from jaxrobust_kernels.numerics.arrays import (
+    Array,
+    iterate,
+    linalg,
+    namespace,
+    operand,
+    running_max,
+)
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.plan import Plan
 from jaxrobust_kernels.regression import assessment, blocks
@@ -190,7 +197,9 @@ def _judge(
     positions = xp.where(weights[None] > 0, positions, positions[:, weights.argmax(), None])
     log_sampled = xp.where(weights > 0, log_sampled, np.inf)
     mean = matmul(positions, weights)
-    found = Schedule(proposal, count, mean, matmul((positions - mean[:, None]) ** 2, weights))
+    found = Schedule(
+        proposal, operand(count), mean, matmul((positions - mean[:, None]) ** 2, weights)
+    )
     return found, _refined(proposal, target, positions, log_sampled, weights), good
 
 
@@ -209,14 +218,14 @@ def _missing_information(density: Density, proposal: Proposal) -> Array:
 
 def _fit(target: Target, plan: Plan, device: Any = None) -> Schedule:
     xp = namespace(target.y)
-    start = target.join(jax.tree.map(lambda a: a[0], target.starts))
+    start: Any = target.join(jax.tree.map(lambda a: a[0], target.starts))
     start = np.asarray(start, float) if xp is np else start
     centre, d = Chart(KNOTS).coordinates(start[:, None], target)[0][:, 0], len(start)
     widths = xp.asarray(np.r_[np.ones(d - 1), _SHAPE_WIDTH**target.free], start.dtype)
     widths = widths * target.num_rows**-0.5
     allowed, probed = _suspects(target, d)
     unjudged = Schedule(
-        _first_proposal(target, centre, widths, allowed), np.int32(0), start, widths
+        _first_proposal(target, centre, widths, allowed), xp.int32(0), start, widths
     )
     if xp is np and target.multimodal:
         return unjudged
@@ -230,10 +239,11 @@ def _fit(target: Target, plan: Plan, device: Any = None) -> Schedule:
 
     first = 0, unjudged, _first_proposal(target, top.centre, top.widths, allowed)
     found: Schedule = iterate(xp, improve, first, _MAX_ROUNDS)[1]
-    count = xp.where(target.multimodal, 0, found.count)
+    count = xp.where(target.multimodal, 0, found.num_draws)
     if density.given is not None:
-        count = assessment.draws_given_places(count, _missing_information(density, found.proposal))
-    return found._replace(count=count)
+        missing = _missing_information(density, found.proposal)
+        count = assessment.draws_given_places(count, blocks.length(target), missing)
+    return found._replace(num_draws=count)
 
 
 _traced_fit = programs.jit("plan")(_fit)
@@ -249,4 +259,4 @@ def schedule(target: Target, plan: Plan, device: Any = None) -> Schedule:
     with jax.core.eval_context(), np.errstate(all="ignore"):
         found = _fit(jax.device_get(target), plan, device)
         found = jax.tree.map(lambda a: np.asarray(a, target.y.dtype), found)
-    return found._replace(count=found.count.astype(np.int32))
+    return found._replace(num_draws=found.num_draws.astype(np.int32))

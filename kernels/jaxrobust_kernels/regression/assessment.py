@@ -10,8 +10,8 @@ import numpy as np
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
-PROPOSALS_FOR_A_DRAW = np.array([2, 2.5, 3, 4, 5, 6, 8, 12, 16, 32])
-"""The choices. Where more are needed, a sweep for each draw costs less."""
+PROPOSALS_FOR_A_DRAW = np.array([2, 2.5, 3, 4, 5, 6, 8])
+"""The choices. A proposal that needs more is too far off for a sample to judge it."""
 
 _MAX_EXCESS = 0.3  # Of the integrated autocorrelation time over one.
 _LONG_STAY = 12  # In draws.
@@ -19,7 +19,8 @@ _MAX_LONG_STAYS = 2e-5  # For each draw.
 _AT_EASE = 0.7  # The share of both limits below which the fewest proposals are clearly enough.
 # With few rows proposals are cheap, and a sample most often misses a flaw.
 _FEW_ROWS, _LEAST_FOR_FEW_ROWS = 300, 3
-_LEAST_GIVEN_PLACES = 3
+_MAX_SHARED = 0.1  # The variance that places fix, times the draws that share them.
+_LEAST_GIVEN_PLACES = 8
 
 
 def draws_in_block(
@@ -27,7 +28,8 @@ def draws_in_block(
 ) -> tuple[Array, Array]:
     """The nearly independent draws that ``length`` proposals give, or 0 if they are too few.
 
-    Also whether a better proposal would gain nothing. The arrays weight one sample of points to each law, and sum to one.
+    Also whether a better proposal would gain nothing. ``posterior`` and ``proposal`` weight one
+    sample of points to each law, and sum to one.
     """
     xp, dtype = namespace(posterior), posterior.dtype
     ratios = xp.nan_to_num(posterior / proposal)
@@ -45,8 +47,12 @@ def draws_in_block(
     return xp.where((strain < 1) & allowed, counts, 0).max(), strain[0] < _AT_EASE
 
 
-def draws_given_places(count: Array, missing: Array) -> Array:
-    """Limit ``count``, since the draws of a block share the ``missing`` part of their variance."""
+def draws_given_places(count: Array, length: int, missing: Array) -> Array:
+    """Limit ``count``, since the draws of a block share the ``missing`` part of their variance.
+
+    That part is measured at the centre, so it holds only for a posterior that is nearly normal.
+    """
     xp = namespace(count, missing)
-    count = xp.minimum(count, xp.nan_to_num(_MAX_EXCESS / missing)).astype(count.dtype)
-    return xp.where(count < _LEAST_GIVEN_PLACES, 0, count)
+    fewer = xp.minimum(count, xp.nan_to_num(_MAX_SHARED / missing)).astype(count.dtype)
+    regular = count >= length // _LEAST_FOR_FEW_ROWS
+    return xp.where(regular & (fewer >= _LEAST_GIVEN_PLACES), fewer, 0)

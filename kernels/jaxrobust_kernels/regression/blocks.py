@@ -31,13 +31,13 @@ class Schedule(NamedTuple):
     """What all chains share.
 
     Attributes:
-        count: The draws to keep from each block, or 0 where sweeps must do all the work.
+        num_draws: The draws to keep from each block, or 0 where sweeps must do all the work.
         mean: Of the position. The sweeps between blocks are too few to tune themselves.
         variance: Of the position.
     """
 
     proposal: Proposal
-    count: Array
+    num_draws: Array
     mean: Array
     variance: Array
 
@@ -72,14 +72,14 @@ def _visits(log_weights: Array, u: Array) -> Array:
 def advance(
     seeds: Array, states: State, target: Target, schedule: Schedule, plan: Plan
 ) -> tuple[State, Parameters]:
-    """One block of stacked chains, and ``(capacity, chain)`` draws, of which ``count`` count.
+    """One block of stacked chains, and ``(capacity, chain)`` draws; the schedule's come first.
 
     Points stay on the last axis, where a CPU's loops are vectorised.
     """
     proposal, size = schedule.proposal, length(target)
     (num_chains, d), own = states.point.position.shape, states.point.position.T
 
-    def with_own(own: Array, drawn: Array) -> Array:
+    def with_own(own: Any, drawn: Any) -> Array:
         first = np.arange(size)[None, None] == 0
         return jnp.where(first, own[..., None], drawn.reshape(d, num_chains, size))
 
@@ -95,7 +95,7 @@ def advance(
     points = score(with_own(own, positions), places, target, plan)
     log_weights = points.log_density.ravel() + log_jacobian - proposal.mixture.log_density(z)
     visits = _visits(*(a.reshape(num_chains, size).T for a in (log_weights, uniforms[0])))
-    ends = jnp.arange(1, capacity(target) + 1) * size // jnp.maximum(schedule.count, 1)
+    ends = jnp.arange(1, capacity(target) + 1) * size // jnp.maximum(schedule.num_draws, 1)
 
     def finish(seed: Array, old: State, places: Array | None, points: Point, kept: Array) -> Any:
         points = jax.tree.map(lambda a: a[kept], points)

@@ -71,7 +71,7 @@ def start(
         if schedule is None:
             return state
         return state._replace(
-            tuning=select(schedule.count > 0, schedule.tuning(target), state.tuning)
+            tuning=select(schedule.num_draws > 0, schedule.tuning(target), state.tuning)
         )
 
     def batch(chains: Array) -> Any:
@@ -104,13 +104,13 @@ def run(
     num_chains = len(jax.tree.leaves(chains.states)[0])
 
     def share(inputs: Any, first: Array, count: int) -> tuple[Any, Array]:
-        seed, target, schedule, chains, *limits = inputs
+        seed, target, schedule, chains, num_warmup, until = inputs
 
         def batch(indices: Array) -> tuple[Any, Array]:
             owners = jnp.minimum(first + indices, num_chains - 1)
             own = chains._replace(states=jax.tree.map(lambda a: a[owners], chains.states))
             loop = _Loop(seed, owners, target, schedule, SAMPLERS[sampler], plan)
-            after, draws = loop.run(own, *limits, capacity)
+            after, draws = loop.run(own, num_warmup, until, capacity)
             draws = jax.tree.map(lambda a: a.swapaxes(0, 1), draws)
             return (after.states, draws), jnp.full(len(owners), after.number)
 
@@ -146,8 +146,11 @@ class _Loop(NamedTuple):
         seeds = jax.random.key_data(_keys(self.seed, self.owners, 2, number))
         states, draws = blocks.advance(seeds, chains.states, target, schedule, self.plan)
         warmed = jnp.minimum(number + _WARMUP_FOR_A_PROPOSAL * blocks.length(target), num_warmup)
-        after = Chains(jnp.where(number < num_warmup, warmed, number + schedule.count), states)
-        return select(schedule.count > 0, after, chains), (draws, jnp.zeros_like(draws.shape, bool))
+        after = Chains(jnp.where(number < num_warmup, warmed, number + schedule.num_draws), states)
+        return select(schedule.num_draws > 0, after, chains), (
+            draws,
+            jnp.zeros_like(draws.shape, bool),
+        )
 
     def run(
         self, chains: Chains, num_warmup: Array, until: Array, capacity: int
@@ -173,7 +176,7 @@ class _Loop(NamedTuple):
         def turn(carry: tuple[Chains, Draws]) -> tuple[Chains, Draws]:
             """A sweep and a block; or, where no block is worth its cost, all the sweeps left."""
             assert self.schedule is not None
-            blocked = over_vmaps((self.schedule.count > 0) & (carry[0].number < until))
+            blocked = over_vmaps((self.schedule.num_draws > 0) & (carry[0].number < until))
             carry = repeat(jnp.where(blocked, 1, steps_left(carry)), self.step, carry)
             return repeat(blocked.astype(jnp.int32), lambda c: self.block(c, num_warmup), carry)
 

@@ -116,7 +116,7 @@ def _climb(
 
 def _share_a_basin(rows: ScaledRows, mode: LocalMode, other: LocalMode) -> bool:
     """Whether the shapes agree, and nearly so the fit and the scale in every row."""
-    if mode.shape != other.shape or abs(mode.log_scale - other.log_scale) > 2 * _SAME_BASIN:
+    if mode.shape != other.shape or np.abs(mode.log_scale - other.log_scale) > 2 * _SAME_BASIN:
         return False
     shifts = abs(rows.x @ (mode.coef - other.coef)) * np.exp(-other.log_scale)
     if rows.z.size:

@@ -10,7 +10,7 @@ A position is the image of a nearly standard normal ``z`` under three maps:
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -93,7 +93,7 @@ class Mixture(NamedTuple):
         """From ``(d, count)`` normal and ``(2, count)`` uniform variables."""
         xp, first = namespace(self, normals), 1 + len(_LOG_SCALES)
         ends = xp.cumsum(self.shares)
-        chosen = sum((uniforms[0] > ends[j]).astype(np.int32) for j in range(len(ends) - 1))
+        chosen: Any = sum((uniforms[0] > ends[j]).astype(np.int32) for j in range(len(ends) - 1))
         scales = xp.asarray(np.exp([0, *self._log_scales, 0]), normals.dtype)
         scales = xp.where(chosen, scales[xp.minimum(chosen, first)], (-xp.log(uniforms[1])) ** -0.5)
         stretched = chosen[None] == np.arange(first, len(ends))[:, None]
@@ -104,7 +104,7 @@ class Mixture(NamedTuple):
         """Each component's share times its density, over the standard normal density at zero."""
         xp, d = namespace(self, z), len(z)
         half_square = matmul(xp.full(d, 0.5, z.dtype), z**2)
-        lengths, real = matmul(self.directions.T, z), self.directions.any(axis=0)
+        lengths, real = matmul(self.directions.T, z), xp.any(self.directions, axis=0)
         stretched = (1 - _STRETCH**-2) / 2 * lengths**2 - math.log(_STRETCH) * real[:, None]
         logs = [
             math.lgamma(1 + d / 2) - (1 + d / 2) * xp.log(1 + half_square),

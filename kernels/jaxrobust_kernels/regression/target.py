@@ -210,7 +210,7 @@ class Target:
         r = r * self.shrinkage(at.scale_coef)
         if self.law == "ep":
             return densities.log_norm(r, at.shape**-2)
-        errors, log_stretch = r * jnp.exp(-at.log_scale), 0.0
+        errors, log_stretch = r * jnp.exp(-at.log_scale), jnp.zeros_like(at.shape)
         if self.places is not None:
             offsets, log_stretches = self.cells(at, residuals)[0].offsets(self.places)
             errors, log_stretch = errors + offsets, log_stretches.sum()
