@@ -72,8 +72,10 @@ RUNS = {
     "eight directions": (programs.PROGRAMS["eight directions"][0], 100, 2, 100),
     "quantile regression": (programs.PROGRAMS["quantile regression"][0], 100, 3, 100),
     "study": (programs.study(programs.short_median, 64), 100, 2, 130),
+    "t regression": (programs.regression, 2000, 10, 300),
 }
 MAX_WORK_RATIO = 2
+SAME_WORK = {"t regression"}  # The plans only tile these differently.
 
 
 def abstract(n, k):
@@ -115,15 +117,16 @@ def bytes_for_a_weight(case):
 def executed(name):
     function, n, k, waits = RUNS[name]
     counts = {}
-    for plan in "cpu", "gpu":
+    for plan in ("gpu",) if name in SAME_WORK else ("cpu", "gpu"):
         os.environ[VARIABLE] = plan
         arguments = jax.random.key(0), jnp.asarray(data(n, k))
         # A new function, since JAX would reuse the other plan's trace.
         counts[plan] = work.operations_and_waits(lambda *a: function(*a), *arguments)
-    return {
-        "operations over the CPU plan's": (counts["gpu"][0] / counts["cpu"][0], MAX_WORK_RATIO),
-        "waits": (counts["gpu"][1], waits),
-    }
+    figures = {"waits": (counts["gpu"][1], waits)}
+    if "cpu" in counts:
+        ratio = counts["gpu"][0] / counts["cpu"][0]
+        figures["operations over the CPU plan's"] = ratio, MAX_WORK_RATIO
+    return figures
 
 
 PARTS = {

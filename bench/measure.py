@@ -39,10 +39,12 @@ def peak_gigabytes():
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", peak) / 1e9
 
 
-def in_fresh_process(*arguments):
+def in_fresh_process(*arguments, checkout=None):
     """Run Python and read its JSON. Children inherit the parent's peak memory, so call it early."""
     command = [sys.executable, *map(str, arguments)]
     cold = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    if checkout:  # Another version of the package.
+        cold["PYTHONPATH"] = os.pathsep.join([checkout, os.path.join(checkout, "kernels")])
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=cold, check=True).stdout)
 
 

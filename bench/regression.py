@@ -17,14 +17,15 @@ import jaxrobust
 from jaxrobust.distributions import JeffreysDf, JeffreysPower
 from measure import announce, in_fresh_process, peak_gigabytes, verdict
 
-# (n, coefficients): chain counts on CPU, on GPU, and the target over NumPyro on CPU
+# (n, coefficients): chain counts on CPU, on GPU, and the targets over NumPyro on CPU
 # With more chains on two cores, NumPyro's t model can take minutes, as all wait for the slowest.
 SIZES = {
-    (50, 3): ((4, 16, 64), (256, 2048, 16384), 3),
-    (2000, 10): ((4,), (64, 512, 2048), 2),
+    (50, 3): ((4, 64), (256, 2048, 16384), {"t": 25, "EP": 40}),
+    (2000, 10): ((4,), (4, 64, 512, 2048), {"t": 20, "EP": 25}),
 }
 FAMILIES = {"t": jaxrobust.StudentT(), "EP": jaxrobust.ExponentialPower()}
-GPU_TARGET, MAX_COLD_SECONDS, MAX_GIGABYTES, MAX_STANDARD_ERRORS = 5, 10, 2, 0.2
+GPU_TARGET, MAX_COLD_SECONDS, MAX_GIGABYTES, MAX_STANDARD_ERRORS = 20, 10, 2, 0.2
+OVER_BASELINE = 10  # At n = 100,000, over release 0.1.0.
 SCHOOL = """
 import jax, jaxrobust
 school = jaxrobust.datasets.school().dropna()
@@ -81,7 +82,7 @@ def effective_rate(method, seed, *arguments):
 
 def compare(n, k, name, repeats):
     on_cpu = jax.default_backend() == "cpu"
-    cpu_counts, gpu_counts, target = SIZES[n, k]
+    cpu_counts, gpu_counts, targets = SIZES[n, k]
     x, y = data(n, k, name)
     x, y = (x, y) if on_cpu else (jnp.asarray(x), jnp.asarray(y))
     print(
@@ -98,7 +99,9 @@ def compare(n, k, name, repeats):
         print(f"  {count:8}{rates[0]:12,.0f}{rates[1]:12,.0f}", flush=True)
         best = np.maximum(best, rates)
     ratio = best[0] / best[1]
-    return verdict("speed over NumPyro", ratio, target if on_cpu else GPU_TARGET, at_least=True)
+    return verdict(
+        "speed over NumPyro", ratio, targets[name] if on_cpu else GPU_TARGET, at_least=True
+    )
 
 
 def large_run(name):
@@ -107,6 +110,7 @@ def large_run(name):
     start = time.perf_counter()
     posterior = jaxrobust.sample_regression(jax.random.key(0), x, y, family=FAMILIES[name])
     taken, peak = time.perf_counter() - start, peak_gigabytes()
+    rate = effective_rate(ours, 1, x, y, name, 4)
     assert posterior.ok.all()
     with jax.enable_x64():
         fit = jaxrobust.fit_regression(x, y, family=FAMILIES[name])
@@ -114,17 +118,24 @@ def large_run(name):
         np.abs(np.median(a, axis=0) - fit.estimate[part]) / fit.standard_error[part]
         for part, a in posterior.draws.items()
     ]
-    print(json.dumps([taken, peak, max(map(np.max, gaps))]))
+    print(json.dumps([taken, rate, peak, max(map(np.max, gaps))]))
 
 
-def fresh_processes():
+def fresh_processes(baseline):
     print("\nFresh processes, default settings")
     start = time.perf_counter()
     assert in_fresh_process("-c", SCHOOL) == 0
     met = [verdict("seconds for the school fit", time.perf_counter() - start, MAX_COLD_SECONDS)]
     for name in FAMILIES:
-        taken, peak, gap = in_fresh_process(__file__, "--large", name)
-        print(f"  {name}, n = 100000, 20 coefficients: {taken:.0f} s")
+        taken, rate, peak, gap = in_fresh_process(__file__, "--large", name)
+        print(
+            f"  {name}, n = 100000, 20 coefficients: {taken:.0f} s at first, then {rate:,.0f} ESS/s"
+        )
+        if baseline:
+            before = in_fresh_process(__file__, "--large", name, checkout=baseline)[1]
+            met.append(
+                verdict("  speed over the baseline", rate / before, OVER_BASELINE, at_least=True)
+            )
         met.append(verdict("  peak GB", peak, MAX_GIGABYTES))
         met.append(verdict("  standard errors from the float64 maximum", gap, MAX_STANDARD_ERRORS))
     return all(met)
@@ -134,11 +145,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="timed calls; the median counts")
     parser.add_argument("--large", choices=FAMILIES, help=argparse.SUPPRESS)
+    parser.add_argument("--baseline", help="a checkout of release 0.1.0, to time on many rows")
     arguments = parser.parse_args()
     if arguments.large:
         return large_run(arguments.large)
     announce()
-    met = [fresh_processes()]
+    met = [fresh_processes(arguments.baseline)]
     met += [compare(n, k, name, arguments.repeats) for n, k in SIZES for name in FAMILIES]
     return 0 if all(met) else "\nSome targets were missed."
 

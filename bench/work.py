@@ -43,7 +43,7 @@ def _run(program, *arguments):
             with jax.enable_x64(wide):
                 outputs = equation.primitive.bind(*inputs, **params)
             outputs = outputs if equation.primitive.multiple_results else [outputs]
-            operations += _operations(equation)
+            operations += _operations(equation) if outputs else 0
         values.update(zip(equation.outvars, outputs, strict=True))
     return read(jaxpr.outvars), counts + np.array([operations, 0], np.float32)
 
