@@ -6,7 +6,7 @@ traced one. Its random numbers are fixed, so a target's schedule does not depend
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,56 +24,22 @@ from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.plan import Plan
 from jaxrobust_kernels.regression import assessment, blocks
 from jaxrobust_kernels.regression.blocks import Schedule
+from jaxrobust_kernels.regression.climb import climb
 from jaxrobust_kernels.regression.proposal import KNOTS, Chart, Mixture, Proposal
-from jaxrobust_kernels.regression.scoring import Density, Places
+from jaxrobust_kernels.regression.scoring import Density
 from jaxrobust_kernels.regression.target import Target
 
-_MAX_CLIMBS = 30
-_SETTLED = 0.1  # The gain in log density at which the climb stops.
-_MAX_RESCALING = 3  # Of a width, in one step.
 _SHAPE_WIDTH = 5  # A first guess at that of the shape's logit, over a coefficient's.
-# A step tries each of these multiples of Newton's step, with each of these of the step before.
-_LINE = np.reshape(np.meshgrid([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2], [0, 0.5]), (2, -1))
-
 _NUM_POINTS, _MAX_ROUNDS = 1024, 4  # Of importance sampling.
 _NUM_STRETCHED = (
     3  # Rows of highest leverage that the proposal allows for; as many more are probed.
 )
 _PROBES, _SHAPE_PROBES = 0.3, 0.25  # The shares of a sample that go out along those, and the shape.
+_MAX_RESCALING = 3  # Of a width, in one round.
 _SIGNIFICANT = 2  # A squared change in a moment, over its variance, below which it is dropped.
 _KNOT_SHARES = np.array([math.erfc(-knot / 2**0.5) / 2 for knot in KNOTS])
-_TAIL_PIECES = 3
-_NUM_PLACINGS = 16
-
-
-class _Climb(NamedTuple):
-    centre: Array
-    widths: Array
-    last_step: Array
-    given: Places | None
-
-
-def _climb(density: Density, centre: Array, widths: Array) -> _Climb:
-    """Newton's method with a diagonal Hessian, which whitening makes nearly the whole one.
-
-    Differences over a whole posterior width need no derivative, and smooth the kinks of EP.
-    """
-    xp, chart = namespace(centre), Chart(KNOTS)
-
-    def step(now: _Climb) -> tuple[_Climb, Array]:
-        here = density._replace(given=now.given).moved_to(now.centre, chart)
-        slope, curvature = here.differences(now.centre, xp.diag(now.widths), chart)
-        inside = xp.isfinite(curvature)
-        curvature = xp.where(inside, xp.maximum(curvature, _MAX_RESCALING**-2), np.inf)
-        newton = xp.where(inside, now.widths * slope / curvature, 0)
-        steps = matmul(xp.stack([newton, now.last_step], axis=1), _LINE.astype(newton.dtype))
-        values = here.at(now.centre[:, None] + steps, chart)
-        best, rescaling = steps[:, values.argmax()], xp.maximum(curvature**-0.5, 1 / _MAX_RESCALING)
-        change = values.max() - values[0] + (xp.log(rescaling) ** 2).max()
-        following = _Climb(now.centre + best, now.widths * rescaling, best, here.given)
-        return following, ~(change > _SETTLED)
-
-    return iterate(xp, step, _Climb(centre, widths, 0 * centre, density.given), _MAX_CLIMBS)
+_INNER_PIECES = 2  # Of a chart, on each side of the median. The others are its tails.
+_NUM_PLACINGS = 16  # Draws of the places of rounded responses, to measure what they say.
 
 
 def _suspects(target: Target, d: int) -> tuple[Array, Array]:
@@ -137,17 +103,16 @@ def _matching_chart(logits: Array, weights: Array) -> Chart:
     order = xp.argsort(logits)
     shares = xp.cumsum(weights[order]) - weights[order] / 2
     quantiles = xp.interp(_KNOT_SHARES.astype(logits.dtype), shares, logits[order])
-    # No piece may be flat, and the tails, which the sample may not reach, never grow thinner.
-    steps = xp.diff(quantiles) + (quantiles[-1] - quantiles[0] + 1e-3) / 500
-    left, right = (
-        running_max(xp, steps[_TAIL_PIECES::-1]),
-        running_max(xp, steps[-1 - _TAIL_PIECES :]),
-    )
-    steps = xp.concatenate(
-        [0 * steps[:1], left[::-1], steps[_TAIL_PIECES + 1 : -1 - _TAIL_PIECES], right]
-    )
-    logits, middle = xp.cumsum(steps), len(KNOTS) // 2
-    return Chart(logits - logits[middle] + quantiles[middle])
+    middle, least = len(KNOTS) // 2, (quantiles[-1] - quantiles[0] + 1e-3) / 500
+
+    def outward(steps: Array) -> Array:
+        """No piece is flat, and a tail, which the sample may not reach, never grows thinner."""
+        tail = running_max(xp, steps[_INNER_PIECES:])
+        return xp.cumsum(xp.concatenate([steps[:_INNER_PIECES], tail]) + least)
+
+    steps = xp.diff(quantiles)
+    below, above = outward(steps[:middle][::-1]), outward(steps[middle:])
+    return Chart(quantiles[middle] + xp.concatenate([-below[::-1], 0 * below[:1], above]))
 
 
 def _refined(
@@ -166,7 +131,8 @@ def _refined(
     terms = xp.concatenate([z, xp.ones_like(z[:1])])
     weighted = terms * (weights - control)[None]
     change, variance = matmul(weighted, terms.T), matmul(weighted**2, terms.T**2)
-    change = xp.nan_to_num(change * xp.maximum(0, 1 - _SIGNIFICANT * variance / change**2))
+    change = change * xp.maximum(0, 1 - _SIGNIFICANT * variance / change**2)
+    change = xp.where(xp.isfinite(change**2), change, 0)
     shift = change[-1, :-1]
     values, vectors = linalg(xp).eigh(change[:-1, :-1] - xp.outer(shift, shift))
     widths = xp.clip(1 + values, _MAX_RESCALING**-2, _MAX_RESCALING**2)[None] ** 0.5
@@ -230,7 +196,7 @@ def _fit(target: Target, plan: Plan, device: Any = None) -> Schedule:
     if xp is np and target.multimodal:
         return unjudged
     density = Density.of(target, plan, device)
-    top = _climb(density, centre, widths)
+    top = climb(density, centre, widths)
     density = density._replace(given=top.given)
 
     def improve(state: tuple[Any, Schedule, Proposal]) -> tuple[tuple[Any, ...], Array]:

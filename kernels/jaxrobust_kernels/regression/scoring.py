@@ -17,6 +17,7 @@ from jaxrobust_kernels.regression.target import Parameters, Point, Target
 
 # The host asks for at least so many points, and points times rows, at once.
 _CALL_POINTS, _CALL_ENTRIES = 64, 2**16
+_MOST_CALL_POINTS = 2**10
 
 
 def score(positions: jax.Array, places: jax.Array | None, target: Target, plan: Plan) -> Point:
@@ -67,8 +68,8 @@ class Density(NamedTuple):
         if namespace(positions) is jnp:
             return _log_densities(positions, places, target, self.plan)
         # Calls of one shape share a program.
-        total, entries = positions.shape[1], _CALL_ENTRIES * (1 + 63 * self.plan.accelerator)
-        size = min(max(_CALL_POINTS, entries // len(target.y)), 2**10)
+        total, size = positions.shape[1], max(_CALL_POINTS, _CALL_ENTRIES // len(target.y))
+        size = _MOST_CALL_POINTS if self.plan.accelerator else min(size, _MOST_CALL_POINTS)
         padded = np.zeros((len(positions), total + -total % size), target.y.dtype)
         padded[:, :total] = positions
         calls = np.hsplit(padded, padded.shape[1] // size)
