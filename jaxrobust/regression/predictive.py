@@ -1,6 +1,5 @@
 """What a regression's posterior says about rows: predictions, likelihoods and outlier weights."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,16 +12,17 @@ from jaxrobust.core import checks, design
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import BootstrapModel
 from jaxrobust.core.results import Posterior, warn
+from jaxrobust.regression.batches import map_rows
 from jaxrobust.regression.families import fixed_shape, rounding_step
 from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, Flag, Tree, in_batches, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, Tree, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression import Noise, densities, mean_precision
 
-_BATCH_ENTRIES = 2**21
+_FEW_COLUMNS = 32
 
 
 class ScoredRows(NamedTuple):
@@ -49,27 +49,35 @@ class ScoredRows(NamedTuple):
     def errors(self, index: Array, observed: bool = True) -> tuple[Array, Array]:
         """Residuals and scales of some rows, as ``(rows, draws)``. NaN if rounding spoils them.
 
-        The residual of a remote response needs fewer digits, if the response was ``observed``.
+        Scales that do not vary have one row. The residual of a remote response needs fewer digits,
+        if the response was ``observed``.
         """
         xp, coef = namespace(self), self.draws["coef"]
-        residuals = self.y[index, None] - matmul(self.x[index], coef.T)
-        scales = xp.broadcast_to(self.draws["scale"], residuals.shape)
+        residuals = self.y[index, None] - _products(self.x[index], coef)
+        scales = self.draws["scale"][None]
         if self.z.size:
-            scales = scales * xp.exp(matmul(self.z[index], self.draws["scale_slope"].T))
+            scales = scales * xp.exp(_products(self.z[index], self.draws["scale_slope"]))
         rounding_error = xp.finfo(coef.dtype).eps * matmul(abs(self.x[index]), abs(coef[0]))
-        spoilt = rounding_error > 0.05 * (scales + observed * abs(residuals)).mean(axis=1)
+        size = scales.mean(axis=1) + (abs(residuals).mean(axis=1) if observed else 0)
+        spoilt = rounding_error > 0.05 * size
         return xp.where(spoilt[:, None], xp.nan, residuals), scales
 
-    def map(self, function: Callable[[Array], Tree]) -> Tree:
-        """Join what ``function`` gives for batches of row numbers."""
-        with np.errstate(all="ignore"):
-            return in_batches(self.xp, function, len(self.y), _BATCH_ENTRIES // len(self.shape))
+    def map(self, function: Callable[..., Tree], law: str, *arguments: Any) -> Tree:
+        """Join ``function(self, law, index, *arguments)`` over batches, with the rows last."""
+        return map_rows(function, self, (len(self.y), len(self.shape)), law, *arguments)
 
     def settle(self, values: Array) -> Array:
         """``values`` in the dtype and place of the draws, with a warning if any is NaN."""
         if is_traced(values):
             return values
         return self.xp.asarray(_warned(values), self.shape.dtype)
+
+
+def _products(x: Array, coef: Array) -> Array:
+    """``x @ coef.T``. Row by row, BLAS wakes no threads, which would spin beside XLA's."""
+    if namespace(x, coef) is np and x.shape[1] <= _FEW_COLUMNS:
+        return (x[:, None] @ np.ascontiguousarray(coef.T))[:, 0]
+    return matmul(x, coef.T)
 
 
 def _warned(values: Array) -> Array:
@@ -206,16 +214,15 @@ def predict(
         return _quantiles(posterior, x, scale_x)
     rows = checked_rows(posterior, x, None, scale_x, responses=False)
     checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
-    law = posterior.model.family.law
+    return rows.settle(rows.map(_predictions, posterior.model.family.law, key if noise else None))
 
-    def some(index: Array) -> Array:
-        residuals, scales = rows.errors(index, observed=False)
-        if not noise:
-            return -residuals
-        errors = _errors(key, index, rows.shape, law)
-        return scales * (errors if is_traced(errors) else np.asarray(errors)) - residuals
 
-    return rows.settle(rows.map(some).T)
+def _predictions(rows: ScoredRows, law: str, index: Array, key: jax.Array | None) -> Array:
+    residuals, scales = rows.errors(index, observed=False)
+    if key is None:
+        return -residuals
+    errors = _errors(key, index, rows.shape, law)
+    return scales * (errors if is_traced(errors) else np.asarray(errors)) - residuals
 
 
 def _is_quantile_regression(posterior: Posterior) -> bool:
@@ -260,7 +267,7 @@ def pointwise(rows: ScoredRows, law: str, index: Array) -> Array:
     z = residuals / scales
     log_z = xp.log(xp.maximum(abs(z), xp.finfo(z.dtype).tiny ** 0.9))
     if rows.rounding is not None:
-        half = rows.rounding / 2 / scales
+        half = xp.broadcast_to(rows.rounding / 2 / scales, z.shape)
         return _log_mass(xp.clip(z, -1e30, 1e30), log_z, half, rows.shape, law)
     density = _log_density(log_z, rows.shape, law)
     return (density if is_traced(density) else np.asarray(density)) - xp.log(scales)
@@ -289,7 +296,7 @@ def log_likelihood(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any 
     """
     rows = checked_rows(posterior, x, y, scale_x)
     checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
-    return rows.settle(rows.map(functools.partial(pointwise, rows, posterior.model.family.law)).T)
+    return rows.settle(rows.map(pointwise, posterior.model.family.law))
 
 
 def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
@@ -301,16 +308,15 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
     is one.
     """
     rows = checked_rows(posterior, x, y, scale_x)
-    law, shape = posterior.model.family.law, rows.shape[None]
+    return rows.settle(rows.map(_weights, posterior.model.family.law))
 
-    def some(index: Array) -> Array:
-        residuals, scales = rows.errors(index)
-        z = abs(residuals / scales)
-        if rows.rounding is not None:
-            half = rows.rounding / 2 / scales
-            return mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape).mean(axis=1)
-        if law == "ep":
-            return 1 / (1 + z**shape / shape).mean(axis=1)
-        return ((1 + 1 / shape) / (1 + z / shape * z)).mean(axis=1)
 
-    return rows.settle(rows.map(some))
+def _weights(rows: ScoredRows, law: str, index: Array) -> Array:
+    (residuals, scales), shape = rows.errors(index), rows.shape[None]
+    z = abs(residuals / scales)
+    if rows.rounding is not None:
+        half = rows.xp.broadcast_to(rows.rounding / 2 / scales, z.shape)
+        return mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape).mean(axis=1)
+    if law == "ep":
+        return 1 / (1 + z**shape / shape).mean(axis=1)
+    return ((1 + 1 / shape) / (1 + z / shape * z)).mean(axis=1)

@@ -88,16 +88,18 @@ def loo(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> 
 
 def _scores(rows: ScoredRows, law: str, step: float | None = None) -> tuple[Array, Array, Array]:
     """``pointwise``, ``p_loo`` and ``pareto_k``; with a ``step``, for cells of that width."""
-
-    def some(index: Array) -> tuple[Array, Array, Array]:
-        own = pointwise(rows, law, index)
-        # The weights undo the likelihood that was fitted, whatever is scored.
-        score = own if step is None else pointwise(rows._replace(rounding=step), law, index)
-        return leave_out(own, score)
-
-    without, within, k = rows.map(some)
+    without, within, k = rows.map(_leave_out, law, step)
     without = rows.settle(without)
     return without, (within - without).sum(), k
+
+
+def _leave_out(
+    rows: ScoredRows, law: str, index: Array, step: float | None
+) -> tuple[Array, Array, Array]:
+    own = pointwise(rows, law, index)
+    # The weights undo the likelihood that was fitted, whatever is scored.
+    score = own if step is None else pointwise(rows._replace(rounding=step), law, index)
+    return leave_out(own, score)
 
 
 def _on_same_cells(fits: dict[str, Loo]) -> dict[str, Loo]:

@@ -1,9 +1,11 @@
 """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxrobust_kernels import programs
@@ -21,17 +23,31 @@ def _fit_pareto(excesses: Array) -> tuple[Array, Array]:
     return (n * shape + 5) / (n + 10), -shape / rate
 
 
-@programs.jit()
-@jax.vmap
-def leave_out(log_likelihood: Array, log_score: Array) -> tuple[Array, Array, Array]:
+def leave_out(log_likelihood: Any, log_score: Any) -> tuple[Array, Array, Array]:
     """For ``(rows, draws)`` input: the log of the mean score without and with each row, and k.
 
     With the likelihood as the score, those means are predictive densities.
     """
-    total = len(log_likelihood)
+    total = log_likelihood.shape[1]
     size = math.floor(min(total / 5, 3 * total**0.5))
-    logs = log_likelihood.min() - log_likelihood
-    top, places = (a[::-1] for a in lax.top_k(logs, size + 1))
+    return _smoothed(log_likelihood, log_score, _least(log_likelihood, size + 1))
+
+
+def _least(values: Any, count: int) -> Any:
+    """The places of each row's least values, in falling order of those."""
+    if not isinstance(values, np.ndarray):
+        # Without the barrier, XLA fails to recognise top_k, and sorts the whole row.
+        return lax.optimization_barrier(lax.top_k(-values, count))[1][:, ::-1]
+    places = np.argpartition(values, count - 1, axis=1)[:, :count]
+    return np.take_along_axis(places, np.argsort(-np.take_along_axis(values, places, 1)), 1)
+
+
+@programs.jit()
+@jax.vmap
+def _smoothed(log_likelihood: Array, log_score: Array, places: Array) -> tuple[Array, Array, Array]:
+    total, size = len(log_likelihood), len(places) - 1
+    logs = log_likelihood[places[-1]] - log_likelihood
+    top = logs[places]
     cutoff = jnp.exp(top[0])
     k, scale = _fit_pareto(jnp.exp(top[1:]) - cutoff)
     shares = (jnp.arange(size, dtype=logs.dtype) + 0.5) / size
