@@ -13,6 +13,7 @@ _FINE_CLASSES = 16  # In each doubling, so that padding is at most 6.25%.
 _SPARE_SECONDS = 0.25
 _SPARE_SECONDS_FOR_FEW = 2.0
 _MOST_BLOCKS = 16
+_BLOCK_SECONDS = 2.0
 _MOST_SHARED_WORK, _SPARE_SECONDS_TO_SHARE = 2, 0.05  # For groups that are padded to one size.
 
 
@@ -39,6 +40,15 @@ def draws_in_blocks(num_draws: int, block: int, num_rows: int, seconds_per_draw:
     surplus = -num_draws % block * seconds_per_draw
     small = num_rows <= _SOME_ROWS and num_draws <= _MOST_BLOCKS * block
     return small and surplus <= _spare_seconds(num_rows)
+
+
+def long_job_block(num_draws: int, least: int, seconds: float) -> int:
+    """The draws in each equal block of a job of so many ``seconds``, so that it can be followed.
+
+    Each block solves for the estimate again, so none has much fewer than ``least`` draws.
+    """
+    blocks = max(1, min(round(num_draws / least), int(seconds / _BLOCK_SECONDS)))
+    return -(-num_draws // blocks)
 
 
 def sharing_a_program(num_rows: NDArray[np.int_], seconds_per_row: float) -> int:

@@ -13,9 +13,11 @@ from jax.tree_util import Partial
 
 from jaxrobust.study import laws, methods, store
 from jaxrobust.study.cells import Config
-from jaxrobust.study.runner import Experiment, Layout, concurrently, default_batch_size, run_block
+from jaxrobust.study.experiments import replicate
+from jaxrobust.study.runner import Layout, concurrently, default_batch_size, run_block
 from jaxrobust.study.settings import Cell
 from jaxrobust_kernels.plan import choose
+from jaxrobust_kernels.random.philox import seed_from
 
 
 def pending(config: Config, folder: Path) -> list[tuple[int, int]]:
@@ -51,11 +53,15 @@ def run(config: Config, folder: Path, blocks: list[tuple[int, int]]) -> Iterator
     def finish(job: tuple[int, int, Partial, float]) -> tuple[int, int]:
         number, first, simulate, truth_error = job
         cell = config.cells[number]
-        batch_size = default_batch_size(plan, cell.n * cell.k, cell.model == "regression")
+        without_bootstrap = cell.model == "regression" or cell.method == "mean"
+        batch_size = default_batch_size(plan, cell.n * cell.k if without_bootstrap else None)
         size = min(config.block_size, cell.num_replicates)
-        layout = Layout(cell.level, size, batch_size, mesh, plan)
-        key, experiment = key_of(config, cell), Experiment(simulate, methods.method(cell))
-        study = run_block(key, experiment, np.int32(first), cell.num_replicates, layout)
+        layout = Layout(size, batch_size, mesh, plan)
+        seed, one = (
+            seed_from(key_of(config, cell)),
+            Partial(replicate, simulate, methods.method(cell)),
+        )
+        study = run_block(seed, one, np.int32(first), cell.num_replicates, layout)
         if jax.process_index() == 0:
             store.record(folder, config, number, first, study, truth_error)
         return number, first

@@ -2,107 +2,94 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
-import hashlib
 import math
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced, on_mesh
-from jaxrobust.core.results import Posterior, warn
-from jaxrobust.study.scoring import Inference, Scores, infer, score
+from jaxrobust.core.progress import steps
+from jaxrobust.core.results import warn
+from jaxrobust.study.experiments import Traced, trace
+from jaxrobust.study.scoring import Scores
 from jaxrobust.study.totals import Study, total
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_side_by_side, share_out
+from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.numerics.linalg import BATCHES_CAN_DEADLOCK
 from jaxrobust_kernels.plan import Kernel, Plan, choose, device_for
 from jaxrobust_kernels.random.philox import key_from, seed_from
 
 MAX_REPLICATES = 10**9
 _MAX_THREADS = 8
-_LEAST_BLOCK, _ACCELERATOR_BLOCK = 64, 4096  # Replicates on a device between visits to the host.
+_LEAST_BLOCK, _MOST_BLOCK = 64, 4096  # Replicates on a device between visits to the host.
+_LEAST_NUM_BLOCKS = (
+    16  # Blocks grow only while there are enough for the threads and the progress bar.
+)
+_REPLICATES_PER_EQUATION = 10  # With fewer, a batch takes longer to compile than it saves.
 _TURN = threading.Lock()  # Held by a block that must not run beside another like it.
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-class Experiment(NamedTuple):
-    """A simulator and a method. Arrays bound by ``Partial`` can change without recompiling."""
-
-    simulate: jax.tree_util.Partial
-    fit: jax.tree_util.Partial
-
-
 class Layout(NamedTuple):
-    """The level to score at, and how the replicates of a block are laid out on devices."""
+    """How the replicates of a block are laid out on devices."""
 
-    level: float
     block_size: int
     batch_size: int | None
     mesh: Mesh | None
     plan: Plan
 
 
-def default_batch_size(plan: Plan, data_size: int, markov: bool) -> int | None:
+def default_batch_size(plan: Plan, entries: int | None) -> int | None:
     """How many replicates to fit at once on a device, or None for as many as its memory holds.
 
-    Independent draws already fill a processor's cache, whereas a few chains do not.
+    Without ``entries`` a CPU takes one at a time, which suits independent draws: they fill its cache.
     """
     if plan.accelerator:
         return None
-    return plan.batch_size(Kernel.REPLICATES, data_size) if markov else 1
+    return plan.batch_size(Kernel.REPLICATES, entries) if entries else 1
 
 
 @programs.jit("layout")
-def _block(seed: jax.Array, first: jax.Array, experiment: Experiment, layout: Layout) -> Scores:
+def _block(seed: jax.Array, first: jax.Array, replicate: Partial, layout: Layout) -> Scores:
     def run(inputs: tuple[Any, ...], offset: jax.Array, count: int) -> tuple[Scores, None]:
-        seed, first, (simulate, fit) = inputs
+        seed, first, replicate = inputs
 
-        def replicate(number: jax.Array) -> Scores:
-            key = jax.random.fold_in(key_from(seed), first + offset + number)
-            data_key, fit_key = jax.random.split(key)
-            data, truth = _pair(simulate(data_key))
-            result = fit(fit_key, data)
-            if not isinstance(result, Inference):
-                result = infer(result, level=layout.level)
-            return score(result, truth)
+        def one(number: jax.Array) -> Scores:
+            return replicate(jax.random.fold_in(key_from(seed), first + offset + number))
 
         plan, size = layout.plan, layout.batch_size
-        size = size or plan.batch_size(Kernel.REPLICATES, plan.entries(replicate, offset))
-        return map_side_by_side(replicate, jnp.arange(count), size), None
+        size = size or plan.batch_size(Kernel.REPLICATES, plan.entries(one, offset))
+        return map_side_by_side(one, jnp.arange(count), size), None
 
     # A fit sees only tracers, and so takes its plan from the default device.
     with jax.default_device(device_for(mesh=layout.mesh)):
-        return share_out(run, (seed, first, experiment), layout.block_size, layout.mesh)[0]
+        return share_out(run, (seed, first, replicate), layout.block_size, layout.mesh)[0]
 
 
-def _pair(simulated: Any) -> tuple[Any, Any]:
-    if not (isinstance(simulated, tuple) and len(simulated) == 2):
-        raise TypeError("simulate must return a pair of the data and the truth.")
-    return simulated
+def run_block(seed: Array, replicate: Partial, first: Any, end: int, layout: Layout) -> Study:
+    """The block of replicates that starts at number ``first``, without any from ``end`` on.
 
-
-def run_block(
-    key: jax.Array, experiment: Experiment, first: Any, end: int, layout: Layout
-) -> Study:
-    """The block of replicates that starts at number ``first``, without any from ``end`` on."""
-    inputs, turn = (seed_from(key), first, experiment), False
+    ``replicate`` takes a key and gives ``Scores``. Its arrays can change without recompiling.
+    """
+    inputs, turn = (seed, first, replicate), False
     if not is_traced(inputs):
-        inputs = jax.device_get(inputs)  # Host values count as the same on every process.
+        if layout.mesh is not None:  # Host values count as the same on every process.
+            inputs = jax.device_get(inputs)
         leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: inputs))
         turn = BATCHES_CAN_DEADLOCK and _has_large_batches(structure, tuple(leaves), layout)
     with _TURN if turn else contextlib.nullcontext():
@@ -124,7 +111,7 @@ def _has_large_batches(structure: Any, leaves: tuple[Any, ...], layout: Layout) 
 
 def concurrently(
     function: Callable[[Job], Result], jobs: Iterable[Job], mesh: Mesh | None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Map in order. On one CPU device, which a small fit cannot fill, jobs share the cores."""
     if mesh is not None or choose().accelerator:
         yield from map(function, jobs)
@@ -138,12 +125,31 @@ def concurrently(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, _MAX_THREADS)
     running: collections.deque[Future[Result]] = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         for job in jobs:
             running.append(pool.submit(work, job))
             if len(running) > threads:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for running jobs.
+
+
+def _entries(traced: Traced, count: int) -> int | None:
+    """What one of ``count`` replicates counts for in a batch, or None if batches would not pay."""
+    if traced.iterative:
+        return traced.data_size
+    return traced.largest if count >= _REPLICATES_PER_EQUATION * traced.num_equations else None
+
+
+def _share(count: int, batch_size: int | None, iterative: bool) -> int:
+    """How many of its ``count`` replicates a device fits between visits to the host."""
+    if batch_size is None:
+        return _MOST_BLOCK
+    # A visit takes as long as a thousand cheap replicates, and a large batch shows that they are.
+    most = _LEAST_BLOCK if iterative else min(_LEAST_BLOCK * batch_size, _MOST_BLOCK)
+    return max(batch_size, _LEAST_BLOCK, min(most, count // _LEAST_NUM_BLOCKS))
 
 
 def coverage_study(
@@ -178,50 +184,31 @@ def coverage_study(
     if not (callable(simulate) and callable(fit)):
         raise TypeError("simulate and fit must be functions, of a key, and of a key and data.")
     plan = choose(mesh=mesh)
-    with jax.default_device(device_for(mesh=mesh)):
-        experiment, suited = _inspect(key_from(seed_from(key)), simulate, fit, plan)
-    batch_size = suited if batch_size is None else checks.positive_integer("batch_size", batch_size)
-    share = _ACCELERATOR_BLOCK if batch_size is None else max(batch_size, _LEAST_BLOCK)
-    size = even_size(count, share * (1 if mesh is None else mesh.size))
-    layout = Layout(level, size, batch_size, mesh, plan)
+    seed = seed_from(key)
+    with jax.default_device(device := device_for(mesh=mesh)):
+        traced = trace(key_from(seed), simulate, fit, level)
+    replicate = traced.replicate
+    if mesh is None and not is_traced(seed, replicate):  # Once, and not for every block.
+        seed, replicate = jax.device_put((seed, replicate), device)
+    if batch_size is None:
+        batch_size = default_batch_size(plan, _entries(traced, count))
+    else:
+        batch_size = checks.positive_integer("batch_size", batch_size)
+    devices = 1 if mesh is None else mesh.size
+    size = even_size(count, devices * _share(count // devices, batch_size, traced.iterative))
+    layout = Layout(size, batch_size, mesh, plan)
 
     def block(first: Any) -> Study:
-        return run_block(key, experiment, first, count, layout)
+        return run_block(seed, replicate, first, count, layout)
 
     study = block(np.int32(0))
     if is_traced(study):
         return lax.fori_loop(1, -(-count // size), lambda i, s: s + block(i * size), study)
-    study = sum(concurrently(block, map(np.int32, range(size, count, size)), mesh), study)
+    with contextlib.closing(
+        concurrently(block, map(np.int32, range(size, count, size)), mesh)
+    ) as rest:
+        for first in steps(range(0, count, size), "Replicates"):
+            study = study + next(rest) if first else study
     if study.num_failed:
         warn(f"{study.num_failed} of {count} replicates failed; they stay in the statistics.")
     return study
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Version:
-    """A function, and a digest of what it computes now, since globals that it reads can change."""
-
-    function: Callable[..., Any] = dataclasses.field(hash=False)
-    digest: object
-
-    def call(self, *arguments: Any) -> Any:
-        return self.function(*arguments)
-
-
-def _inspect(key: jax.Array, simulate: Any, fit: Any, plan: Plan) -> tuple[Experiment, int | None]:
-    """An experiment that is compiled again if it has changed, and a batch size that suits it."""
-
-    def replicate(key: jax.Array) -> tuple[Any, Any, Any]:
-        data, truth = _pair(simulate(key))
-        return data, truth, fit(key, data)
-
-    program, shapes = jax.make_jaxpr(replicate, return_shape=True)(key)
-    digest = object()
-    if not is_traced(key, program.consts):
-        lowered = jax.jit(jax.extend.core.jaxpr_as_fun(program)).lower(key)
-        digest = hashlib.sha256(lowered.as_text().encode()).digest(), jax.tree.structure(shapes)
-    versions = (jax.tree_util.Partial(_Version.call, _Version(f, digest)) for f in (simulate, fit))
-    size, result = max(1, sum(a.size for a in jax.tree.leaves(shapes[0]))), shapes[2]
-    markov = result.markov if isinstance(result, Posterior) else not isinstance(result, Inference)
-    return Experiment(*versions), default_batch_size(plan, size, markov)
