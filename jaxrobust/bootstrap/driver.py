@@ -16,7 +16,7 @@ from jaxrobust.bootstrap import measure as measures
 from jaxrobust.bootstrap.functional import Functional, Prepared
 from jaxrobust.bootstrap.prior import checked_process
 from jaxrobust.bootstrap.sample import Options, Sample
-from jaxrobust.core import checks, rows, sizes
+from jaxrobust.core import checks, progress, rows, sizes
 from jaxrobust.core.backend import host_float64, is_traced, on_mesh, placed_like, refuse_derivatives
 from jaxrobust.core.options import ROW_OPTIONS, from_columns
 from jaxrobust.core.results import Posterior, warn_of_failures
@@ -28,6 +28,8 @@ from jaxrobust_kernels.plan import Plan, choose
 from jaxrobust_kernels.random.measure import RandomMeasure
 
 _ROWS_PER_ATOM = 4  # Every draw makes its own atoms, so each costs as much as several rows.
+_LEAST_SECONDS = 1e-8  # That a row adds to a draw on a CPU, for a functional of unknown cost.
+_ACCELERATOR_SPEED = 100  # Over a CPU. It is a guess, and only sets how many blocks a long job has.
 
 
 def sample_functional(key: Any, functional: Functional, data: Any, options: Options) -> Posterior:
@@ -98,7 +100,7 @@ class Task(NamedTuple):
 def run(functional: Functional, sample: Sample, seconds: float | None = None) -> Posterior:
     """Prepare, solve and restore."""
     task = prepare(functional, sample)
-    return restore(functional, task, solve(functional, [task], seconds))
+    return restore(functional, task, solve(functional, [task], seconds, alone=True))
 
 
 def prepare(functional: Functional, sample: Sample) -> Task:
@@ -120,11 +122,12 @@ def prepare(functional: Functional, sample: Sample) -> Task:
 
 
 def solve(
-    functional: Functional, tasks: list[Task], seconds: float | None
+    functional: Functional, tasks: list[Task], seconds: float | None, *, alone: bool = False
 ) -> list[tuple[Any, Any]]:
     """Set the device to work on one task, or on several side by side, whose results are stacked.
 
-    Given a row's ``seconds``, a small job runs in whole blocks, each with an estimate.
+    Given a row's ``seconds``, a small job runs in whole blocks, each with an estimate. A long job
+    that is ``alone`` runs in equal blocks too, so that it can show progress and be interrupted.
     """
     (sample, prepared, measure, _), stacked = tasks[0], len(tasks) > 1
     *_, num_draws, batch_size, mesh = sample.options
@@ -135,10 +138,30 @@ def solve(
     with _in_dtype(prepared):
         inputs = on_mesh(mesh, inputs)
         plan, count = choose(inputs, mesh=mesh).split(len(tasks)), num_draws
-        if seconds and sizes.draws_in_blocks(count, plan.block_size, n, seconds * (n + atoms)):
+        per_draw, followed = (seconds or _LEAST_SECONDS) * (n + atoms), alone and not sample.traced
+        small = seconds and sizes.draws_in_blocks(count, plan.block_size, n, per_draw)
+        if small:
             count = plan.block_size
+        elif followed:
+            speed = (_ACCELERATOR_SPEED if plan.accelerator else 1) * (mesh.size if mesh else 1)
+            least = plan.block_size * (mesh.size if mesh else 1)
+            count = sizes.long_job_block(num_draws, least, num_draws * per_draw / speed)
         static = functional.solve, stacked, count, plan, batch_size, mesh
-        return [_solve(inputs, np.int32(first), *static) for first in range(0, num_draws, count)]
+        firsts = np.arange(0, num_draws, count, dtype=np.int32)
+        if len(firsts) == 1 or not followed or (small and not progress.is_wanted()):
+            return [_solve(inputs, first, *static) for first in firsts]
+        blocks = [
+            jax.block_until_ready(_solve(inputs, first, *static))
+            for first in progress.steps(list(firsts), "Draws")
+        ]
+        if small or (prepared.on_host and not is_traced(blocks)):
+            return blocks
+        return [(_joined([draws for draws, _ in blocks], num_draws), blocks[0][1])]
+
+
+@programs.jit("count")
+def _joined(parts: list[Any], count: int) -> Any:
+    return jax.tree.map(lambda *a: jnp.concatenate(a)[:count], *parts)
 
 
 def _in_dtype(prepared: Prepared) -> contextlib.AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """Any functional, group by group."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
@@ -17,6 +18,7 @@ from jaxrobust.bootstrap.sample import Sample
 from jaxrobust.core import checks, sizes
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.precision import fits_device
+from jaxrobust.core.progress import steps
 from jaxrobust.core.results import Axis, Posterior, warn_of_failures
 from jaxrobust.core.status import worst
 from jaxrobust_kernels import programs
@@ -186,22 +188,22 @@ def _by_rows(key: jax.Array, functional: Functional, sample: Sample, groups: Gro
         own = sample.take(group.rows, group.real, len(group.rows))
         return driver.run(functional, _seeded(own, key, group.numbers))
 
-    for members, size in _buckets(counts, seconds * num_draws, sample.traced):
-        real = np.arange(size) < counts[members, None]
-        index = order[starts[members, None] + np.arange(size) * real]
-        bucket = _Bucket(
-            groups.numbers[members], index, None if sample.traced and real.all() else real
-        )
-        small = len(members) >= 2 * _WIDTH and seconds * num_draws * size < _SMALL_SECONDS
-        width = _WIDTH if small else 1
-        if sample.traced and all(_suits_device(a, index) for a in jax.tree.leaves(sample.data)):
-            part = map_side_by_side(one, bucket, width)
-        else:  # A loop in Python keeps the digits of host data, though a trace unrolls it.
-            tasks = _tasks(key, functional, sample, bucket, [groups.labels[i] for i in members])
-            in_blocks = None if sample.traced else seconds * len(members)
-            part = stack([*_pipelined(functional, tasks, 1 if sample.traced else width, in_blocks)])
-        parts.append(dataclasses.replace(part, num_rows=0))
-        places.append(members)
+    layouts = list(_layouts(counts, seconds * num_draws, sample.traced))
+    costs = [size * width for members, size, width in layouts for _ in members[::width]]
+    with contextlib.closing(steps([] if sample.traced else costs, "Groups", costs)) as turns:
+        for members, size, width in layouts:
+            real = np.arange(size) < counts[members, None]
+            index = order[starts[members, None] + np.arange(size) * real]
+            whole = sample.traced and real.all()
+            bucket = _Bucket(groups.numbers[members], index, None if whole else real)
+            if sample.traced and all(_suits_device(a, index) for a in jax.tree.leaves(sample.data)):
+                part = map_side_by_side(one, bucket, width)
+            else:  # A loop in Python keeps the digits of host data, though a trace unrolls it.
+                tasks = _tasks(key, functional, sample, bucket, [groups.labels[i] for i in members])
+                width, in_blocks = (1, None) if sample.traced else (width, seconds * len(members))
+                part = stack([*_pipelined(functional, tasks, width, in_blocks, turns)])
+            parts.append(dataclasses.replace(part, num_rows=0))
+            places.append(members)
     back = np.argsort(np.concatenate(places))
     return jax.tree.map(lambda *a: namespace(a).concatenate(a)[back], *parts)
 
@@ -219,12 +221,21 @@ def _tasks(
 
 
 def _pipelined(
-    functional: Functional, tasks: Iterator[driver.Task], width: int, seconds: float | None
+    functional: Functional,
+    tasks: Iterator[driver.Task],
+    width: int,
+    seconds: float | None,
+    turns: Iterator[Any],
 ) -> Iterator[Posterior]:
-    """The device solves each ``width`` tasks while the host prepares and restores others."""
+    """The device solves each ``width`` tasks while the host prepares and restores others.
+
+    Each such batch takes one of the ``turns``.
+    """
     earlier: list[driver.Task] = []
     blocks: list[Any] = []
     while (batch := list(itertools.islice(tasks, width))) or earlier:
+        if batch:
+            next(turns, None)
         solved = jax.device_get(blocks) if width > 1 else blocks
         blocks = (
             driver.solve(functional, batch + batch[-1:] * (width - len(batch)), seconds)
@@ -241,13 +252,18 @@ def _suits_device(array: Array, index: Array) -> bool:
     return isinstance(array, jax.Array) or all(map(fits_device, array[index]))
 
 
-def _buckets(counts: Array, seconds_per_row: float, traced: bool) -> Iterator[tuple[Array, int]]:
-    """Groups that share a program, largest first, and the number of rows to pad them to."""
+def _layouts(
+    counts: Array, seconds_per_row: float, traced: bool
+) -> Iterator[tuple[Array, int, int]]:
+    """Groups that share a program, largest first; their padded rows; and how many go at a time."""
     counts = np.asarray(counts)
     left = np.argsort(-counts, kind="stable")
     while len(left):
         size, taken = int(counts[left[0]]), sizes.sharing_a_program(counts[left], seconds_per_row)
-        if not traced:
-            size = sizes.padded_rows(size, seconds_per_row * taken) or size
-        yield left[:taken], size
+        padded = size if traced else sizes.padded_rows(size, seconds_per_row * taken) or size
+        if taken >= 2 * _WIDTH and seconds_per_row * padded < _SMALL_SECONDS:
+            # Only other small groups could share this program, and their rows are the costliest.
+            yield left[:taken], min(padded, sizes.doubled(size)), _WIDTH
+        else:
+            yield left[:taken], padded, 1
         left = left[taken:]

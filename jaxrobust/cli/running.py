@@ -19,7 +19,7 @@ import typer
 BAD_INPUT, FAILED_FIT = 1, 3  # Typer ends with 2 for a wrong option.
 MAX_CACHE_BYTES = 2**29
 
-_SECONDS_BETWEEN_LINES = 20
+SECONDS_BETWEEN_LINES = 20
 _CACHE_FAULT = r"Error (?:reading|writing) persistent compilation cache entry for '(.+?)'"
 # The library's advice, in the command's words.
 _OPTIONS = {
@@ -39,13 +39,10 @@ def reworded(text: str) -> str:
 
 def note(text: str) -> None:
     """Write a line to standard error. Control characters are spelt out."""
+    from jaxrobust.core import progress
     from jaxrobust.core.results import plain
 
-    print("\r\x1b[K" * _is_terminal() + plain(text), file=sys.stderr, flush=True)
-
-
-def _is_terminal() -> bool:
-    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    print(progress.ERASE_LINE * progress.is_wanted() + plain(text), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -143,19 +140,22 @@ def working(task: str) -> Iterator[None]:
     """Name the device, and show the time pass. The block must not write files."""
     import jax
 
+    from jaxrobust.core import progress
+
     device = jax.devices()[0].device_kind
-    start, done, live = time.monotonic(), threading.Event(), _is_terminal()
+    start, done, live = time.monotonic(), threading.Event(), progress.is_wanted()
 
     def tick() -> None:
-        while not done.wait(1 if live else _SECONDS_BETWEEN_LINES):
+        while not done.wait(1 if live else SECONDS_BETWEEN_LINES):
             line = f"Working, {time.monotonic() - start:.0f} s so far"
-            print(line, end="\r" if live else "\n", file=sys.stderr, flush=True)
+            if not progress.is_showing():
+                print(line, end="\r" if live else "\n", file=sys.stderr, flush=True)
 
     note(f"{task} on {device}.")
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()
     try:
-        with _interruptible():
+        with interruptible():
             yield
     finally:
         done.set()
@@ -164,7 +164,7 @@ def working(task: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _interruptible() -> Iterator[None]:
+def interruptible() -> Iterator[None]:
     """Let Ctrl-C end the process at once; Python would wait for the compiled program."""
     ours = threading.current_thread() is threading.main_thread()
     if ours := ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -2,16 +2,16 @@
 
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from jaxrobust.cli.running import SECONDS_BETWEEN_LINES, interruptible, note
+from jaxrobust.core import progress
 from jaxrobust.core.files import replacing
 from jaxrobust.study import cells, grid, plot, store
-
-_SECONDS_BETWEEN_LINES = 20
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -35,30 +35,31 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
 
 def run(config: cells.Config, folder: Path) -> None:
     """Finish the study, write its table and plot, and print the table's main rows."""
-    blocks, first = grid.pending(config, folder), jax.process_index() == 0
-    total, console = len(store.blocks(config)), Console(stderr=True, quiet=not first, markup=False)
-    console.print(
-        f"{len(config.cells)} cells on {jax.device_count()} x {jax.devices()[0].device_kind}; "
-        f"{total - len(blocks)} of {total} blocks were already done."
-    )
-    work = [_work(config, *block) for block in blocks]
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        task = progress.add_task("compiling", total=total, completed=total - len(blocks))
-        start = reported = time.monotonic()
-        spent, left = 0.0, sum(work)
-        for i, _ in enumerate(grid.run(config, folder, blocks)):
-            now, spent, left = time.monotonic(), spent + work[i], left - work[i]
-            minutes, seconds = divmod(round((now - start) * left / spent), 60)
-            note = f"about {minutes}:{seconds:02} left"
-            progress.update(task, advance=1, description=note)
-            if (
-                not console.is_terminal and now - reported > _SECONDS_BETWEEN_LINES
-            ):  # For a job's log.
-                console.print(f"{total - len(blocks) + i + 1} of {total} blocks, {note}")
-                reported = now
-    if first:
+    blocks = grid.pending(config, folder)
+    finished = grid.run(config, folder, blocks)
+    with interruptible():  # Blocks are stored atomically.
+        if jax.process_index() == 0:
+            _follow(config, blocks, finished)
+        list(finished)
+    if jax.process_index() == 0:
         _report(folder)
+
+
+def _follow(config: cells.Config, blocks: list[tuple[int, int]], finished: Iterator[Any]) -> None:
+    """Wait for each block, with a bar on a terminal, and otherwise with lines for a job's log."""
+    total, work = len(store.blocks(config)), [_work(config, *block) for block in blocks]
+    done, spent, left = total - len(blocks), 0.0, sum(work)
+    note(
+        f"{len(config.cells)} cells on {jax.device_count()} x {jax.devices()[0].device_kind}; "
+        f"{done} of {total} blocks were already done."
+    )
+    start = reported = time.monotonic()
+    for cost in progress.steps(work, f"{len(blocks)} blocks", work):
+        next(finished)
+        now, done, spent, left = time.monotonic(), done + 1, spent + cost, left - cost
+        if not progress.is_wanted() and now - reported > SECONDS_BETWEEN_LINES:
+            note(f"{done} of {total} blocks, {progress.time_left((now - start) * left / spent)}")
+            reported = now
 
 
 def _work(config: cells.Config, number: int, first: int) -> float:

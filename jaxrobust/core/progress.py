@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import TypeVar
 
 from jaxrobust.core.backend import is_tracing
@@ -38,7 +38,7 @@ def is_showing() -> bool:
 
 def steps(
     items: Sequence[T], description: str, costs: Sequence[float] | None = None
-) -> Iterator[T]:
+) -> Generator[T, None, None]:
     """Yield ``items``, and show progress and time left once the loop has lasted a few seconds.
 
     The caller must wait for each step's result. Nested loops take turns on one line, and nothing

@@ -21,16 +21,21 @@ def _spare_seconds(num_rows: int) -> float:
     return _SPARE_SECONDS_FOR_FEW if num_rows <= _FEW_ROWS else _SPARE_SECONDS
 
 
+def doubled(num_rows: int) -> int:
+    """The least power of two that holds so many rows."""
+    return 1 << (num_rows - 1).bit_length()
+
+
 def padded_rows(num_rows: int, seconds_per_row: float) -> int | None:
     """The class of so many rows, or None for a job that should run as it is.
 
     ``seconds_per_row`` is about what one more row adds to the whole job on a CPU.
     """
-    doubled = 1 << (num_rows - 1).bit_length()
-    step = max(doubled // (2 * _FINE_CLASSES), 1)
+    step = max(doubled(num_rows) // (2 * _FINE_CLASSES), 1)
     classes = [-(-num_rows // step) * step] if num_rows <= _MANY_ROWS else []
     if num_rows <= _SOME_ROWS:
-        classes.insert(0, next(size for size in (*_SMALLEST, doubled) if size >= num_rows))
+        coarse = *_SMALLEST, doubled(num_rows)
+        classes.insert(0, next(size for size in coarse if size >= num_rows))
     affordable = num_rows + _spare_seconds(num_rows) / seconds_per_row
     return next((size for size in classes if size <= affordable), None)
 

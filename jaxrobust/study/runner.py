@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 def default_batch_size(plan: Plan, entries: int | None) -> int | None:
     """How many replicates to fit at once on a device, or None for as many as its memory holds.
 
-    Without ``entries`` a CPU takes one at a time, which suits independent draws: they fill its cache.
+    Without ``entries`` a CPU takes one at a time, as suits independent draws, which fill its cache.
     """
     if plan.accelerator:
         return None
