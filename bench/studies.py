@@ -11,6 +11,7 @@ import jaxrobust
 from measure import announce, seconds, verdict
 
 NUM_DRAWS, LEAST_SHARE, MAX_CPU_SECONDS, MAX_GPU_SECONDS = 1000, 0.7, 20, 0.5
+MAX_COST_OVER_VMAP = 2
 # (n, k): replicates
 SIZES = {(100, 2): 2000, (1000, 3): 500}
 
@@ -53,9 +54,37 @@ def compare(n, k):
     return met
 
 
+def cheap(n, count=200_000):
+    """A mean, beside a plain vmap that keeps the same statistics."""
+    key = jax.random.key(0)
+
+    def observe(key):
+        return jax.random.normal(key, (n,)), 0.0
+
+    def mean(key, x):
+        reach = 1.96 * x.std() / n**0.5
+        return jaxrobust.Inference(x.mean(), x.mean() - reach, x.mean() + reach)
+
+    @jax.jit
+    def plain(key):
+        found = jax.vmap(lambda key: mean(key, observe(key)[0])[:3])(jax.random.split(key, count))
+        estimate, lower, upper = found
+        return [
+            a.mean() for a in ((lower <= 0) & (upper >= 0), upper - lower, estimate, estimate**2)
+        ]
+
+    def study():
+        return jaxrobust.coverage_study(key, observe, mean, num_replicates=count)
+
+    times = [(seconds(lambda: plain(key)), seconds(study)) for _ in range(6)]
+    theirs, ours = np.median(times[1:], axis=0)
+    print(f"\nThe mean of {n} rows, {count} data sets\n  vmap {theirs:.3f} s; study {ours:.3f} s")
+    return verdict("time over a plain vmap's", ours / theirs, MAX_COST_OVER_VMAP)
+
+
 def main():
     announce()
-    met = [compare(n, k) for n, k in SIZES]
+    met = [compare(n, k) for n, k in SIZES] + [cheap(n) for n in (30, 100)]
     return 0 if all(met) else "\nSome targets were missed."
 
 

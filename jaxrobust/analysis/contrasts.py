@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.analysis.regions import variable_name
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, Model, by_sample, model_of
@@ -214,6 +215,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
     )
 
 
+@by_way_of_host
 def difference(
     posterior: Posterior,
     other: Posterior | None = None,

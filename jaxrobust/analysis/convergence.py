@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks
 from jaxrobust_kernels.numerics.arrays import (
     Array,
@@ -29,21 +30,25 @@ _MANY_CHAINS = 32
 _FEW_DRAWS = 200
 
 
+@by_way_of_host
 def rhat(draws: Any) -> Array:
     """Split R-hat of ``(chain, draw, ...)`` draws: the larger of that of the bulk and the tails."""
     return _report("rhat", draws)
 
 
+@by_way_of_host
 def ess_bulk(draws: Any) -> Array:
     """The effective number of ``(chain, draw, ...)`` draws, for centres such as the median."""
     return _report("ess_bulk", draws)
 
 
+@by_way_of_host
 def ess_tail(draws: Any) -> Array:
     """The effective number of ``(chain, draw, ...)`` draws, for the 5% and 95% quantiles."""
     return _report("ess_tail", draws)
 
 
+@by_way_of_host
 def nested_rhat(draws: Any, num_superchains: int = NUM_SUPERCHAINS) -> Array:
     """Nested R-hat of ``(chain, draw, ...)`` draws, which suits many short chains.
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxrobust.analysis import contrasts
+from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.analysis.regions import Region, build, require_order
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
@@ -61,6 +62,7 @@ def _untested(region: Region) -> Flag:
     return region.unbounded.reshape(*region.radius.shape, -1).all(axis=-1)
 
 
+@by_way_of_host
 def location_test(
     posterior: Posterior,
     *others: Posterior,

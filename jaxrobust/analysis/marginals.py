@@ -16,6 +16,7 @@ _NUM_TRIALS = 65
 def describe(draws: Array, level: float, interval: str, allowance: Allowance) -> dict[str, Array]:
     """Median, mean, sd, mode and the stated interval, over the last axis of ``draws``."""
     xp, size = namespace(draws), draws.shape[-1]
+    draws = np.ascontiguousarray(draws) if xp is np else draws  # For pairwise sums.
     ordered = xp.sort(draws, axis=-1)
     ordered = xp.where(xp.isnan(ordered[..., -1:]), xp.nan, ordered)
     median = _quantile(ordered, 0.5)
@@ -66,5 +67,7 @@ def _mode(ordered: Array) -> Array:
     centres = xp.clip(centres - low, -4 * width, 5 * width) / width
     centres = xp.concatenate([centres, 2 * centres[0] - centres, 2 * centres[-1] - centres])
     trials = xp.linspace(0, 1, _NUM_TRIALS, dtype=centres.dtype)
-    distances = xp.minimum(((trials[:, None] - centres[None]) * size**0.2) ** 2, 100)
-    return low + (high - low) * trials[xp.exp(-distances / 2).sum(axis=1).argmax()]
+    # Single precision is enough to pick the best trial, and several times faster.
+    at, around = ((a * (size**0.2 / 2**0.5)).astype(np.float32) for a in (trials, centres))
+    heights = xp.exp(-xp.minimum((at[:, None] - around[None]) ** 2, 50)).sum(axis=1)
+    return low + (high - low) * trials[heights.argmax()]

@@ -48,6 +48,13 @@ def thickness(dtype: Any) -> float:
     return max(64 * float(jnp.finfo(dtype).eps), 1e-12)
 
 
+def held_in(draws: Array) -> Any:
+    """The dtype in which a region of these draws must still hold them, whatever it was made in."""
+    if not jnp.issubdtype(draws.dtype, jnp.floating):
+        return namespace(draws).result_type(float)
+    return jnp.promote_types(draws.dtype, jnp.float32)
+
+
 def moments_of(draws: Array, box: bool) -> Moments:
     """The moments of ``(..., num_draws, d)`` draws.
 
@@ -57,7 +64,8 @@ def moments_of(draws: Array, box: bool) -> Moments:
     xp, (num_draws, d) = namespace(draws), draws.shape[-2:]
     dtype = draws.dtype if jnp.issubdtype(draws.dtype, jnp.floating) else xp.result_type(float)
     eps = float(jnp.finfo(dtype).eps)
-    draws = draws.astype(np.float64 if xp is np else jnp.promote_types(dtype, jnp.float32))
+    held = held_in(draws)
+    draws = draws.astype(np.float64 if xp is np else held)
     finite = xp.isfinite(draws).all(axis=(-2, -1), keepdims=True)
     draws = xp.where(finite, draws, 0)
 
@@ -67,9 +75,9 @@ def moments_of(draws: Array, box: bool) -> Moments:
     widest = xp.abs(halves if xp is np else lax.stop_gradient(halves)).max(axis=-2, keepdims=True)
     varies = widest > 0
     z = halves / xp.where(varies, widest, 1)
-    centre = first + widest * (2 * z.mean(axis=-2, keepdims=True))
+    centre = (first + widest * (2 * z.mean(axis=-2, keepdims=True))).astype(held).astype(z.dtype)
     sd = widest * (2 * xp.sqrt(xp.where(varies, z.var(axis=-2, ddof=1, keepdims=True), 1)))
-    rounding = xp.maximum(eps * xp.abs(centre), xp.finfo(draws.dtype).tiny)
+    rounding = xp.maximum(eps * xp.abs(centre), float(jnp.finfo(held).tiny))
     unit = xp.maximum(sd, rounding)
     z = (draws - centre) / unit
 
@@ -78,7 +86,7 @@ def moments_of(draws: Array, box: bool) -> Moments:
         distances, rank = length(z, None), varies.sum(axis=(-2, -1))
     else:
         root = arrays.linalg(xp).qr(z, mode="r") / math.sqrt(num_draws - 1)
-        ridge = rounding / unit + (4 * eps + thickness(z.dtype))
+        ridge = rounding / unit + (4 * eps + thickness(held))
         ridge = ridge * xp.eye(d, dtype=z.dtype).reshape((1,) * (z.ndim - 2) + (d, d))
         whitening = arrays.linalg(xp).inv(
             arrays.linalg(xp).qr(xp.concatenate([root, ridge], axis=-2), mode="r")

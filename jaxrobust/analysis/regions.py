@@ -12,7 +12,8 @@ import numpy as np
 from jaxrobust.analysis import failures
 from jaxrobust.analysis.calibration import Calibration, as_drawn, calibrate
 from jaxrobust.analysis.intervals import Allowance, allowance_for
-from jaxrobust.analysis.moments import holding, length, moments_of, thickness
+from jaxrobust.analysis.moments import held_in, holding, length, moments_of, thickness
+from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, model_of
@@ -157,6 +158,7 @@ def _subtract(xp: Any, point: Array, centre: Array) -> Array:
     return jax.lax.optimization_barrier(point - high) - (centre - high)
 
 
+@by_way_of_host
 def credible_region(
     posterior: Posterior, *, level: float = 0.95, kind: str = "ellipsoid", var: str | None = None
 ) -> Region:
@@ -182,6 +184,7 @@ def credible_region(
     return build(posterior, var, kind, level, calibrated=False)[0]
 
 
+@by_way_of_host
 def confidence_region(
     posterior: Posterior, *, level: float = 0.95, kind: str = "ellipsoid", var: str | None = None
 ) -> Region:
@@ -286,8 +289,9 @@ def _build(
         calibration = calibrate(evidence, allowance, draws, moments)
         radius, valid = calibration.radius(level), valid & calibration.shortfalls.none
     # Draws on the boundary stay inside, and a flat region keeps the thickness of its rounding.
-    eps, oblique = float(xp.finfo(radius.dtype).eps), moments.rank < moments.varies.sum(axis=-1)
-    radius = radius * (1 + 64 * eps) + oblique * radius * (eps / thickness(radius.dtype) / 2)
+    dtype, oblique = held_in(draws), moments.rank < moments.varies.sum(axis=-1)
+    eps = float(jnp.finfo(dtype).eps)
+    radius = radius * (1 + 64 * eps) + oblique * radius * (eps / thickness(dtype) / 2)
     radius = xp.where(valid, xp.where(moments.rank > 0, radius, xp.maximum(radius, d)), xp.nan)
     half = radius[..., None] * moments.unit * moments.varies
     log_volume = xp.log(moments.unit).sum(axis=-1) + d * xp.log(radius)

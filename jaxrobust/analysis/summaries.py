@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrobust.analysis import convergence, marginals
 from jaxrobust.analysis.intervals import Allowance, allowance_for
+from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, Axis, Posterior, describe_failures, plain
@@ -151,6 +152,7 @@ class Summary:
         return "\n".join([*lines, _footer(host.tally), *host.notes()])
 
 
+@by_way_of_host
 def summary(
     posterior: Posterior, *, level: float = 0.95, interval: str = "equal-tailed"
 ) -> Summary:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrobust.core.backend import rearranged
 from jaxrobust.core.status import Status
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.programs import STATIC as STATIC
@@ -101,7 +102,7 @@ class Posterior:
     @property
     def ok(self) -> Array:
         """Whether each draw can be trusted."""
-        return self.status == Status.OK
+        return rearranged(lambda status: status == Status.OK, self.status)
 
     def by_chain(self) -> Any:
         """``draws``, with the draw axis split into ``(chain, draw)``."""

@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxrobust.analysis import marginals
 from jaxrobust.analysis.intervals import allowance_for
+from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.analysis.regions import confidence_region, credible_region
 from jaxrobust.core import checks
 from jaxrobust.core.results import STATIC, Posterior, by_name
 from jaxrobust.regression.likelihood import RegressionFit
-from jaxrobust_kernels.numerics.arrays import Array, Flag
+from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 
 REGIONS = {"credible": credible_region, "confidence": confidence_region}
 
@@ -41,6 +42,7 @@ class Inference(NamedTuple):
     extras: Mapping[str, Array | np.bool_] | None = None
 
 
+@by_way_of_host
 def infer(
     result: Posterior | RegressionFit,
     *,
@@ -77,14 +79,16 @@ def infer(
     level, found = checks.level(level), {}
     for name, a in draws.items():
         allowance = allowance_for(result, name, level, interval == "hpd")
-        entries = jnp.reshape(a * 1.0, (len(a), -1)).T
-        found[name] = marginals.describe(entries, level, interval, allowance)
+        entries = namespace(a, allowance).reshape(a * 1.0, (len(a), -1)).T
+        with np.errstate(all="ignore"):
+            found[name] = marginals.describe(entries, level, interval, allowance)
     joint = {
         (name, f"{which} {kind}"): REGIONS[which](result, level=level, kind=kind, var=name)
         for name, which in itertools.product(draws, regions)
         if draws[name][0].size > 1
     }
-    ok = jnp.array([result.ok.all(), *(region.ok for region in joint.values())]).all()
+    flags = [result.ok.all(), *(region.ok for region in joint.values())]
+    ok = namespace(flags).array(flags).all()
     median, lower, upper = (
         {n: a[part].reshape(draws[n].shape[1:]) for n, a in found.items()}
         for part in ("median", "lower", "upper")

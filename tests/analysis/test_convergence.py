@@ -1,6 +1,6 @@
 """Diagnostics of chains against ArviZ, and modes and intervals against known laws."""
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -21,9 +21,9 @@ def chains(num_chains, num_draws):
 
 
 @pytest.mark.parametrize(
-    ("shape", "convert"), [((4, 501), np.asarray), ((32, 40), np.asarray), ((32, 40), jnp.asarray)]
+    ("shape", "run"), [((4, 501), summary), ((32, 40), summary), ((32, 40), jax.jit(summary))]
 )
-def test_diagnostics_are_arvizs(shape, convert):
+def test_diagnostics_are_arvizs(shape, run):
     theirs = pytest.importorskip("arviz_stats.base").array_stats
     draws, axes = chains(*shape), {"chain_axis": 0, "draw_axis": 1}
     expected = {
@@ -33,8 +33,8 @@ def test_diagnostics_are_arvizs(shape, convert):
     }
     if shape[0] >= 32:
         expected["nested_rhat"] = theirs.rhat_nested(draws, np.arange(32) % 8, **axes)
-    flat = {"a": convert(draws.reshape(-1, 6))}
-    table = summary(
+    flat = {"a": draws.reshape(-1, 6)}
+    table = run(
         Posterior(flat, np.zeros(draws[..., 0].size, int), None, shape[0], 1, None, markov=True)
     )
     for name, values in expected.items():

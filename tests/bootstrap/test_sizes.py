@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrobust
-from jaxrobust.core import sizes
+from jaxrobust.core import progress, sizes
 from samples import student
 
 KEY = jax.random.key(0)
@@ -62,6 +62,19 @@ def test_a_padded_call_gives_the_result_of_a_traced_one(name, options, rank_prom
     for found, expected in zip(*map(jax.tree.leaves, (padded, exact)), strict=True):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
         assert_allclose(found, expected, rtol=1e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+def test_a_long_job_runs_in_equal_blocks_of_the_same_draws(convert, monkeypatch):
+    x, followed = student(np.random.default_rng(3), 20, 2), []
+    monkeypatch.setattr(sizes, "_BLOCK_SECONDS", 1e-9)
+    monkeypatch.setattr(progress, "steps", lambda items, _: followed.append(items) or items)
+    posterior = jaxrobust.bayesian_bootstrap(KEY, lambda x, w: w @ x, convert(x), num_draws=12_289)
+    assert len(followed[0]) > 2
+    assert isinstance(posterior.draws, type(convert(x)))
+    weights = np.asarray(jaxrobust.draw_weights(KEY, 20, range(12_289)))
+    assert_allclose(posterior.draws, weights @ x, atol=1e-5)
+    assert posterior.ok.all()
 
 
 def test_few_classes_for_small_jobs_and_little_padding_for_large_ones():

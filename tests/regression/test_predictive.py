@@ -1,6 +1,7 @@
 """Predictions, likelihoods and cross-validation, from made-up posteriors and real ones."""
 
 import dataclasses
+import tracemalloc
 import warnings
 
 import jax
@@ -13,6 +14,8 @@ from scipy import special, stats
 import jaxrobust
 import quadrature
 from jaxrobust import ExponentialPower, Normal, ReliabilityWarning, Status, StudentT
+from jaxrobust.regression import batches, validation
+from jaxrobust.regression.predictive import checked_rows
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -100,6 +103,34 @@ def test_a_host_posterior_can_be_closed_over():
 
     for traced, plain in zip(jax.jit(both)(KEY), both(KEY), strict=True):
         assert_allclose(traced, plain, rtol=1e-4, atol=1e-4)
+
+
+def test_rows_come_out_alike_in_any_batches_and_on_either_side(monkeypatch):
+    posterior = made_up(StudentT())[0]
+    x = (X - [1.7e9, 0]).to_numpy()
+    posterior.draws["coef"][:, 0] = 0
+
+    def scores(posterior):
+        rows = checked_rows(posterior, x, Y, Z)
+        new = jaxrobust.predict(KEY, posterior, x, scale_x=Z)
+        return new, rows.map(validation._leave_out, "t", None)
+
+    expected = scores(posterior)
+    monkeypatch.setattr(batches, "_HOST_ENTRIES", 8 * 4000)
+    monkeypatch.setattr(batches, "_DEVICE_ENTRIES", 8 * 4000)
+    for each in posterior, jax.device_put(posterior):
+        for found, wanted in zip(*map(jax.tree.leaves, (scores(each), expected)), strict=True):
+            assert_allclose(found, wanted, rtol=1e-4, atol=2e-4)
+
+
+def test_predict_holds_little_more_than_its_result():
+    posterior, x, z = made_up(StudentT())[0], np.tile(X, (20, 1)), np.tile(Z, (20, 1))
+    tracemalloc.start()
+    try:
+        size = jaxrobust.predict(KEY, posterior, x, scale_x=z, noise=False).nbytes
+        assert tracemalloc.get_traced_memory()[1] < 1.6 * size
+    finally:
+        tracemalloc.stop()
 
 
 def test_loo_is_arvizs():

@@ -52,21 +52,52 @@ def test_results_depend_on_the_key_alone():
     assert not table().equals(table(jax.random.key(1)))
 
 
-def test_a_changed_global_is_seen_and_an_unchanged_study_is_not_compiled_again():
-    settings, traces = {"width": np.ones(2)}, []
+def test_equal_functions_and_new_arrays_compile_nothing(caplog):
+    def fit(key, x, width):
+        return Inference(x, x, x + width + 0 * jax.nn.relu(jax.random.t(key, 3)))
 
+    def size(width):
+        bound = jax.tree_util.Partial(fit, width=width)
+        return coverage_study(KEY, lambda key: observe(key), bound, num_replicates=8).size
+
+    assert_allclose(size(width := np.ones(2)), 1, rtol=1e-5)
+    with jax.log_compiles():
+        assert_allclose(size(np.ones(2)), 1, rtol=1e-5)
+        width += 2
+        assert_allclose(size(width), 3, rtol=1e-5)
+    assert not [text for text in caplog.messages if text.startswith("Compiling")]
+
+
+def by_callback(width):
+    shape = jax.ShapeDtypeStruct((), jnp.float32)
+    return jax.pure_callback(lambda: np.float32(width), shape)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        float,
+        lambda width: jax.jit(lambda: jnp.sum(np.array([width, 0.0])))(),
+        lambda width: jax.lax.fori_loop(0, width, lambda i, total: total + 1.0, 0.0),
+        lambda width: jax.custom_jvp(lambda a: a + width)(jnp.zeros(())),
+        lambda width: jnp.arange(4.0)[width],
+        by_callback,
+    ],
+)
+def test_a_changed_closure_is_seen(make):
     def fit(key, x):
-        traces.append(None)
-        return Inference(x, x, x + settings["width"])
+        return Inference(x, x, x + make(width))
 
-    def size():
-        traces.clear()
-        return coverage_study(KEY, observe, fit, num_replicates=8).size
+    for width in 1, 3:
+        assert_allclose(coverage_study(KEY, observe, fit, num_replicates=8).size, width, rtol=1e-5)
 
-    assert_allclose([size(), size()], 1, rtol=1e-5)
-    assert len(traces) == 1
-    settings["width"] = np.full(2, 3.0)
-    assert_allclose(size(), 3, rtol=1e-5)
+
+def test_many_cheap_replicates_run_in_batches_and_give_the_same_table():
+    tables = [
+        coverage_study(KEY, observe, shifted, num_replicates=5003, batch_size=size).to_frame()
+        for size in (None, 1)
+    ]
+    pd.testing.assert_frame_equal(*tables, rtol=1e-6)
 
 
 def test_every_block_runs_in_the_callers_precision(x64):
