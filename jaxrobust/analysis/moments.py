@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrobust.analysis.placement import RESULT_DTYPE
 from jaxrobust_kernels.numerics import arrays
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -49,10 +50,11 @@ def thickness(dtype: Any) -> float:
 
 
 def held_in(draws: Array) -> Any:
-    """The dtype in which a region of these draws must still hold them, whatever it was made in."""
-    if not jnp.issubdtype(draws.dtype, jnp.floating):
-        return namespace(draws).result_type(float)
-    return jnp.promote_types(draws.dtype, jnp.float32)
+    """The dtype in which a region of these draws is delivered, and must still hold them."""
+    if isinstance(draws, np.ndarray):
+        return RESULT_DTYPE.get()
+    floating = jnp.issubdtype(draws.dtype, jnp.floating)
+    return jnp.promote_types(draws.dtype, jnp.float32) if floating else jnp.result_type(float)
 
 
 def moments_of(draws: Array, box: bool) -> Moments:

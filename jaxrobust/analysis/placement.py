@@ -1,5 +1,6 @@
 """Analyse concrete JAX draws in NumPy, which needs no compiling and sorts faster on a CPU."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -13,6 +14,9 @@ from jaxrobust_kernels.plan import choose
 
 _MOST_FETCHED = 2**22  # Entries. On more, an accelerator makes up for its compiling.
 
+RESULT_DTYPE: contextvars.ContextVar[Any] = contextvars.ContextVar("dtype", default=np.float64)
+"""What the floats that NumPy is working out will be rounded to."""
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -25,12 +29,14 @@ def by_way_of_host(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         draws = jax.tree.leaves(first.draws) if isinstance(first, Posterior) else [first]
         if not _suit_host(draws) or is_traced(inputs := (args, kwargs)):
             return function(*args, **kwargs)
         fetched, named = jax.tree.map(_fetched, inputs)
-        result = function(*fetched, **named)
+        context = contextvars.copy_context()
+        context.run(RESULT_DTYPE.set, draws[0].dtype)
+        result = context.run(function, *fetched, **named)
         return jax.tree.map(functools.partial(_returned, draws[0]), result)
 
     return call

@@ -58,7 +58,7 @@ class ScoredRows(NamedTuple):
         if self.z.size:
             scales = scales * xp.exp(_products(self.z[index], self.draws["scale_slope"]))
         rounding_error = xp.finfo(coef.dtype).eps * matmul(abs(self.x[index]), abs(coef[0]))
-        size = scales.mean(axis=1) + (abs(residuals).mean(axis=1) if observed else 0)
+        size = scales.mean(axis=1) + (xp.abs(residuals).mean(axis=1) if observed else 0)
         spoilt = rounding_error > 0.05 * size
         return xp.where(spoilt[:, None], xp.nan, residuals), scales
 
@@ -313,7 +313,7 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
 
 def _weights(rows: ScoredRows, law: str, index: Array) -> Array:
     (residuals, scales), shape = rows.errors(index), rows.shape[None]
-    z = abs(residuals / scales)
+    z = rows.xp.abs(residuals / scales)
     if rows.rounding is not None:
         half = rows.xp.broadcast_to(rows.rounding / 2 / scales, z.shape)
         return mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape).mean(axis=1)

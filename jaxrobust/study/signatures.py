@@ -19,7 +19,7 @@ def signature(jaxpr: Any) -> Hashable:
     A parameter of unknown kind, such as a callback, is compared with ``==``. If it cannot be,
     the signature equals no other. Rules for derivatives are left out.
     """
-    objects: dict[Hashable, int] = {}
+    objects: dict[Any, int] = {}
     bodies: dict[int, str] = {}
 
     def number(value: Any) -> int:

@@ -1,6 +1,7 @@
 """A study's folder: what was asked for, and the sums of each finished block."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import os
@@ -22,9 +23,12 @@ FORMAT = 2
 TABLE, PLOT, _MANIFEST, _BLOCKS = "results.csv", "coverage.png", "study.json", "blocks"
 
 
+_installed = functools.cache(importlib.metadata.version)  # It takes longer than a cheap block.
+
+
 def _versions() -> dict[str, str]:
     others = ("jax", "jaxlib", "numpy", "numpyro", "scipy")
-    return {"jaxrobust": jaxrobust.__version__} | {n: importlib.metadata.version(n) for n in others}
+    return {"jaxrobust": jaxrobust.__version__} | {n: _installed(n) for n in others}
 
 
 def _write(path: Path, content: Any) -> None:

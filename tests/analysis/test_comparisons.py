@@ -14,7 +14,7 @@ import jaxrobust
 import oracle
 from jaxrobust import ReliabilityWarning, Status, difference, location_test, sample_group_medians
 from jaxrobust.bootstrap import driver
-from jaxrobust.bootstrap.groups import _buckets
+from jaxrobust.bootstrap.groups import _layouts
 from jaxrobust_kernels import programs
 from posteriors import bootstrap_means, posterior_of, spatial_medians
 from samples import student
@@ -72,7 +72,7 @@ def test_a_difference_of_groups(grouped):
 
 def test_padding_is_bounded_and_sizes_are_few():
     sizes = np.concatenate([[10**6, 3 * 10**5], np.arange(1, 2000)])
-    buckets = [members for members, _ in _buckets(sizes, 4000 * 6e-9, traced=False)]
+    buckets = [members for members, *_ in _layouts(sizes, 4000 * 6e-9, traced=False)]
     assert sorted(np.concatenate(buckets)) == list(range(len(sizes)))
     assert sum(len(b) * sizes[b].max() for b in buckets) < 2 * sizes.sum()
     assert len(buckets) <= 8

@@ -26,6 +26,7 @@ def analyse(posterior):
     )
 
 
+@pytest.mark.slow
 def test_concrete_draws_give_the_traced_result():
     posterior = jax.device_put(spatial_medians(RNG.normal(size=(500, 3)), 40))
     found, expected = analyse(posterior), jax.jit(analyse)(posterior)

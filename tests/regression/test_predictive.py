@@ -105,6 +105,7 @@ def test_a_host_posterior_can_be_closed_over():
         assert_allclose(traced, plain, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rows_come_out_alike_in_any_batches_and_on_either_side(monkeypatch):
     posterior = made_up(StudentT())[0]
     x = (X - [1.7e9, 0]).to_numpy()

@@ -25,7 +25,7 @@ def shifted(key, x):
 
 def test_statistics_match_their_exact_values():
     n = 20_001
-    study = coverage_study(KEY, observe, shifted, num_replicates=n, batch_size=4096)
+    study = coverage_study(KEY, observe, shifted, num_replicates=n)
     error = 4 / n**0.5
     assert study.rows == (("value[0]", "interval"), ("value[1]", "interval"))
     assert (study.num_replicates, study.num_failed) == (n, 0)
@@ -68,6 +68,12 @@ def test_equal_functions_and_new_arrays_compile_nothing(caplog):
     assert not [text for text in caplog.messages if text.startswith("Compiling")]
 
 
+def by_custom_rule(width):
+    shift = jax.custom_jvp(lambda a: a + width)
+    shift.defjvps(lambda tangent, *_: tangent)
+    return shift(jnp.zeros(()))
+
+
 def by_callback(width):
     shape = jax.ShapeDtypeStruct((), jnp.float32)
     return jax.pure_callback(lambda: np.float32(width), shape)
@@ -79,7 +85,7 @@ def by_callback(width):
         float,
         lambda width: jax.jit(lambda: jnp.sum(np.array([width, 0.0])))(),
         lambda width: jax.lax.fori_loop(0, width, lambda i, total: total + 1.0, 0.0),
-        lambda width: jax.custom_jvp(lambda a: a + width)(jnp.zeros(())),
+        by_custom_rule,
         lambda width: jnp.arange(4.0)[width],
         by_callback,
     ],
@@ -90,14 +96,6 @@ def test_a_changed_closure_is_seen(make):
 
     for width in 1, 3:
         assert_allclose(coverage_study(KEY, observe, fit, num_replicates=8).size, width, rtol=1e-5)
-
-
-def test_many_cheap_replicates_run_in_batches_and_give_the_same_table():
-    tables = [
-        coverage_study(KEY, observe, shifted, num_replicates=5003, batch_size=size).to_frame()
-        for size in (None, 1)
-    ]
-    pd.testing.assert_frame_equal(*tables, rtol=1e-6)
 
 
 def test_every_block_runs_in_the_callers_precision(x64):

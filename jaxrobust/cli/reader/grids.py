@@ -109,7 +109,8 @@ def _records(lines: Iterable[str], separator: str, quotes: dict[int, bytes]) -> 
 
 def from_rows(records: Iterable[Sequence[str]]) -> pandas.DataFrame:
     """The rows that are not blank, numbered from 1."""
-    rows = ((i, row) for i, row in enumerate(records, 1) if "".join(row).strip())
+    # The garbage collector stops visiting a tuple of strings, but not a list.
+    rows = ((i, tuple(row)) for i, row in enumerate(records, 1) if "".join(row).strip())
     parts, height, width = [], 0, 0
     while chunk := dict(itertools.islice(rows, max(1, min(_CHUNK, 2**20 // (width or 2**13))))):
         height, width = height + len(chunk), max(width, *map(len, chunk.values()))
