@@ -35,9 +35,7 @@ from jaxrobust_kernels.random.philox import key_from, seed_from
 MAX_REPLICATES = 10**9
 _MAX_THREADS = 8
 _LEAST_BLOCK, _MOST_BLOCK = 64, 4096  # Replicates on a device between visits to the host.
-_LEAST_NUM_BLOCKS = (
-    16  # Blocks grow only while there are enough for the threads and the progress bar.
-)
+_LEAST_NUM_BLOCKS = 16  # Blocks grow only while the threads and the progress bar have enough.
 _REPLICATES_PER_EQUATION = 10  # With fewer, a batch takes longer to compile than it saves.
 _TURN = threading.Lock()  # Held by a block that must not run beside another like it.
 
@@ -204,11 +202,10 @@ def coverage_study(
     study = block(np.int32(0))
     if is_traced(study):
         return lax.fori_loop(1, -(-count // size), lambda i, s: s + block(i * size), study)
-    with contextlib.closing(
-        concurrently(block, map(np.int32, range(size, count, size)), mesh)
-    ) as rest:
-        for first in steps(range(0, count, size), "Replicates"):
-            study = study + next(rest) if first else study
+    rest = concurrently(block, map(np.int32, range(size, count, size)), mesh)
+    with contextlib.closing(rest):
+        for _ in steps(range(size, count, size), "Replicates"):
+            study += next(rest)
     if study.num_failed:
         warn(f"{study.num_failed} of {count} replicates failed; they stay in the statistics.")
     return study

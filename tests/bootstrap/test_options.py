@@ -63,7 +63,11 @@ SAMPLERS = {
     "statistic": (sampler("bayesian_bootstrap", mean), mean),
     "minimizer": (sampler("sample_minimizer", squares, np.zeros(2)), mean),
 }
-EACH = [pytest.param(name, marks=slow if name == "minimizer" else ()) for name in SAMPLERS]
+# The minimizer, which is slow to compile, meets a mask alone in the test of unequal lengths.
+CASES = [
+    *((name, given) for name in list(SAMPLERS)[:-1] for given in ("where weights", " ".join(ALL))),
+    pytest.param("minimizer", " ".join(ALL), marks=slow),
+]
 
 
 def draws_of(posterior):
@@ -78,10 +82,9 @@ def expected_weights(where=True, weights=1, counts=1, clusters=None):
     return drawn / drawn.sum(axis=1, keepdims=True)
 
 
-@pytest.mark.parametrize("name", EACH)
-@pytest.mark.parametrize("given", [("where", "weights"), tuple(ALL)], ids=["rows", "clusters"])
+@pytest.mark.parametrize(("name", "given"), CASES)
 def test_each_draw_solves_the_documented_weights(name, given):
-    (sample, solve), options = SAMPLERS[name], {option: ALL[option] for option in given}
+    (sample, solve), options = SAMPLERS[name], {option: ALL[option] for option in given.split()}
     weights, posterior = expected_weights(**options), sample(SPOILT, **options)
     assert_allclose(jaxrobust.draw_weights(KEY, N, range(5), **options), weights, rtol=1e-5)
     assert posterior.ok.all()
@@ -117,7 +120,7 @@ def test_a_prior_is_set_against_the_effective_number(rank_promotion):
     "name", [pytest.param(a, marks=slow if i else ()) for i, a in enumerate(SAMPLERS)]
 )
 def test_unequal_lengths_go_under_one_vmap(name):
-    sample, lengths = SAMPLERS[name][0], np.array([[N], [17], [0], [N]])
+    (sample, solve), lengths = SAMPLERS[name], np.array([[N], [17], [0], [N]])
     masks = np.arange(N) < lengths
     tables = np.where(masks[..., None], X, np.nan)
     tables[3, 4] = np.nan  # In a row that is kept.
@@ -127,7 +130,8 @@ def test_unequal_lengths_go_under_one_vmap(name):
     for i, n in enumerate((N, 17)):
         assert batch.ok[i].all()
         assert batch.model.num_observations[i] == n
-        assert_allclose(draws_of(batch)[i], draws_of(sample(X[:n])), atol=5e-4)
+        weights = np.asarray(jaxrobust.draw_weights(KEY, n, range(DRAWS)), float)
+        assert_allclose(draws_of(batch)[i], [solve(X[:n], w) for w in weights], atol=5e-4)
 
 
 def test_a_traced_mask_of_host_data_keeps_their_digits():

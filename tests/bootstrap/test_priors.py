@@ -1,7 +1,9 @@
-"""Under a Dirichlet process the mass below a point has a beta law, whichever sampler draws it."""
+"""Under a Dirichlet process the mass below a point has a beta law, whichever sampler draws it.
+
+The minimizer is shown to get the same measures as a statistic in ``test_functionals.py``.
+"""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -22,18 +24,11 @@ def statistic():
     return jaxrobust.bayesian_bootstrap(KEY, lambda x, w: w @ (x < POINT), X, **OPTIONS).draws
 
 
-def minimizer():
-    def loss(share, x):
-        return (share - jnp.where(x < POINT, 1.0, 0.0)) ** 2
-
-    return jaxrobust.sample_minimizer(KEY, loss, 0.5, X, **OPTIONS).draws
-
-
 def rank():
     return (1 + jaxrobust.sample_rank(KEY, X, POINT, **OPTIONS).draws["rank"][:, 0]) / 2
 
 
-@pytest.mark.parametrize("mass_below", [statistic, minimizer, rank])
+@pytest.mark.parametrize("mass_below", [statistic, rank])
 def test_the_mass_below_a_point(mass_below, rank_promotion):
     assert stats.kstest(mass_below(), LAW.cdf).pvalue > 1e-3
 

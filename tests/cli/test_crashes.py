@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -40,12 +41,14 @@ def launch(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("output", [("--out", "fit.nc"), ("--plot", "fit.png")])
-def test_a_full_disk_gives_one_line_and_leaves_nothing(launch, tmp_path, output):
+@pytest.mark.parametrize(
+    "words", [("median", DARWIN, "--out", "fit.nc"), ("summary", STORED, "--plot", "fit.png")]
+)
+def test_a_full_disk_gives_one_line_and_leaves_nothing(launch, tmp_path, words):
     pytest.importorskip("h5netcdf")
-    process = launch("median", DARWIN, *output, limit=20)
-    last = process.communicate()[1].split("Done in")[1].splitlines()[1:]
-    assert (process.returncode, last) == (1, [f"Error: {output[1]}: File too large."])
+    process = launch(*words, limit=20)
+    last = re.split("Done in.*\n", process.communicate()[1])[-1].splitlines()
+    assert (process.returncode, last) == (1, [f"Error: {words[-1]}: File too large."])
     assert not list((tmp_path / "work").iterdir())
     assert all(path.stat().st_size < 20 * 512 for path in (tmp_path / "jaxrobust").iterdir())
 
