@@ -105,8 +105,7 @@ def test_the_limit_distance_is_cramer_von_misess():
 @pytest.mark.parametrize(
     "text",
     [
-        'model = "regression"\nn = 20\nk = [1, 3]\ndistribution = "ep"\n'
-        'power = 2\nfamily = "normal"',
+        'model = "regression"\nn = 20\nk = 1\ndistribution = "ep"\npower = 2\nfamily = "normal"',
         'model = "regression"\nn = 400\ndistribution = "ep"\nscale_form = "zzw"\n'
         'method = ["ml", "gibbs"]',
         'n = 200\ndistribution = "skewed"\nmethod = ["hr", "affine"]',
