@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 
 from jaxrobust.core.backend import is_traced
@@ -54,7 +55,9 @@ class _Program:
     signature: Hashable
 
     def run(self, constants: list[Any], key: jax.Array) -> Scores:
-        return jax.tree.unflatten(self.structure, jax.core.eval_jaxpr(self.jaxpr, constants, key))
+        return jax.tree.unflatten(
+            self.structure, jax.core.eval_jaxpr(self.jaxpr, [], *constants, key)
+        )
 
 
 def trace(
@@ -74,9 +77,21 @@ def trace(
 
     tracer = jax.make_jaxpr(lambda key: replicate(simulate, inference, key), return_shape=True)
     closed, shapes = tracer(key)
+    # While JAX's float32 copy of a NumPy array lives, it hides changes to that array. So the jaxpr
+    # that is kept must hold none.
+    opened = closed.jaxpr
+    inputs = [*opened.constvars, *opened.invars]
+    jaxpr = Jaxpr(
+        [],
+        inputs,
+        opened.outvars,
+        opened.eqns,
+        opened.effects,
+        opened.debug_info.with_unknown_names(),
+    )
     # Traced constants may be differentiated, by rules that a signature leaves out.
-    known = object() if is_traced(closed.consts) else signature(closed.jaxpr)
-    program = _Program(closed.jaxpr, jax.tree.structure(shapes), known)
+    known = object() if is_traced(closed.consts) else signature(jaxpr)
+    program = _Program(jaxpr, jax.tree.structure(shapes), known)
     data_size, iterative = facts
     bound = Partial(_Program.run, program, list(closed.consts))
     return Traced(

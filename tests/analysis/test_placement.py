@@ -52,9 +52,11 @@ def test_new_numbers_of_draws_compile_nothing(caplog):
 
 @pytest.mark.parametrize("kind", ["ellipsoid", "box"])
 def test_a_region_that_is_rounded_to_float32_still_holds_its_share(kind):
-    for a, b in RNG.normal(size=(10, 2, 1000)):
+    for a, b in np.random.default_rng(0).normal(size=(10, 2, 1000)):
         far = jnp.asarray(np.stack([a + 3000, b, 0 * a], axis=1))
-        assert jaxrobust.credible_region(posterior_of(far), kind=kind).contains(far).sum() == 950
+        region = jaxrobust.credible_region(posterior_of(far), kind=kind)
+        last = np.sort(region.distance(far))[949]  # Coarse draws may tie with it.
+        assert last <= region.radius < last * (1 + 1e-4)
         flat = jnp.asarray(np.stack([a, b, a + b], axis=1))
         region = jaxrobust.credible_region(posterior_of(flat), kind=kind)
         assert 950 <= region.contains(flat).sum() <= 956

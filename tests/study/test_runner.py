@@ -54,7 +54,8 @@ def test_results_depend_on_the_key_alone():
 
 def test_equal_functions_and_new_arrays_compile_nothing(caplog):
     def fit(key, x, width):
-        return Inference(x, x, x + width + 0 * jax.nn.relu(jax.random.t(key, 3)))
+        upper = jax.lax.fori_loop(0, 2, lambda i, a: a + width, x) - width
+        return Inference(x, x, upper + 0 * jax.nn.relu(jax.random.t(key, 3)))
 
     def size(width):
         bound = jax.tree_util.Partial(fit, width=width)
