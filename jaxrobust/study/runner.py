@@ -34,7 +34,8 @@ from jaxrobust_kernels.random.philox import key_from, seed_from
 
 MAX_REPLICATES = 10**9
 _MAX_THREADS = 8
-_LEAST_BLOCK, _MOST_BLOCK = 64, 4096  # Replicates on a device between visits to the host.
+# Replicates on a device between visits to the host.
+_LEAST_BLOCK, _ACCELERATOR_BLOCK, _MOST_BLOCK = 64, 2**12, 2**14
 _LEAST_NUM_BLOCKS = 16  # Blocks grow only while the threads and the progress bar have enough.
 _REPLICATES_PER_EQUATION = 10  # With fewer, a batch takes longer to compile than it saves.
 _TURN = threading.Lock()  # Held by a block that must not run beside another like it.
@@ -144,9 +145,9 @@ def _entries(traced: Traced, count: int) -> int | None:
 def _share(count: int, batch_size: int | None, iterative: bool) -> int:
     """How many of its ``count`` replicates a device fits between visits to the host."""
     if batch_size is None:
-        return _MOST_BLOCK
+        return _ACCELERATOR_BLOCK
     # A visit takes as long as a thousand cheap replicates, and a large batch shows that they are.
-    most = _LEAST_BLOCK if iterative else min(_LEAST_BLOCK * batch_size, _MOST_BLOCK)
+    most = _LEAST_BLOCK if iterative else min(4 * batch_size**2, _MOST_BLOCK)
     return max(batch_size, _LEAST_BLOCK, min(most, count // _LEAST_NUM_BLOCKS))
 
 
