@@ -29,6 +29,7 @@ from jaxrobust_kernels.random.measure import RandomMeasure
 
 _ROWS_PER_ATOM = 4  # Every draw makes its own atoms, so each costs as much as several rows.
 _LEAST_SECONDS = 1e-8  # That a row adds to a draw on a CPU, for a functional of unknown cost.
+_DRAWS_OVER_SETUP = 10  # In a block of a long job, which repeats the setup.
 _ACCELERATOR_SPEED = 100  # Over a CPU. It is a guess, and only sets how many blocks a long job has.
 
 
@@ -77,7 +78,7 @@ def _checked_options(options: Options, n: int) -> Options:
 
 def sample_observed(functional: Functional, sample: Sample) -> Posterior:
     """The posterior of a checked sample, which is padded to its size class if it can be."""
-    (entries, seconds), n = functional.cost(sample), sample.num_rows
+    (entries, seconds, _), n = functional.cost(sample), sample.num_rows
     checks.require_size("num_draws times the size of one draw", sample.options.num_draws * entries)
     if sample.traced or not seconds:
         seconds = None
@@ -143,9 +144,10 @@ def solve(
         if small:
             count = plan.block_size
         elif followed:
-            speed = (_ACCELERATOR_SPEED if plan.accelerator else 1) * (mesh.size if mesh else 1)
-            least = plan.block_size * (mesh.size if mesh else 1)
-            count = sizes.long_job_block(num_draws, least, num_draws * per_draw / speed)
+            devices = 1 if mesh is None else mesh.size
+            least = max(plan.block_size, _DRAWS_OVER_SETUP * functional.cost(sample).setup)
+            speed = devices * (_ACCELERATOR_SPEED if plan.accelerator else 1)
+            count = sizes.long_job_block(num_draws, devices * least, num_draws * per_draw / speed)
         static = functional.solve, stacked, count, plan, batch_size, mesh
         firsts = np.arange(0, num_draws, count, dtype=np.int32)
         if len(firsts) == 1 or not followed or (small and not progress.is_wanted()):

@@ -42,10 +42,14 @@ class Restored(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """The entries of one draw, and about the CPU seconds that a row adds to it, if known."""
+    """The entries of one draw, and about the CPU seconds that a row adds to it, if known.
+
+    ``setup`` is what ``solve`` spends before its first draw, counted in draws.
+    """
 
     entries: int = 1
     seconds: float | None = None
+    setup: int = 100
 
 
 @dataclasses.dataclass(frozen=True)

@@ -246,7 +246,7 @@ def test_names_stay_text(tmp_path):
 
 
 def test_long_work_shows_that_time_passes(monkeypatch, capsys):
-    monkeypatch.setattr(running, "_SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(running, "SECONDS_BETWEEN_LINES", 0.01)
     with running.working("Waiting"):
         time.sleep(0.2)
     assert "s so far" in capsys.readouterr().err
