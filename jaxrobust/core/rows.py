@@ -19,6 +19,8 @@ from jaxrobust.core.sizes import padded_rows
 from jaxrobust_kernels.batching import constant_unless
 from jaxrobust_kernels.numerics.arrays import Array, lower_median, namespace
 
+_MAX_PADDING = 2**17  # Entries. More would slow every call of an estimate, to save one compile.
+
 
 def take(array: Array, index: Array) -> Array:
     """Rows by number."""
@@ -130,7 +132,7 @@ def in_size_class(
 ) -> tuple[Array, Array | None]:
     """An estimate's rows and weights, padded unless they or its ``others`` arguments are traced."""
     size, n = padded_rows(len(x), seconds_per_row), len(x)
-    if size is None or is_tracing(x, weights, others):
+    if size is None or (size - n) * x.shape[1] > _MAX_PADDING or is_tracing(x, weights, others):
         return x, weights
     index, real = padding(None if weights is None else weights > 0, n, size)
-    return take(x, index), real * (1.0 if weights is None else weights[index])
+    return x if size == n else take(x, index), real * (1.0 if weights is None else weights[index])

@@ -9,12 +9,13 @@ from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import Solution, warn_of_failures
 from jaxrobust.location.affine import frame_for, problems
 from jaxrobust.location.conditioning import Conditioned
+from jaxrobust.location.fast import fast_or_else
 from jaxrobust.location.restore import restore
 from jaxrobust_kernels.location import Result, estimate_quantiles
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.plan import choose
 
-DRAWS_PER_ESTIMATE = 100  # An estimate has no fast path, and costs as much as this many draws.
+DRAWS_PER_ESTIMATE = 100  # The safeguarded solver costs as much as this many draws.
 
 
 @explains_lacking
@@ -74,10 +75,18 @@ def _solve(x: Any, u: Any, where: Any, weights: Any, p: float, affine: Any) -> S
     x, weights = rows.in_size_class(
         x, weights, DRAWS_PER_ESTIMATE * seconds_per_row(u, p), u, affine
     )
+    if p == 2 and k > 1 and affine is False:
+        return report(fast_or_else(_safeguarded, x, weights, u.reshape(-1, k)), u)
+    return report(_safeguarded(x, weights, u, p, affine), u)
+
+
+def _safeguarded(
+    x: Array, weights: Array | None, u: Array, p: float = 2.0, affine: Array | bool = False
+) -> Solution:
     x, weights, u = rows.constant_if_bad(x, weights, (x, weights, u))
     frame, plan = frame_for(x, weights, p, affine), choose(x, u, weights)
     result, spreads = estimate_quantiles(problems(frame, u, p), frame.resolution, p, plan)
-    return report(frame, result, spreads, u)
+    return restored(frame, result, spreads)
 
 
 def seconds_per_row(u: Array, p: float) -> float:
@@ -85,13 +94,21 @@ def seconds_per_row(u: Array, p: float) -> float:
     return u.size * (3e-7 if p == np.inf else 1e-8 if p == 1 or u.shape[-1] == 1 else 3e-9)
 
 
-def report(frame: Conditioned, result: Result, spreads: Array | None, u: Array) -> Solution:
-    """Solves at ``u`` as a ``Solution`` in the data's units. Warns of failures."""
+def restored(frame: Conditioned, result: Result, spreads: Array | None) -> Solution:
+    """Solves at ``m`` directions, in the data's units."""
     value, status = restore(frame, result, spreads)
+    return Solution(value, status, result.num_steps, result.residual, frame.subset)
+
+
+def report(solution: Solution, u: Array) -> Solution:
+    """``solution`` in the shape of ``u``, and all on the host if its value is. Warns of failures."""
+    value, status, num_steps, residual, subset = vars(solution).values()
     warn_of_failures(status, "solves")
-    num_steps: Array = result.num_steps
-    residual: Array = result.residual
     if isinstance(value, np.ndarray):
-        num_steps, residual = np.array(num_steps), np.array(residual, np.float64)
+        status, num_steps, residual = (
+            np.array(status),
+            np.array(num_steps),
+            np.array(residual, float),
+        )
     status, num_steps, residual = (a.reshape(u.shape[:-1]) for a in (status, num_steps, residual))
-    return Solution(value.reshape(u.shape), status, num_steps, residual, frame.subset)
+    return Solution(value.reshape(u.shape), status, num_steps, residual, subset)

@@ -17,7 +17,7 @@ from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import reach
 
 _NOISE_SPACINGS = 4
-_ACCURACY = 1e-5  # Of a usual solve, over the widest spread.
+ACCURACY = 1e-5  # Of a usual solve, over the widest spread.
 
 
 def restore(
@@ -139,7 +139,7 @@ def _immaterial(spreads: Array, steps: Array, size: Array | float | None) -> Arr
 
     Draws give each column an interval too, so it must also be constant but for that rounding.
     """
-    small = steps < _ACCURACY * spreads.max()
+    small = steps < ACCURACY * spreads.max()
     if size is None:
         return small
     return small & (namespace(steps).broadcast_to(spreads, steps.shape) <= _NOISE_SPACINGS * steps)

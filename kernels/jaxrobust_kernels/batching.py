@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -214,3 +214,30 @@ def drain_pooled(
         return states, jax.tree.map(lambda _: True, states)
 
     return run(leaves, states)
+
+
+class _Redone(NamedTuple):
+    result: Any
+    done: Array
+
+
+def redo_unless(
+    good: Array, result: Tree, function: Callable[..., Tree], arguments: Sequence[Any], most: int
+) -> Tree:
+    """``result`` if it is ``good``, and else ``function(*arguments)``, without derivatives.
+
+    Under ``vmap`` a branch would run for all members. This runs for those that need it, at ``most``
+    so many at a time. ``function`` may close over no tracer.
+    """
+
+    def redo() -> Tree:
+        states = drain_pooled(
+            lambda inputs, _: inputs,
+            lambda _, inputs: _Redone(function(*inputs), jnp.array(True)),
+            arguments,
+            jax.tree.map(lambda a: a[None], _Redone(result, good)),
+            lambda total: (most,),
+        )
+        return jax.tree.map(lambda a: a[0], states.result)
+
+    return lax.cond(over_vmaps(~good), redo, lambda: result)

@@ -1,7 +1,7 @@
 """Solvers for weighted lp-medians and geometric quantiles.
 
-Data are laid out as ``(k, n)`` here, so that sums over rows run along memory, and are
-expected to be conditioned: centred on a robust centre, with a spread of about one.
+Except in ``weiszfeld.py``, data are laid out as ``(k, n)``, so that sums over rows run along
+memory, and are expected to be conditioned: centred on a robust centre, with a spread of about one.
 """
 
 from jaxrobust_kernels.location.affine import Mapped, choose_subset, map_to_shape, map_to_subset
@@ -14,6 +14,7 @@ from jaxrobust_kernels.location.ranks import Points, RankJob, draw_ranks, estima
 from jaxrobust_kernels.location.sandwich import sandwich_errors
 from jaxrobust_kernels.location.solve import Result
 from jaxrobust_kernels.location.tyler import draw_hr_medians, estimate_hr_median
+from jaxrobust_kernels.location.weiszfeld import attempt_quantiles
 
 __all__ = [
     "NO_ROW",
@@ -26,6 +27,7 @@ __all__ = [
     "QuantileJob",
     "RankJob",
     "Result",
+    "attempt_quantiles",
     "choose_subset",
     "draw_hr_medians",
     "draw_quantiles",

@@ -7,11 +7,12 @@ The method has no safeguards: what it cannot certify is left to the Newton solve
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxrobust_kernels.batching import map_batches, select, step_until
 from jaxrobust_kernels.location import gradient
@@ -27,6 +28,8 @@ from jaxrobust_kernels.plan import Plan
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
 _MAX_RADII = 1000
+
+Vector = TypeVar("Vector", Array, Vectors)
 
 
 class Guide(NamedTuple):
@@ -77,6 +80,11 @@ class State(NamedTuple):
         return jnp.concatenate([*self.value.parts, self.progress - MAX_STEPS])
 
 
+def tolerance(dtype: DTypeLike) -> float:
+    """The error, in spreads, that a certificate allows: 3e-5 in float32. A last step gains more."""
+    return float(jnp.finfo(dtype).eps) ** 0.65
+
+
 def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: float) -> Guide:
     """Summarise the mean problem, of ``size`` observations, around its solution ``origin``."""
     eps = jnp.finfo(origin.dtype).eps
@@ -104,8 +112,27 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
     sensitivity *= max(1, p / 4)
     rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
     rounding = jnp.linalg.norm(sensitivity * rounding[None], axis=1)
-    tolerance = eps**0.65  # 3e-5 in float32. The step taken after the test gains more.
-    return Guide(origin, unit, preconditioner, sensitivity, radius, tolerance * lengths - rounding)
+    allowed = tolerance(origin.dtype) * lengths - rounding
+    return Guide(origin, unit, preconditioner, sensitivity, radius, allowed)
+
+
+def bfgs_direction(
+    taken: Vector,
+    neg_gradient: Vector,
+    shaped: Vector,
+    change: Vector,
+    shaped_change: Vector,
+    dot: Callable[[Vector, Vector], Array],
+) -> tuple[Vector, Array]:
+    """The step of a one-pair BFGS update, and whether the pair has the curvature that it needs.
+
+    ``change`` is that of the gradient along the step ``taken``. ``shaped`` and ``shaped_change``
+    are ``neg_gradient`` and ``change`` times a preconditioner, whose scale does not matter.
+    """
+    curvature = dot(taken, change)
+    along, scale = dot(taken, neg_gradient) / curvature, 1 / dot(change, shaped_change)
+    across = (shaped - shaped_change * along) * scale
+    return across * curvature + taken * (along - dot(change, across)), curvature > 0
 
 
 def step(state: State, gradient_at: Callable[[Vectors], Vectors], guide: Guide) -> State:
@@ -117,11 +144,10 @@ def step(state: State, gradient_at: Callable[[Vectors], Vectors], guide: Guide) 
         neg_gradient.transformed(guide.sensitivity),
     )
     change, shaped_change = state.neg_gradient - neg_gradient, state.shaped - shaped
-    curvature = taken.dot(change)
-    along, scale = taken.dot(neg_gradient) / curvature, 1 / change.dot(shaped_change)
-    across = (shaped - shaped_change * along) * scale
-    direction = across * curvature + taken * (along - change.dot(across))
-    direction = select(curvature > 0, direction, shaped)
+    direction, curved = bfgs_direction(
+        taken, neg_gradient, shaped, change, shaped_change, Vectors.dot
+    )
+    direction = select(curved, direction, shaped)
 
     outside = jnp.maximum(value.dot(value) * guide.radius**-2, 1)
     bound *= outside * jnp.sqrt(outside)
