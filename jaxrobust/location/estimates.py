@@ -101,7 +101,7 @@ def restored(frame: Conditioned, result: Result, spreads: Array | None) -> Solut
 
 
 def report(solution: Solution, u: Array) -> Solution:
-    """``solution`` in the shape of ``u``, and all on the host if its value is. Warns of failures."""
+    """``solution`` in the shape of ``u``, all on the host if its value is. Warns of failures."""
     value, status, num_steps, residual, subset = vars(solution).values()
     warn_of_failures(status, "solves")
     if isinstance(value, np.ndarray):

@@ -52,16 +52,12 @@ def fast_or_else(safeguarded: Solver, x: Array, weights: Array | None, u: Array)
 
 
 def _on_host(x: NDArray[Any], weights: Array | None, u: Array, plan: Plan) -> Solution | None:
-    """Round the rows about their mean or, if outliers have moved that, about a first answer."""
+    """Round the rows about the median of three or, if outliers have moved that, a first answer."""
     rounded = np.empty(x.shape, jnp.result_type(float))
-    masses = np.ones(len(x)) if weights is None else np.asarray(weights)
+    a, b, c = x[np.array([1, 3, 5]) * len(x) // 6]
+    origin = np.clip(a, np.minimum(b, c), np.maximum(b, c))
     with np.errstate(all="ignore"):
-        origin = np.einsum(
-            "n,nk->k", masses / masses.sum(), x
-        )  # BLAS would leave threads spinning.
         for _ in range(2):
-            # A constant column must become zero, or it would look as if rounding had made it so.
-            origin = np.where(abs(origin - x[0]) <= 1e-12 * abs(x[0]), x[0], origin)
             np.subtract(x, origin, out=rounded, casting="unsafe")
             spacing = np.spacing(abs(origin)).astype(rounded.dtype)
             found, certified, precise = jax.device_get(_attempt(rounded, weights, u, spacing, plan))

@@ -15,15 +15,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrobust_kernels.batching import map_side_by_side, select, step_until
-from jaxrobust_kernels.location import newton, secant
+from jaxrobust_kernels.batching import for_each, map_batches, select
+from jaxrobust_kernels.location import secant
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.pairs import Pair, two_sum
+from jaxrobust_kernels.numerics.reductions import mean_over_vmaps, sums_in_one_kernel
 from jaxrobust_kernels.plan import Kernel, Plan
 
 _FEW_COLUMNS = 8
+_MAX_PRODUCT_ROWS = 512  # A matrix product adds up in sequence, and loses digits on sorted rows.
 _FAR_GRADIENT = 0.3  # Above this norm of the mean gradient, no quadratic model holds.
 _MAX_ACCELERATION = 16  # The longest secant step, in Weiszfeld's steps.
+_LAST_STEP = 8  # In roundings of the rows' distance.
+_USUAL_STEPS, _MAX_STEPS = 0.5, 1.25  # For each bit of the dtype.
+_STRAGGLER_SHARE = 1 / 200  # The cost of a step, over that of a safeguarded solve.
 _ROUNDINGS = 3  # In the mean gradient.
 _NEAR_RADII = (
     100  # A row this near, in radii of the certified ball, adds no curvature to the bound.
@@ -72,7 +77,9 @@ class _Rows(NamedTuple):
         """The sum of the rows, each times its factor."""
         if isinstance(self.parts, list):
             return jnp.stack([jnp.sum(factors * a) for a in self.parts])
-        return matmul(factors, self.parts)
+        if len(factors) <= _MAX_PRODUCT_ROWS:
+            return matmul(factors, self.parts)
+        return jnp.sum(factors[:, None] * self.parts, axis=0)
 
 
 class _State(NamedTuple):
@@ -90,44 +97,61 @@ def attempt_quantiles(x: Array, weights: Array, u: Array, plan: Plan) -> Attempt
     rows, total = _Rows.of(x), weights.sum()
     mean = rows.combined(weights) / total
 
-    def at_direction(u: Array) -> Attempt:
-        zero = jnp.zeros_like(mean)
-        state = _State(Pair(mean, zero), zero, zero, jnp.int32(0), jnp.array(False))
-        state = step_until(lambda s: select(s.done, s, _step(s, rows, weights, total, u)), state, 0)
-        return _certify(state, rows.minus(state.point), weights, total, u)
+    def run(indices: Array) -> Attempt:
+        own, zero = u[indices], jnp.zeros_like(u[indices])
+        counts = jnp.zeros(len(own), jnp.int32)
 
-    return map_side_by_side(at_direction, u, plan.batch_size(Kernel.SECANT, x.size))
+        def step(carry: tuple[Array, _State]) -> tuple[Array, _State]:
+            turn, states = carry
+            moved = for_each(lambda s, u: _step(s, rows, weights, total, u), states, own)
+            return turn + 1, select(states.done, states, moved)
+
+        start = _State(Pair(mean[None] + zero, zero), zero, zero, counts, counts > 0)
+        _, states = lax.while_loop(_is_worth_a_step, step, (0, start))
+        return for_each(lambda s, u: _certify(s, rows, weights, total, u), states, own)
+
+    return map_batches(run, len(u), plan.batch_size(Kernel.SECANT, x.size))
+
+
+def _is_worth_a_step(carry: tuple[Array, _State]) -> Array:
+    """All members of a ``vmap`` step together, so they do not wait long for a few stragglers."""
+    turn, states = carry
+    info = jnp.finfo(states.direction.dtype)
+    share = mean_over_vmaps(jnp.any(~states.done).astype(info.dtype))
+    spared = jnp.where(turn < _USUAL_STEPS * info.nmant, 0, _STRAGGLER_SHARE)
+    return (share > spared) & (turn < _MAX_STEPS * info.nmant)
 
 
 def _step(state: _State, rows: _Rows, weights: Array, total: Array, u: Array) -> _State:
     d = rows.minus(state.point)
     factors = weights * lax.rsqrt(d.squares())
     neg_gradient = d.combined(factors) / total + u
-    plain, change = neg_gradient * (total / factors.sum()), state.neg_gradient - neg_gradient
+    distance, info = total / factors.sum(), jnp.finfo(u.dtype)
+    plain, change = distance * neg_gradient, state.neg_gradient - neg_gradient
     faster, curved = secant.bfgs_direction(
         state.direction, neg_gradient, neg_gradient, change, change, _dot
     )
     size = _dot(neg_gradient, neg_gradient)
     trusted = curved & (_dot(faster, faster) <= _MAX_ACCELERATION**2 * _dot(plain, plain))
     direction = jnp.where(trusted & (size < _FAR_GRADIENT**2), faster, plain)
-    num_steps = state.num_steps + 1
-    # Steps that gain less than a bit each on average are better left to Newton's method.
-    going = (size > newton.tolerance(u.dtype) ** 2) & (num_steps < jnp.finfo(u.dtype).nmant)
+    going = _dot(direction, direction) > (_LAST_STEP * info.eps * distance) ** 2
+    going &= size > info.eps**2
     point = two_sum(state.point.high, state.point.low + direction)
-    return _State(point, direction, neg_gradient, num_steps, ~going)
+    return _State(point, direction, neg_gradient, state.num_steps + 1, ~going)
 
 
 def _dot(a: Array, b: Array) -> Array:
     return jnp.sum(a * b)
 
 
-def _certify(state: _State, d: _Rows, weights: Array, total: Array, u: Array) -> Attempt:
+def _certify(state: _State, rows: _Rows, weights: Array, total: Array, u: Array) -> Attempt:
     """Test whether the minimiser lies in a small ball around the point, and take a last step.
 
     It does if the least curvature in the ball, times its radius, exceeds the gradient. After a
     plain step, each column's share of the remaining error is in proportion to its width.
     """
-    info, squares = jnp.finfo(u.dtype), d.squares()
+    info, d = jnp.finfo(u.dtype), rows.minus(state.point)
+    squares = d.squares()
     inverse = lax.rsqrt(squares)
     factors = weights * inverse
     neg_gradient, distance = d.combined(factors) / total + u, total / factors.sum()
@@ -139,7 +163,7 @@ def _certify(state: _State, d: _Rows, weights: Array, total: Array, u: Array) ->
         curvature = _curvature_by_pairs(d.parts, inverse, shares)
     in_range = (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps)
     valid = jnp.all((weights == 0) | ((weights > 0) & in_range))
-    certified = valid & (residual + _ROUNDINGS * info.eps <= curvature * radius)
+    certified = state.done & valid & (residual + _ROUNDINGS * info.eps <= curvature * radius)
     value = state.point.high + (state.point.low + distance * neg_gradient)
     return Attempt(value, certified, distance, state.num_steps + 1, residual)
 
@@ -164,9 +188,12 @@ def _curvature_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
     Two rows with shares a and b, an angle apart, give at least ``a b sin(angle)^2 / (a + b)``.
     A row is in two pairs at each lag. Next rows suit padded data, and distant ones sorted data.
     """
+    lags = 1, 2 * round(_DISTANT_NEIGHBOUR * len(d) / 2)
+    shifted = [jnp.roll(d, lag, axis=0) for lag in lags]
+    products = sums_in_one_kernel(lambda a: [a[0] * other for other in a[1:]], [d, *shifted])
 
-    def at_lag(lag: int) -> Array:
-        cosines = jnp.sum(d[lag:] * d[:-lag], axis=1) * inverse[lag:] * inverse[:-lag]
-        return jnp.sum((1 - cosines**2) / (1 / shares[lag:] + 1 / shares[:-lag])) / 2
+    def at_lag(lag: int, product: Array) -> Array:
+        cosines = product * inverse * jnp.roll(inverse, lag)
+        return jnp.sum((1 - cosines**2) / (1 / shares + 1 / jnp.roll(shares, lag))) / 2
 
-    return jnp.maximum(at_lag(1), at_lag(2 * round(_DISTANT_NEIGHBOUR * len(d) / 2) or 1))
+    return jnp.maximum(*map(at_lag, lags, products))

@@ -97,6 +97,17 @@ def _over_one_vmap(_size: int, _batched: list[bool], a: Array) -> tuple[Array, b
     return over_vmaps(jnp.max(a, axis=0, initial=jnp.zeros((), a.dtype))), False
 
 
+@jax.custom_batching.custom_vmap
+def mean_over_vmaps(a: Array) -> Array:
+    """``a``, or its mean over all enclosing ``vmap``s."""
+    return a
+
+
+@mean_over_vmaps.def_vmap
+def _mean_over_one_vmap(size: int, _batched: list[bool], a: Array) -> tuple[Array, bool]:
+    return mean_over_vmaps(jnp.sum(a, axis=0) / max(size, 1)), False
+
+
 def column_sum(a: Array) -> Array:
     """Sum ``(k, n)`` to ``(1, n)``. Written out for small k, where it then fuses."""
     return _fold(lax.add, a) if len(a) <= _MAX_UNROLLED else a.sum(0)[None]
