@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
     Attributes:
         x: ``(tiles, k, size)``.
         measure: With its rows as ``(tiles, 1, size)``.
-        scores: The scores at the origin over a row of ones, ``(tiles, k + 1, size)``.
+        scores: ``_summands`` at the origin, ``(tiles, k + 2, size)``.
         order: That of the rows in a tile.
         fused: Whether a pass takes all tiles in one kernel, and not one by one through a cache.
     """
@@ -71,7 +71,7 @@ def tile(draws: Draws, local: Callable[[Array], Array], p: float, plan: Plan) ->
         return interleave(parts) if order is Order.INTERLEAVED else parts
 
     x, measure = local(draws.x), draws.measure.map_rows(lambda a: split(a[None]))
-    return Tiles(split(x), measure, split(_scores_and_ones(x, p)), order, plan.accelerator)
+    return Tiles(split(x), measure, split(_summands(x, p)), order, plan.accelerator)
 
 
 class Batch(NamedTuple):
@@ -109,8 +109,12 @@ def take(draws: Draws, tiles: Tiles, batch: Batch, indices: Array, chosen: Array
 
 def load(
     draws: Draws, tiles: Tiles, local: Callable[[Array], Array], indices: Array, p: float
-) -> tuple[Batch, Vectors]:
-    """Make a batch's measures. Also returns their negative gradient at the origin."""
+) -> tuple[Batch, Vectors, Array]:
+    """Make a batch's measures.
+
+    Also returns their negative gradient at the origin, which leaves out any rows that lie there,
+    and those rows' share of the weight.
+    """
     k, weights = len(draws.x), _weights(draws, tiles, indices)
     if tiles.fused:
         sums = for_each(_products, tiles.scores, weights).sum(0)
@@ -121,8 +125,9 @@ def load(
         atoms, sticks = jax.vmap(draws.atoms)(indices)
         atoms, sticks = jax.vmap(local)(atoms), -sticks
         sums += _atom_sums(atoms, sticks, p)
-    batch, apart = Batch(weights, atoms, sticks, sums[k:]), tiles.fused and k <= _MAX_APART
-    return batch, _mean_gradient(Vectors.of(sums[:k], apart), batch, draws.u)
+    batch, apart = Batch(weights, atoms, sticks, sums[k : k + 1]), tiles.fused and k <= _MAX_APART
+    neg_gradient = _mean_gradient(Vectors.of(sums[:k], apart), batch, draws.u)
+    return batch, neg_gradient, sums[k + 1 :] / batch.total
 
 
 def negative_gradient(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float) -> Vectors:
@@ -131,7 +136,7 @@ def negative_gradient(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float
     sums = (for_each if tiles.fused else _in_turn)(tile_sums, tiles.x, batch.weights)
     sums = sums.map(lambda part: part.sum(0))
     if batch.atoms is not None and batch.sticks is not None:
-        sums += t.like(_atom_sums(batch.atoms - t.array().T[:, :, None], batch.sticks, p)[:-1])
+        sums += t.like(_atom_sums(batch.atoms - t.array().T[:, :, None], batch.sticks, p)[:-2])
     return _mean_gradient(sums, batch, u)
 
 
@@ -153,7 +158,7 @@ def _in_turn(function: Callable[..., Vectors], *parts: Array) -> Vectors:
 
 
 def _atom_sums(d: Array, sticks: Array, p: float) -> Array:
-    return jnp.sum(sticks[:, None] * jax.vmap(_scores_and_ones, (0, None))(d, p), axis=2).T
+    return jnp.sum(sticks[:, None] * jax.vmap(_summands, (0, None))(d, p), axis=2).T
 
 
 def _products(a: Array, b: Array) -> Array:
@@ -179,9 +184,9 @@ def _scores(d: Array, p: float) -> Array:
     return jnp.sign(d) * slope * _power(jnp.maximum(column_sum(slope * ratio), 1), 1 / p - 1)
 
 
-def _scores_and_ones(d: Array, p: float) -> Array:
-    """The scores over a row of ones, so that one product also sums the weights."""
-    return jnp.concatenate([_scores(d, p), jnp.ones_like(d[:1])])
+def _summands(d: Array, p: float) -> Array:
+    """The scores, ones, and ones where ``d`` is zero, so that one product also sums weights."""
+    return jnp.concatenate([_scores(d, p), jnp.ones_like(d[:1]), column_max(jnp.abs(d)) == 0])
 
 
 def _tile_sums(x: Array, weights: Array, t: Vectors, p: float, fused: bool) -> Vectors:

@@ -13,7 +13,7 @@ from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.estimate import Estimate, estimate_quantiles, polyhedral, settle
 from jaxrobust_kernels.location.measures import Draws, Measure, QuantileJob
-from jaxrobust_kernels.location.newton import Packed
+from jaxrobust_kernels.location.newton import NO_ROW, Packed
 from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
 from jaxrobust_kernels.location.solve import (
     Result,
@@ -115,24 +115,26 @@ def _in_space(
     fast = len(draws.u) <= secant.MAX_COLUMNS and p <= MAX_ROUND_ORDER
     size = draws.measure.size + draws.measure.concentration
     last_estimate = 0 if draws.atom_map is None else 1
-    none = jnp.zeros(num_draws, bool)
+    none, no_rows = jnp.zeros(num_draws, bool), jnp.full(num_draws, NO_ROW, jnp.int32)
     centre = jnp.zeros((num_draws, len(draws.u)), draws.u.dtype)
 
-    def start(origin: Array) -> tuple[Array, Array]:
+    def start(origin: Array) -> tuple[Array, Array, Array]:
         if not fast:
-            return origin[None] + centre, none
+            return origin[None] + centre, none, no_rows
         guide = secant.make_guide(Problem(*mean, draws.u), size, origin, units[1], p)
-        values, steps = secant.solve(draws, guide, num_draws, p, secant_size, plan)
-        return values, steps > 0
+        values, steps, rows = secant.solve(draws, guide, num_draws, p, secant_size, plan)
+        return values, (steps > 0) | (rows != NO_ROW), rows
 
     def stage(number: Array, carry: tuple[Packed, Packed]) -> tuple[Packed, Packed]:
         previous, estimating = carry[0], number == 0
         origin = jnp.nan_to_num(previous.unpack().value[last_estimate])
-        values, certified = lax.cond(estimating, lambda _: (centre, none), start, origin)
+        values, certified, rows = lax.cond(
+            estimating, lambda _: (centre, none, no_rows), start, origin
+        )
         unit = jnp.where(estimating, jnp.minimum(*units), units[1])
         distance = jnp.max(unit) * jnp.where(estimating, 1, lax.rsqrt(size))
         pending = valid & ~certified & (~estimating | (jnp.arange(num_draws) <= last_estimate))
-        states = begin(values, distance, pending, certified)
+        states = begin(values, distance, pending, certified, rows)
         result = finish(
             _Stage(draws, mean, estimating), states, unit, p, plan, newton_size, sparse=fast
         )

@@ -2,6 +2,7 @@
 
 Draws lie close to the estimate under the mean weights, so its Hessian preconditions all of them.
 A draw is certified when both its own secant step and a pessimistic bound on its error are small.
+On tied data many draws sit on one row. The draws then start there, and the first gradient tests it.
 The method has no safeguards: what it cannot certify is left to the Newton solver.
 """
 
@@ -18,16 +19,19 @@ from jaxrobust_kernels.batching import map_batches, select, step_until
 from jaxrobust_kernels.location import gradient
 from jaxrobust_kernels.location.curvature import hessian, row_terms
 from jaxrobust_kernels.location.measures import Draws
+from jaxrobust_kernels.location.newton import NO_ROW
 from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.location.vectors import Vectors
 from jaxrobust_kernels.numerics.linalg import invert
-from jaxrobust_kernels.numerics.norms import shorten
-from jaxrobust_kernels.numerics.reductions import column_sum
+from jaxrobust_kernels.numerics.norms import dual_norm, shorten
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum
 from jaxrobust_kernels.plan import Plan
 
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
 _MAX_RADII = 1000
+_HEAVY_TIE = 0.25  # The weight of equal rows, over the standard deviation of a draw's gradient.
+_ROW_ROUNDINGS = 16  # For each unit of p: by how much a row's weight must exceed the gradient.
 
 Vector = TypeVar("Vector", Array, Vectors)
 
@@ -36,12 +40,14 @@ class Guide(NamedTuple):
     """What all draws share. Lengths are in ``unit``, measured from ``origin``.
 
     Attributes:
+        row: A row that lies at ``origin``, or ``NO_ROW``.
         preconditioner: The inverse of the Hessian, averaged over where draws fall.
         sensitivity: The inverse of a lower estimate of the Hessian within ``radius``.
         allowed: The error allowed in each column, less what rounding may take.
     """
 
     origin: Array
+    row: Array
     unit: Array
     preconditioner: Array
     sensitivity: Array
@@ -93,6 +99,7 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
     lengths, weights = lengths / unit, mean.weights / mean.weights.sum()
     wander = lengths / jnp.sqrt(size)
     radius = 3 * jnp.linalg.norm(wander)
+    origin, row = _to_tied_row(mean.x, weights, origin, unit, radius, size)
 
     def inverse_hessian(lower: Array) -> tuple[Array, Array]:
         # Seen from anywhere within the radius, a row at distance r keeps (r / (r + radius))^3 of
@@ -113,7 +120,18 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
     rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
     rounding = jnp.linalg.norm(sensitivity * rounding[None], axis=1)
     allowed = tolerance(origin.dtype) * lengths - rounding
-    return Guide(origin, unit, preconditioner, sensitivity, radius, allowed)
+    return Guide(origin, row, unit, preconditioner, sensitivity, radius, allowed)
+
+
+def _to_tied_row(
+    x: Array, weights: Array, origin: Array, unit: Array, radius: Array, size: Array
+) -> tuple[Array, Array]:
+    """The nearest row and its number, if draws will pile up on it; else ``origin`` and no row."""
+    distances = column_max(jnp.abs(x - origin[:, None]))[0] / unit
+    row = jnp.argmin(jnp.where(weights > 0, distances, jnp.inf)).astype(jnp.int32)
+    tied = jnp.sum(jnp.where(column_max(jnp.abs(x - x[:, row, None]))[0] == 0, weights, 0))
+    near = distances[row] <= jnp.where(tied * jnp.sqrt(size) >= _HEAVY_TIE, radius, 0)
+    return jnp.where(near, x[:, row], origin), jnp.where(near, row, NO_ROW)
 
 
 def bfgs_direction(
@@ -163,10 +181,10 @@ def step(state: State, gradient_at: Callable[[Vectors], Vectors], guide: Guide) 
 
 def solve(
     draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int, plan: Plan
-) -> tuple[Array, Array]:
-    """The first ``num_draws`` draws, and the steps that certified each.
+) -> tuple[Array, Array, Array]:
+    """The first ``num_draws`` draws, the steps that certified each, and the row that each is on.
 
-    A draw with no such steps is only a starting point.
+    A draw with neither such steps nor a row is only a starting point.
     """
     tiles = gradient.tile(draws, guide.local, p, plan)
 
@@ -174,10 +192,15 @@ def solve(
         gradient_at = functools.partial(gradient.negative_gradient, tiles, batch, draws.u, p=p)
         return step_until(lambda s: step(s, gradient_at, guide), state, stragglers)
 
-    def run(indices: Array) -> tuple[Array, Array]:
-        batch, neg_gradient = gradient.load(draws, tiles, guide.local, indices, p)
+    def run(indices: Array) -> tuple[Array, Array, Array]:
+        batch, neg_gradient, tied = gradient.load(draws, tiles, guide.local, indices, p)
+        # Of the gradient's norm, the weight at the origin cancels as much as it can.
+        size = dual_norm(neg_gradient.array().T, p)[None]
+        margin = _ROW_ROUNDINGS * p * jnp.finfo(tied.dtype).eps
+        on_row = (size + margin <= tied) & (guide.row < draws.x.shape[1])
+        neg_gradient *= jnp.where(size > tied, 1 - tied / size, 0)
         shaped = neg_gradient.transformed(guide.preconditioner)
-        progress = jnp.zeros_like(batch.total) + jnp.where(jnp.all(guide.allowed > 0), 0, MAX_STEPS)
+        progress = jnp.where(on_row | ~jnp.all(guide.allowed > 0), MAX_STEPS, 0).astype(tied.dtype)
         stragglers = len(indices) // gradient.STRAGGLER_SHARE
         with jax.named_scope("secant_passes"):
             state = iterate(
@@ -191,6 +214,7 @@ def solve(
             outcome = outcome.at[:, slow].set(rest.outcome)
         offset, steps = outcome[:-1], outcome[-1]
         usable = (steps[None] > 0) | (column_sum(offset**2) <= (3 * guide.radius) ** 2)
-        return guide.origin[None] + guide.unit * jnp.where(usable, offset, 0).T, steps
+        values = guide.origin[None] + guide.unit * jnp.where(usable, offset, 0).T
+        return values, steps, jnp.where(on_row[0], guide.row, NO_ROW)
 
     return map_batches(run, num_draws, batch_size)

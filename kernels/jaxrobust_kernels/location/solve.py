@@ -49,15 +49,22 @@ def entries(source: Problems) -> int:
 
 
 def begin(
-    values: Array, distance: Array, pending: Array, certified: Array | bool = False
+    values: Array,
+    distance: Array,
+    pending: Array,
+    certified: Array | bool = False,
+    rows: Array | int = newton.NO_ROW,
 ) -> newton.Packed:
     """Stacked states at ``values``, about ``distance`` from their answers.
 
-    Those not ``pending`` are done from the start: converged if ``certified``, and else invalid.
+    Those not ``pending`` are done from the start: converged if ``certified``, which may be
+    on ``rows``, and else invalid.
     """
-    mode = jnp.where(certified, newton.Mode.CONVERGED, newton.Mode.STOPPED)
+    mode = jnp.where(rows == newton.NO_ROW, newton.Mode.CONVERGED, newton.Mode.AT_ROW)
+    mode = jnp.where(certified, mode, newton.Mode.STOPPED)
     mode = jnp.where(pending, newton.Mode.SEARCHING, mode).astype(jnp.int32)
-    return jax.vmap(newton.init, (0, None))(values, 0.1 * distance)._replace(mode=mode).pack()
+    states = jax.vmap(newton.init, (0, None))(values, 0.1 * distance)
+    return states._replace(mode=mode, row=jnp.full_like(mode, rows)).pack()
 
 
 def finish(
