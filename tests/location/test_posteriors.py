@@ -77,14 +77,15 @@ def test_the_fast_path_certifies_no_point_that_has_run_off(p):
     def step_to(far):
         guide = secant.make_guide(Problem(x, jnp.ones(20), draws.u), 20.0, draws.u, jnp.ones(2), p)
         tiles = gradient.tile(draws, guide.local, p, choose())
-        batch, neg_gradient, _ = gradient.load(
-            draws, tiles, guide.local, jnp.arange(far.shape[1]), p
-        )
+        batch, neg_gradient = gradient.load(draws, tiles, guide.local, jnp.arange(far.shape[1]), p)
         state = secant.State(
             neg_gradient.like(far), neg_gradient.like(far), neg_gradient, neg_gradient, 0 * far[:1]
         )
         return secant.step(
-            state, lambda t: gradient.negative_gradient(tiles, batch, draws.u, t, p), guide
+            state,
+            lambda t: gradient.negative_gradient(tiles, batch, draws.u, t, p),
+            batch.tied,
+            guide,
         )
 
     assert (step_to(np.logspace(3, 38, 71) * np.array([[1], [0.3]])).outcome[-1] <= 0).all()

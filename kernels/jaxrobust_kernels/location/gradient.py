@@ -81,12 +81,14 @@ class Batch(NamedTuple):
         weights: Those of the rows, ``(tiles, batch, size)``.
         atoms: The prior's, ``(batch, k, atoms)``, with ``sticks`` their weights; or None.
         total: The sum of all weights, ``(1, batch)``.
+        tied: The share of that sum which lies exactly at the origin.
     """
 
     weights: Array
     atoms: Array | None
     sticks: Array | None
     total: Array
+    tied: Array
 
 
 def _weights(draws: Draws, tiles: Tiles, indices: Array) -> Array:
@@ -104,17 +106,13 @@ def take(draws: Draws, tiles: Tiles, batch: Batch, indices: Array, chosen: Array
     atoms, sticks = jax.tree.map(lambda a: a[chosen], (batch.atoms, batch.sticks))
     again = tiles.fused and draws.measure.counts is None  # They cost less to make than to read.
     weights = _weights(draws, tiles, indices[chosen]) if again else batch.weights[:, chosen]
-    return Batch(weights, atoms, sticks, batch.total[:, chosen])
+    return Batch(weights, atoms, sticks, batch.total[:, chosen], batch.tied[:, chosen])
 
 
 def load(
     draws: Draws, tiles: Tiles, local: Callable[[Array], Array], indices: Array, p: float
-) -> tuple[Batch, Vectors, Array]:
-    """Make a batch's measures.
-
-    Also returns their negative gradient at the origin, which leaves out any rows that lie there,
-    and those rows' share of the weight.
-    """
+) -> tuple[Batch, Vectors]:
+    """Make a batch's measures. Also returns the other rows' negative gradient at the origin."""
     k, weights = len(draws.x), _weights(draws, tiles, indices)
     if tiles.fused:
         sums = for_each(_products, tiles.scores, weights).sum(0)
@@ -125,9 +123,12 @@ def load(
         atoms, sticks = jax.vmap(draws.atoms)(indices)
         atoms, sticks = jax.vmap(local)(atoms), -sticks
         sums += _atom_sums(atoms, sticks, p)
-    batch, apart = Batch(weights, atoms, sticks, sums[k : k + 1]), tiles.fused and k <= _MAX_APART
-    neg_gradient = _mean_gradient(Vectors.of(sums[:k], apart), batch, draws.u)
-    return batch, neg_gradient, sums[k + 1 :] / batch.total
+    scores, total, tied = jnp.split(sums, [k, k + 1])
+    batch, apart = (
+        Batch(weights, atoms, sticks, total, tied / total),
+        tiles.fused and k <= _MAX_APART,
+    )
+    return batch, _mean_gradient(Vectors.of(scores, apart), batch, draws.u)
 
 
 def negative_gradient(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float) -> Vectors:

@@ -31,6 +31,7 @@ MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
 _MAX_RADII = 1000
 _HEAVY_TIE = 0.25  # The weight of equal rows, over the standard deviation of a draw's gradient.
+_TIE_RADII = 0.5  # How far the origin moves to such rows.
 _ROW_ROUNDINGS = 16  # For each unit of p: by how much a row's weight must exceed the gradient.
 
 Vector = TypeVar("Vector", Array, Vectors)
@@ -99,7 +100,9 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
     lengths, weights = lengths / unit, mean.weights / mean.weights.sum()
     wander = lengths / jnp.sqrt(size)
     radius = 3 * jnp.linalg.norm(wander)
-    origin, row = _to_tied_row(mean.x, weights, origin, unit, radius, size)
+    # For p > 2, a row has no curvature in the coordinates that it shares with the origin.
+    farthest = _TIE_RADII * radius * (p <= 2)
+    origin, row = _to_tied_row(mean.x, weights, origin, unit, farthest, size)
 
     def inverse_hessian(lower: Array) -> tuple[Array, Array]:
         # Seen from anywhere within the radius, a row at distance r keeps (r / (r + radius))^3 of
@@ -107,6 +110,7 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
         d = shorten(mean.x - origin[:, None], unit, 1 / float(eps))
         distance = jnp.sqrt(column_sum(d * d))[0]
         faded = jnp.where(lower, weights * (distance / (distance + radius)) ** 3, weights)
+        faded *= distance > 0  # ``step`` allows for the rows at the origin.
         if p < 2:
             d = jnp.where(d < 0, -1, 1) * jnp.maximum(jnp.abs(d), lower * wander[:, None])
         terms = row_terms(d, faded, jnp.where(lower, eps * wander, wander)[:, None], p)
@@ -124,13 +128,13 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
 
 
 def _to_tied_row(
-    x: Array, weights: Array, origin: Array, unit: Array, radius: Array, size: Array
+    x: Array, weights: Array, origin: Array, unit: Array, farthest: Array, size: Array
 ) -> tuple[Array, Array]:
     """The nearest row and its number, if draws will pile up on it; else ``origin`` and no row."""
     distances = column_max(jnp.abs(x - origin[:, None]))[0] / unit
     row = jnp.argmin(jnp.where(weights > 0, distances, jnp.inf)).astype(jnp.int32)
     tied = jnp.sum(jnp.where(column_max(jnp.abs(x - x[:, row, None]))[0] == 0, weights, 0))
-    near = distances[row] <= jnp.where(tied * jnp.sqrt(size) >= _HEAVY_TIE, radius, 0)
+    near = distances[row] <= jnp.where(tied * jnp.sqrt(size) >= _HEAVY_TIE, farthest, 0)
     return jnp.where(near, x[:, row], origin), jnp.where(near, row, NO_ROW)
 
 
@@ -153,7 +157,9 @@ def bfgs_direction(
     return across * curvature + taken * (along - dot(change, across)), curvature > 0
 
 
-def step(state: State, gradient_at: Callable[[Vectors], Vectors], guide: Guide) -> State:
+def step(
+    state: State, gradient_at: Callable[[Vectors], Vectors], tied: Array, guide: Guide
+) -> State:
     """One pass over the data: try the point, then step on by a one-pair BFGS update."""
     taken, value = state.direction, state.value
     neg_gradient = gradient_at(value)
@@ -162,12 +168,20 @@ def step(state: State, gradient_at: Callable[[Vectors], Vectors], guide: Guide) 
         neg_gradient.transformed(guide.sensitivity),
     )
     change, shaped_change = state.neg_gradient - neg_gradient, state.shaped - shaped
-    direction, curved = bfgs_direction(
-        taken, neg_gradient, shaped, change, shaped_change, Vectors.dot
-    )
-    direction = select(curved, direction, shaped)
+    # Rows at the origin add a curvature of weight over distance, but none along the radius.
+    squared, mean_inverse = value.dot(value), jnp.diagonal(guide.preconditioner).mean()
+    kept = 1 / (1 + mean_inverse * tied * lax.rsqrt(squared))
 
-    outside = jnp.maximum(value.dot(value) * guide.radius**-2, 1)
+    def damped(a: Vectors) -> Vectors:
+        return a * kept + value * ((1 - kept) * value.dot(a) / squared)
+
+    plain = damped(shaped)
+    direction, curved = bfgs_direction(
+        taken, neg_gradient, plain, change, damped(shaped_change), Vectors.dot
+    )
+    direction = select(curved, direction, plain)
+
+    outside = jnp.maximum(squared * guide.radius**-2, 1)
     bound *= outside * jnp.sqrt(outside)
     certified = bound.within(guide.allowed) & direction.within(guide.allowed)
     progress = state.progress + jnp.where(certified, 1 + MAX_STEPS, 1)
@@ -190,12 +204,12 @@ def solve(
 
     def iterate(batch: gradient.Batch, state: State, stragglers: int) -> State:
         gradient_at = functools.partial(gradient.negative_gradient, tiles, batch, draws.u, p=p)
-        return step_until(lambda s: step(s, gradient_at, guide), state, stragglers)
+        return step_until(lambda s: step(s, gradient_at, batch.tied, guide), state, stragglers)
 
     def run(indices: Array) -> tuple[Array, Array, Array]:
-        batch, neg_gradient, tied = gradient.load(draws, tiles, guide.local, indices, p)
-        # Of the gradient's norm, the weight at the origin cancels as much as it can.
-        size = dual_norm(neg_gradient.array().T, p)[None]
+        batch, neg_gradient = gradient.load(draws, tiles, guide.local, indices, p)
+        # The weight at the origin cancels as much of the gradient's dual norm as it can.
+        size, tied = dual_norm(neg_gradient.array().T, p)[None], batch.tied
         margin = _ROW_ROUNDINGS * p * jnp.finfo(tied.dtype).eps
         on_row = (size + margin <= tied) & (guide.row < draws.x.shape[1])
         neg_gradient *= jnp.where(size > tied, 1 - tied / size, 0)
