@@ -75,13 +75,13 @@ def _solve(x: Any, u: Any, where: Any, weights: Any, p: float, affine: Any) -> S
     x, weights = rows.in_size_class(
         x, weights, DRAWS_PER_ESTIMATE * seconds_per_row(u, p), u, affine
     )
-    if p == 2 and k > 1 and affine is False:
-        return report(fast_or_else(_safeguarded, x, weights, u.reshape(-1, k)), u)
+    if 1 < p <= 2 and k > 1 and affine is False:
+        return report(fast_or_else(_safeguarded, x, weights, u.reshape(-1, k), p), u)
     return report(_safeguarded(x, weights, u, p, affine), u)
 
 
 def _safeguarded(
-    x: Array, weights: Array | None, u: Array, p: float = 2.0, affine: Array | bool = False
+    x: Array, weights: Array | None, u: Array, p: float, affine: Array | bool = False
 ) -> Solution:
     x, weights, u = rows.constant_if_bad(x, weights, (x, weights, u))
     frame, plan = frame_for(x, weights, p, affine), choose(x, u, weights)

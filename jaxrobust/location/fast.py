@@ -1,4 +1,4 @@
-"""Estimates at p = 2 by the fast path, and by the safeguarded solver only where that fails.
+"""Estimates at 1 < p <= 2 by the fast path, and by the safeguarded solver only where that fails.
 
 Conditioning alone would cost more than the whole fast path, so it too waits for a failure.
 """
@@ -31,27 +31,31 @@ from jaxrobust_kernels.plan import Kernel, Plan, choose
 _MARGIN = 4  # Between a median distance from the answer and the spread that ``restore`` would use.
 _MAX_OFFSET = 16  # In spreads, from the origin about which data were rounded.
 
-Solver = Callable[[Array, Array | None, Array], Solution]
-"""From rows, their weights and ``(m, k)`` directions."""
+Solver = Callable[[Array, Array | None, Array, float], Solution]
+"""From rows, their weights, ``(m, k)`` directions and p."""
 
 
-def fast_or_else(safeguarded: Solver, x: Array, weights: Array | None, u: Array) -> Solution:
+def fast_or_else(
+    safeguarded: Solver, x: Array, weights: Array | None, u: Array, p: float
+) -> Solution:
     """The fast path's solution if it is certified at all directions, or else ``safeguarded``'s."""
     plan, scaled = choose(x, u, weights), weights
     if isinstance(weights, np.ndarray):
         scaled = rescale(weights)
     if is_tracing(x, weights, u):
         if isinstance(x, np.ndarray):  # Conditioning is what keeps their digits.
-            return safeguarded(x, weights, u)
-        return _in_one_program(x, scaled, u, safeguarded, plan)
+            return safeguarded(x, weights, u, p)
+        return _in_one_program(x, scaled, u, safeguarded, p, plan)
     if isinstance(x, np.ndarray):
-        solution = _on_host(x, scaled, u, plan)
-        return safeguarded(x, weights, u) if solution is None else solution
-    solution, certified, precise = _attempt(x, scaled, u, None, plan)
-    return solution if all(jax.device_get((certified, precise))) else safeguarded(x, weights, u)
+        solution = _on_host(x, scaled, u, p, plan)
+        return safeguarded(x, weights, u, p) if solution is None else solution
+    solution, certified, precise = _attempt(x, scaled, u, None, p, plan)
+    return solution if all(jax.device_get((certified, precise))) else safeguarded(x, weights, u, p)
 
 
-def _on_host(x: NDArray[Any], weights: Array | None, u: Array, plan: Plan) -> Solution | None:
+def _on_host(
+    x: NDArray[Any], weights: Array | None, u: Array, p: float, plan: Plan
+) -> Solution | None:
     """Round the rows about the median of three or, if outliers have moved that, a first answer."""
     rounded = np.empty(x.shape, jnp.result_type(float))
     a, b, c = x[np.array([1, 3, 5]) * len(x) // 6]
@@ -60,7 +64,9 @@ def _on_host(x: NDArray[Any], weights: Array | None, u: Array, plan: Plan) -> So
         for _ in range(2):
             np.subtract(x, origin, out=rounded, casting="unsafe")
             spacing = np.spacing(abs(origin)).astype(rounded.dtype)
-            found, certified, precise = jax.device_get(_attempt(rounded, weights, u, spacing, plan))
+            found, certified, precise = jax.device_get(
+                _attempt(rounded, weights, u, spacing, p, plan)
+            )
             if not certified:
                 break
             value = origin + found.value
@@ -70,9 +76,9 @@ def _on_host(x: NDArray[Any], weights: Array | None, u: Array, plan: Plan) -> So
     return None
 
 
-@programs.jit("plan")
+@programs.jit("p", "plan")
 def _attempt(
-    x: Array, weights: Array | None, u: Array, spacing: Array | None, plan: Plan
+    x: Array, weights: Array | None, u: Array, spacing: Array | None, p: float, plan: Plan
 ) -> tuple[Solution, jax.Array, jax.Array]:
     """A solution, whether it is certified, and whether the dtypes are clearly fine enough for it.
 
@@ -82,7 +88,7 @@ def _attempt(
     dtype = jnp.promote_types(x.dtype, jnp.float32) if floating else jnp.result_type(float)
     rows = operand(x.astype(dtype))
     masses = jnp.ones(len(x), dtype) if weights is None else rescale(operand(weights.astype(dtype)))
-    found = attempt_quantiles(rows, masses, operand(u.astype(dtype)), plan)
+    found = attempt_quantiles(rows, masses, operand(u.astype(dtype)), p, plan)
 
     # Each column must be wide beside the answer's rounding, unless that is immaterial.
     steps = jnp.finfo(dtype).eps * abs(found.value) if spacing is None else spacing[None]
@@ -105,19 +111,22 @@ def _attempt(
     return solution, found.certified.all(), precise
 
 
-@programs.jit("safeguarded", "plan")
+@programs.jit("safeguarded", "p", "plan")
 def _in_one_program(
-    x: Array, weights: Array | None, u: Array, safeguarded: Solver, plan: Plan
+    x: Array, weights: Array | None, u: Array, safeguarded: Solver, p: float, plan: Plan
 ) -> Solution:
     """Both solvers. Under ``vmap``, only the members that fail pay for the second."""
+
+    def slowly(x: Array, weights: Array | None, u: Array) -> Solution:
+        return safeguarded(x, weights, u, p)
 
     @jax.custom_jvp
     def solve(*problem: Any) -> Solution:
         x, _, u = problem
-        solution, certified, precise = _attempt(*problem, None, plan)
+        solution, certified, precise = _attempt(*problem, None, p, plan)
         most = plan.batch_size(Kernel.NEWTON, x.size * len(u))
-        return redo_unless(certified & precise, solution, safeguarded, problem, most)
+        return redo_unless(certified & precise, solution, slowly, problem, most)
 
     # Derivatives are taken in the conditioned frame.
-    solve.defjvp(functools.partial(jax.jvp, safeguarded))
+    solve.defjvp(functools.partial(jax.jvp, slowly))
     return solve(x, weights, u)

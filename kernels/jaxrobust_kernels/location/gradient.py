@@ -12,6 +12,7 @@ from jaxrobust_kernels.batching import for_each
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.vectors import Vectors
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.norms import power
 from jaxrobust_kernels.numerics.reductions import column_max, column_sum, sums_in_one_kernel
 from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.random.measure import RandomMeasure
@@ -167,22 +168,11 @@ def _products(a: Array, b: Array) -> Array:
     return jnp.inner(a, b, precision=lax.Precision.HIGHEST)
 
 
-def _power(a: Array, exponent: float) -> Array:
-    """``a ** exponent`` for ``a >= 0``, in operations that XLA vectorises."""
-    if exponent == 0.5:
-        return jnp.sqrt(a)
-    if exponent == -0.5:
-        return lax.rsqrt(a)
-    if exponent == int(exponent) and exponent > 0:
-        return a ** int(exponent)
-    return jnp.exp(exponent * jnp.log(a))
-
-
 def _scores(d: Array, p: float) -> Array:
     """The gradient of the norm of each column of ``d``; zero for a zero column."""
     ratio = jnp.abs(d) / jnp.maximum(column_max(jnp.abs(d)), jnp.finfo(d.dtype).tiny)
-    slope = _power(ratio, p - 1)
-    return jnp.sign(d) * slope * _power(jnp.maximum(column_sum(slope * ratio), 1), 1 / p - 1)
+    slope = power(ratio, p - 1)
+    return jnp.sign(d) * slope * power(jnp.maximum(column_sum(slope * ratio), 1), 1 / p - 1)
 
 
 def _summands(d: Array, p: float) -> Array:
@@ -202,10 +192,8 @@ def _tile_sums(x: Array, weights: Array, t: Vectors, p: float, fused: bool) -> V
         if p > _MAX_UNSCALED_ORDER:  # High powers would leave the dtype's range.
             scale = 1 / functools.reduce(jnp.maximum, map(jnp.abs, d))
             d = [column * scale for column in d]
-        slopes = d if p == 2 else [jnp.copysign(_power(jnp.abs(a), p - 1), a) for a in d]
-        factor = weights * _power(
-            functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1
-        )
+        slopes = d if p == 2 else [jnp.copysign(power(jnp.abs(a), p - 1), a) for a in d]
+        factor = weights * power(functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1)
         return [factor * slope for slope in slopes]
 
     coordinates = [row for part in t.parts for row in part]
@@ -219,8 +207,8 @@ def _wide_sums(x: Array, weights: Array, t: Array, p: float) -> Array:
     d = x - t[:, None]
     if p > _MAX_UNSCALED_ORDER:
         d *= 1 / column_max(jnp.abs(d))
-    slopes = jnp.copysign(_power(jnp.abs(d), p - 1), d)
-    return matmul(slopes, weights * _power(matmul(jnp.ones_like(t), slopes * d), 1 / p - 1))
+    slopes = jnp.copysign(power(jnp.abs(d), p - 1), d)
+    return matmul(slopes, weights * power(matmul(jnp.ones_like(t), slopes * d), 1 / p - 1))
 
 
 def _euclidean_sums(x: Array, weights: Array, t: Array) -> Array:

@@ -1,15 +1,16 @@
-"""The fast path for estimates at p = 2: Weiszfeld's iteration, accelerated, on data as they are.
+"""The fast path for estimates at 1 < p <= 2: Weiszfeld's iteration, accelerated, on raw data.
 
 It needs no conditioning, and has no safeguards. Its answer counts only with a certificate, which
 compares the gradient with a lower bound on the Hessian and so bounds the distance to the
 minimiser. Answers at or near a row, flat valleys, overflow and bad input all fail that test.
 
-With unit vectors ``s_i`` towards the rows and ``c_i = w_i / |x_i - t|``, the negative gradient is
-``sum_i w_i (s_i + u)`` and the Hessian is ``sum_i c_i (I - s_i s_i')``. Weiszfeld's step divides
-the first by ``sum_i c_i``.
+A row at ``d`` from the point has the Hessian ``c (I - s s')`` at p = 2, where ``s = d / |d|`` and
+``c = w / |d|``. Below 2 it has at least that, with ``c = (p - 1) w |d|_p^(1-p) |d|_inf^(p-2)``.
+Above 2 there is no such bound.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jax import Array, lax
 from jaxrobust_kernels.batching import for_each, map_batches, select
 from jaxrobust_kernels.location import secant
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.norms import dual_norm, power
 from jaxrobust_kernels.numerics.pairs import Pair, two_sum
 from jaxrobust_kernels.numerics.reductions import mean_over_vmaps, sums_in_one_kernel
 from jaxrobust_kernels.plan import Kernel, Plan
@@ -30,10 +32,8 @@ _LAST_STEP = 8  # In roundings of the rows' distance.
 _USUAL_STEPS, _MAX_STEPS = 0.5, 1.25  # For each bit of the dtype.
 _STRAGGLER_SHARE = 1 / 200  # The cost of a step, over that of a safeguarded solve.
 _ROUNDINGS = 3  # In the mean gradient.
-_NEAR_RADII = (
-    100  # A row this near, in radii of the certified ball, adds no curvature to the bound.
-)
-_DISTANT_NEIGHBOUR = 0.38  # The golden section, which no short period of the rows divides.
+_NEAR_RADII = 100  # A row this near, in radii of the certified ball, counts for no curvature.
+_DISTANT_LAG = 0.38  # The golden section, which is near no simple fraction of the rows.
 
 
 class Attempt(NamedTuple):
@@ -41,7 +41,7 @@ class Attempt(NamedTuple):
 
     Attributes:
         distance: The rows' harmonic mean distance from ``value``; at most twice their median one.
-        residual: The norm of the mean gradient before the last step.
+        residual: The dual norm of the mean gradient before the last step.
     """
 
     value: Array
@@ -52,34 +52,42 @@ class Attempt(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """An ``(n, k)`` array, whole or as a list of its columns, for XLA is slow on a short axis."""
+    """An ``(n, k)`` array, whole or as its ``(n,)`` columns, for XLA is slow on a short axis."""
 
-    parts: Array | list[Array]
+    parts: tuple[Array, ...]
 
     @staticmethod
     def of(x: Array) -> "_Rows":
-        return _Rows(x if x.shape[1] > _FEW_COLUMNS else list(jnp.unstack(x, axis=1)))
+        return _Rows((x,) if x.shape[1] > _FEW_COLUMNS else jnp.unstack(x, axis=1))
 
-    def minus(self, point: Pair) -> "_Rows":
-        if isinstance(self.parts, list):
-            return _Rows(
-                [(a - high) - low for a, high, low in zip(self.parts, *point, strict=True)]
-            )
-        return _Rows((self.parts - point.high[None]) - point.low[None])
+    @property
+    def whole(self) -> bool:
+        return self.parts[0].ndim == 2
 
-    def squares(self) -> Array:
-        """Each row's squared length."""
-        if isinstance(self.parts, list):
-            return functools.reduce(jnp.add, map(jnp.square, self.parts))
-        return jnp.square(self.parts).sum(axis=1)
+    def like(self, row: Array) -> "_Rows":
+        """One row, in a form that broadcasts with these."""
+        return _Rows((row[None],) if self.whole else jnp.unstack(row))
+
+    def map(self, function: Callable[..., Array], *others: "_Rows") -> "_Rows":
+        return _Rows(tuple(map(function, self.parts, *(other.parts for other in others))))
+
+    def dots(self, other: "_Rows") -> Array:
+        """Inner products, row by row."""
+        products = self.map(jnp.multiply, other).parts
+        return products[0].sum(axis=1) if self.whole else functools.reduce(jnp.add, products)
+
+    def largest(self) -> Array:
+        """Each row's maximum norm."""
+        sizes = self.map(jnp.abs).parts
+        return sizes[0].max(axis=1) if self.whole else functools.reduce(jnp.maximum, sizes)
 
     def combined(self, factors: Array) -> Array:
         """The sum of the rows, each times its factor."""
-        if isinstance(self.parts, list):
-            return jnp.stack([jnp.sum(factors * a) for a in self.parts])
+        if not self.whole:
+            return jnp.stack([jnp.sum(factors * column) for column in self.parts])
         if len(factors) <= _MAX_PRODUCT_ROWS:
-            return matmul(factors, self.parts)
-        return jnp.sum(factors[:, None] * self.parts, axis=0)
+            return matmul(factors, self.parts[0])
+        return jnp.sum(factors[:, None] * self.parts[0], axis=0)
 
 
 class _State(NamedTuple):
@@ -92,23 +100,49 @@ class _State(NamedTuple):
     done: Array
 
 
-def attempt_quantiles(x: Array, weights: Array, u: Array, plan: Plan) -> Attempt:
+class _Local(NamedTuple):
+    """The problem as seen from one point.
+
+    Attributes:
+        d: The rows less the point.
+        factors: ``w |d|_p^(1-p)``.
+        diagonal: The curvature of the quadratic that lies above the objective, by which
+            Weiszfeld's step divides. At p = 2 it is one number.
+    """
+
+    d: _Rows
+    factors: Array
+    neg_gradient: Array
+    diagonal: Array
+
+
+def attempt_quantiles(x: Array, weights: Array, u: Array, p: float, plan: Plan) -> Attempt:
     """Try ``(n, k)`` data at ``(m, k)`` directions. ``weights`` are at most of order one."""
     rows, total = _Rows.of(x), weights.sum()
     mean = rows.combined(weights) / total
 
+    def evaluate(state: _State, u: Array) -> _Local:
+        d = rows.map(lambda a, high, low: (a - high) - low, *map(rows.like, state.point))
+        if p == 2:
+            factors = weights * lax.rsqrt(d.dots(d)) / total
+            return _Local(d, factors, d.combined(factors) + u, factors.sum())
+        scales = d.map(lambda a: power(jnp.maximum(jnp.abs(a), jnp.finfo(a.dtype).tiny), p - 2))
+        slopes = d.map(jnp.multiply, scales)
+        factors = weights * power(d.dots(slopes), 1 / p - 1) / total
+        return _Local(d, factors, slopes.combined(factors) + u, scales.combined(factors))
+
     def run(indices: Array) -> Attempt:
-        own, zero = u[indices], jnp.zeros_like(u[indices])
-        counts = jnp.zeros(len(own), jnp.int32)
+        own, counts = u[indices], jnp.zeros(len(indices), jnp.int32)
 
         def step(carry: tuple[Array, _State]) -> tuple[Array, _State]:
             turn, states = carry
-            moved = for_each(lambda s, u: _step(s, rows, weights, total, u), states, own)
+            moved = for_each(lambda s, u: _step(s, evaluate(s, u), p), states, own)
             return turn + 1, select(states.done, states, moved)
 
+        zero = jnp.zeros_like(own)
         start = _State(Pair(mean[None] + zero, zero), zero, zero, counts, counts > 0)
         _, states = lax.while_loop(_is_worth_a_step, step, (0, start))
-        return for_each(lambda s, u: _certify(s, rows, weights, total, u), states, own)
+        return for_each(lambda s, u: _certify(s, evaluate(s, u), weights, p), states, own)
 
     return map_batches(run, len(u), plan.batch_size(Kernel.SECANT, x.size))
 
@@ -122,53 +156,62 @@ def _is_worth_a_step(carry: tuple[Array, _State]) -> Array:
     return (share > spared) & (turn < _MAX_STEPS * info.nmant)
 
 
-def _step(state: _State, rows: _Rows, weights: Array, total: Array, u: Array) -> _State:
-    d = rows.minus(state.point)
-    factors = weights * lax.rsqrt(d.squares())
-    neg_gradient = d.combined(factors) / total + u
-    distance, info = total / factors.sum(), jnp.finfo(u.dtype)
-    plain, change = distance * neg_gradient, state.neg_gradient - neg_gradient
-    faster, curved = secant.bfgs_direction(
-        state.direction, neg_gradient, neg_gradient, change, change, _dot
-    )
-    size = _dot(neg_gradient, neg_gradient)
-    trusted = curved & (_dot(faster, faster) <= _MAX_ACCELERATION**2 * _dot(plain, plain))
-    direction = jnp.where(trusted & (size < _FAR_GRADIENT**2), faster, plain)
-    going = _dot(direction, direction) > (_LAST_STEP * info.eps * distance) ** 2
-    going &= size > info.eps**2
-    point = two_sum(state.point.high, state.point.low + direction)
-    return _State(point, direction, neg_gradient, state.num_steps + 1, ~going)
-
-
 def _dot(a: Array, b: Array) -> Array:
     return jnp.sum(a * b)
 
 
-def _certify(state: _State, rows: _Rows, weights: Array, total: Array, u: Array) -> Attempt:
+def _longest_score(k: int, p: float) -> float:
+    """The greatest Euclidean length of the gradient of the p-norm in k dimensions."""
+    return float(k ** (1 / p - 0.5))
+
+
+def _step(state: _State, local: _Local, p: float) -> _State:
+    """Step on by a one-pair BFGS update where that is credible, and else as Weiszfeld does."""
+    neg_gradient, eps = local.neg_gradient, jnp.finfo(local.diagonal.dtype).eps
+    plain, change = neg_gradient / local.diagonal, state.neg_gradient - neg_gradient
+    faster, curved = secant.bfgs_direction(
+        state.direction, neg_gradient, plain, change, change / local.diagonal, _dot
+    )
+    size = jnp.sqrt(_dot(neg_gradient, neg_gradient)) / _longest_score(len(plain), p)
+    acceleration = jnp.sqrt(_dot(faster, faster) / _dot(plain, plain))
+    credible = curved & (acceleration <= _MAX_ACCELERATION) & (size < _FAR_GRADIENT)
+    direction = jnp.where(credible, faster, plain)
+    # The plain step is about ``size`` times the rows' distance. NaN ends the iteration too.
+    going = (size > eps) & (size * jnp.where(credible, acceleration, 1) > _LAST_STEP * eps)
+    point = two_sum(state.point.high, state.point.low + direction)
+    return _State(point, direction, neg_gradient, state.num_steps + 1, ~going)
+
+
+def _certify(state: _State, local: _Local, weights: Array, p: float) -> Attempt:
     """Test whether the minimiser lies in a small ball around the point, and take a last step.
 
     It does if the least curvature in the ball, times its radius, exceeds the gradient. After a
     plain step, each column's share of the remaining error is in proportion to its width.
     """
-    info, d = jnp.finfo(u.dtype), rows.minus(state.point)
-    squares = d.squares()
+    d, factors, neg_gradient, diagonal = local
+    info, squares = jnp.finfo(factors.dtype), d.dots(d)
     inverse = lax.rsqrt(squares)
-    factors = weights * inverse
-    neg_gradient, distance = d.combined(factors) / total + u, total / factors.sum()
-    residual, radius = jnp.sqrt(_dot(neg_gradient, neg_gradient)), secant.tolerance(u.dtype)
-    shares = jnp.where(inverse * distance * radius < 1 / _NEAR_RADII, factors * distance / total, 0)
-    if isinstance(d.parts, list):
-        curvature = _curvature_by_probe(d.parts, inverse, shares, state.direction)
+    distance = weights.sum() / _dot(weights, inverse)
+    radius = secant.tolerance(info.dtype) * distance
+    if p != 2:
+        factors *= (p - 1) * power(d.largest() + radius, p - 2)
+    # Each row's curvature, times the radius.
+    shares = jnp.where(_NEAR_RADII * radius * inverse < 1, radius * factors, 0)
+    if d.whole:
+        least = _least_by_pairs(d.parts[0], inverse, shares)
     else:
-        curvature = _curvature_by_pairs(d.parts, inverse, shares)
+        least = _least_by_probe(d, inverse, shares, state.direction)
+    rounding = _ROUNDINGS * info.eps * _longest_score(len(neg_gradient), p)
     in_range = (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps)
     valid = jnp.all((weights == 0) | ((weights > 0) & in_range))
-    certified = state.done & valid & (residual + _ROUNDINGS * info.eps <= curvature * radius)
-    value = state.point.high + (state.point.low + distance * neg_gradient)
+    size = jnp.sqrt(_dot(neg_gradient, neg_gradient))
+    certified = state.done & valid & (size + rounding <= least)
+    value = state.point.high + (state.point.low + neg_gradient / diagonal)
+    residual = size if p == 2 else dual_norm(neg_gradient, p)
     return Attempt(value, certified, distance, state.num_steps + 1, residual)
 
 
-def _curvature_by_probe(d: list[Array], inverse: Array, shares: Array, probe: Array) -> Array:
+def _least_by_probe(d: _Rows, inverse: Array, shares: Array, probe: Array) -> Array:
     """A lower bound on the eigenvalues of ``trace(M) I - M``, for ``M = sum_i shares_i s_i s_i'``.
 
     One product ``M z`` gives the first row of M in a basis that starts with the unit vector z.
@@ -177,18 +220,17 @@ def _curvature_by_probe(d: list[Array], inverse: Array, shares: Array, probe: Ar
     """
     probe = jnp.where(jnp.any(probe != 0), probe / jnp.max(jnp.abs(probe)), 1)
     probe *= lax.rsqrt(_dot(probe, probe))
-    cosines = inverse * functools.reduce(jnp.add, map(jnp.multiply, d, probe))
-    image, trace = _Rows(d).combined(shares * cosines * inverse), shares.sum()
-    return _dot(probe, image) - _dot(image, image) / trace
+    image = d.combined(shares * (inverse * d.dots(d.like(probe))) * inverse)
+    return _dot(probe, image) - _dot(image, image) / shares.sum()
 
 
-def _curvature_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
+def _least_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
     """The same, with a loss that does not grow with k.
 
     Two rows with shares a and b, an angle apart, give at least ``a b sin(angle)^2 / (a + b)``.
     A row is in two pairs at each lag. Next rows suit padded data, and distant ones sorted data.
     """
-    lags = 1, 2 * round(_DISTANT_NEIGHBOUR * len(d) / 2)
+    lags = 1, 2 * round(_DISTANT_LAG * len(d) / 2)  # The second is even, for alternating rows.
     shifted = [jnp.roll(d, lag, axis=0) for lag in lags]
     products = sums_in_one_kernel(lambda a: [a[0] * other for other in a[1:]], [d, *shifted])
 

@@ -10,6 +10,17 @@ from jax.typing import DTypeLike
 from jaxrobust_kernels.numerics.arrays import namespace
 
 
+def power(a: Array, exponent: float) -> Array:
+    """``a ** exponent`` for ``a >= 0``, in operations that XLA vectorises."""
+    if exponent == 0.5:
+        return jnp.sqrt(a)
+    if exponent == -0.5:
+        return lax.rsqrt(a)
+    if exponent == int(exponent) and exponent > 0:
+        return a ** int(exponent)
+    return jnp.exp(exponent * jnp.log(a))
+
+
 def norm(a: Array, p: float) -> Array:
     """The p-norm along the last axis, free of overflow and underflow."""
     xp = namespace(a)
