@@ -10,7 +10,7 @@ Above 2 there is no such bound.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxrobust_kernels.numerics.reductions import mean_over_vmaps, sums_in_one_k
 from jaxrobust_kernels.plan import Kernel, Plan
 
 _FEW_COLUMNS = 8
-_MAX_PRODUCT_ROWS = 512  # A matrix product adds up in sequence, and loses digits on sorted rows.
+_MAX_ROWS_IN_SEQUENCE = 512  # Longer sums must go by a tree, or sorted rows would lose digits.
 _FAR_GRADIENT = 0.3  # Above this norm of the mean gradient, no quadratic model holds.
 _MAX_ACCELERATION = 16  # The longest secant step, in Weiszfeld's steps.
 _LAST_STEP = 8  # In roundings of the rows' distance.
@@ -83,11 +83,15 @@ class _Rows(NamedTuple):
 
     def combined(self, factors: Array) -> Array:
         """The sum of the rows, each times its factor."""
-        if not self.whole:
-            return jnp.stack([jnp.sum(factors * column) for column in self.parts])
-        if len(factors) <= _MAX_PRODUCT_ROWS:
-            return matmul(factors, self.parts[0])
-        return jnp.sum(factors[:, None] * self.parts[0], axis=0)
+        if len(factors) <= _MAX_ROWS_IN_SEQUENCE:
+            return (
+                matmul(factors, *self.parts)
+                if self.whole
+                else jnp.stack(_products(factors, *self.parts))
+            )
+        if self.whole:
+            return jnp.sum(factors[:, None] * self.parts[0], axis=0)
+        return jnp.stack([jnp.sum(factors * column) for column in self.parts])
 
 
 class _State(NamedTuple):
@@ -158,6 +162,11 @@ def _is_worth_a_step(carry: tuple[Array, _State]) -> Array:
 
 def _dot(a: Array, b: Array) -> Array:
     return jnp.sum(a * b)
+
+
+def _products(first: Array, *others: Array) -> Sequence[Array]:
+    """Inner products of ``first`` with each of ``others``, along the last axis."""
+    return sums_in_one_kernel(lambda a: [a[0] * other for other in a[1:]], [first, *others])
 
 
 def _longest_score(k: int, p: float) -> float:
@@ -232,7 +241,7 @@ def _least_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
     """
     lags = 1, 2 * round(_DISTANT_LAG * len(d) / 2)  # The second is even, for alternating rows.
     shifted = [jnp.roll(d, lag, axis=0) for lag in lags]
-    products = sums_in_one_kernel(lambda a: [a[0] * other for other in a[1:]], [d, *shifted])
+    products = _products(d, *shifted)
 
     def at_lag(lag: int, product: Array) -> Array:
         cosines = product * inverse * jnp.roll(inverse, lag)
