@@ -21,11 +21,18 @@ from jaxrobust_kernels.location import secant
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import dual_norm, power
 from jaxrobust_kernels.numerics.pairs import Pair, two_sum
-from jaxrobust_kernels.numerics.reductions import mean_over_vmaps, sums_in_one_kernel
+from jaxrobust_kernels.numerics.reductions import (
+    MAX_IN_SEQUENCE,
+    every,
+    greatest,
+    mean_over_vmaps,
+    some,
+    sums_in_one_kernel,
+    vector_sum,
+)
 from jaxrobust_kernels.plan import Kernel, Plan
 
 _FEW_COLUMNS = 8
-_MAX_ROWS_IN_SEQUENCE = 512  # Longer sums must go by a tree, or sorted rows would lose digits.
 _FAR_GRADIENT = 0.3  # Above this norm of the mean gradient, no quadratic model holds.
 _MAX_ACCELERATION = 16  # The longest secant step, in Weiszfeld's steps.
 _LAST_STEP = 8  # In roundings of the rows' distance.
@@ -83,7 +90,7 @@ class _Rows(NamedTuple):
 
     def combined(self, factors: Array) -> Array:
         """The sum of the rows, each times its factor."""
-        if len(factors) <= _MAX_ROWS_IN_SEQUENCE:
+        if len(factors) <= MAX_IN_SEQUENCE:
             return (
                 matmul(factors, *self.parts)
                 if self.whole
@@ -122,14 +129,14 @@ class _Local(NamedTuple):
 
 def attempt_quantiles(x: Array, weights: Array, u: Array, p: float, plan: Plan) -> Attempt:
     """Try ``(n, k)`` data at ``(m, k)`` directions. ``weights`` are at most of order one."""
-    rows, total = _Rows.of(x), weights.sum()
+    rows, total = _Rows.of(x), vector_sum(weights)
     mean = rows.combined(weights) / total
 
     def evaluate(state: _State, u: Array) -> _Local:
         d = rows.map(lambda a, high, low: (a - high) - low, *map(rows.like, state.point))
         if p == 2:
             factors = weights * lax.rsqrt(d.dots(d)) / total
-            return _Local(d, factors, d.combined(factors) + u, factors.sum())
+            return _Local(d, factors, d.combined(factors) + u, vector_sum(factors))
         scales = d.map(lambda a: power(jnp.maximum(jnp.abs(a), jnp.finfo(a.dtype).tiny), p - 2))
         slopes = d.map(jnp.multiply, scales)
         factors = weights * power(d.dots(slopes), 1 / p - 1) / total
@@ -155,13 +162,13 @@ def _is_worth_a_step(carry: tuple[Array, _State]) -> Array:
     """All members of a ``vmap`` step together, so they do not wait long for a few stragglers."""
     turn, states = carry
     info = jnp.finfo(states.direction.dtype)
-    share = mean_over_vmaps(jnp.any(~states.done).astype(info.dtype))
+    share = mean_over_vmaps(some(~states.done).astype(info.dtype))
     spared = jnp.where(turn < _USUAL_STEPS * info.nmant, 0, _STRAGGLER_SHARE)
     return (share > spared) & (turn < _MAX_STEPS * info.nmant)
 
 
 def _dot(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b)
+    return vector_sum(a * b)
 
 
 def _products(first: Array, *others: Array) -> Sequence[Array]:
@@ -200,7 +207,7 @@ def _certify(state: _State, local: _Local, weights: Array, p: float) -> Attempt:
     d, factors, neg_gradient, diagonal = local
     info, squares = jnp.finfo(factors.dtype), d.dots(d)
     inverse = lax.rsqrt(squares)
-    distance = weights.sum() / _dot(weights, inverse)
+    distance = vector_sum(weights) / _dot(weights, inverse)
     radius = secant.tolerance(info.dtype) * distance
     if p != 2:
         factors *= (p - 1) * power(d.largest() + radius, p - 2)
@@ -212,7 +219,7 @@ def _certify(state: _State, local: _Local, weights: Array, p: float) -> Attempt:
         least = _least_by_probe(d, inverse, shares, state.direction)
     rounding = _ROUNDINGS * info.eps * _longest_score(len(neg_gradient), p)
     in_range = (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps)
-    valid = jnp.all((weights == 0) | ((weights > 0) & in_range))
+    valid = every((weights == 0) | ((weights > 0) & in_range))
     size = jnp.sqrt(_dot(neg_gradient, neg_gradient))
     certified = state.done & valid & (size + rounding <= least)
     value = state.point.high + (state.point.low + neg_gradient / diagonal)
@@ -227,10 +234,11 @@ def _least_by_probe(d: _Rows, inverse: Array, shares: Array, probe: Array) -> Ar
     M is largest if all the rest of its trace lies in one direction, as in a 2 x 2 matrix, whose
     lesser eigenvalue is at least its determinant over its trace. Any z loses about a factor of k.
     """
-    probe = jnp.where(jnp.any(probe != 0), probe / jnp.max(jnp.abs(probe)), 1)
+    largest = greatest(jnp.abs(probe))
+    probe = jnp.where(largest > 0, probe / largest, 1)
     probe *= lax.rsqrt(_dot(probe, probe))
     image = d.combined(shares * (inverse * d.dots(d.like(probe))) * inverse)
-    return _dot(probe, image) - _dot(image, image) / shares.sum()
+    return _dot(probe, image) - _dot(image, image) / vector_sum(shares)
 
 
 def _least_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
@@ -245,6 +253,6 @@ def _least_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
 
     def at_lag(lag: int, product: Array) -> Array:
         cosines = product * inverse * jnp.roll(inverse, lag)
-        return jnp.sum((1 - cosines**2) / (1 / shares + 1 / jnp.roll(shares, lag))) / 2
+        return vector_sum((1 - cosines**2) / (1 / shares + 1 / jnp.roll(shares, lag))) / 2
 
     return jnp.maximum(*map(at_lag, lags, products))

@@ -16,6 +16,9 @@ from jax import Array, lax
 
 _MAX_UNROLLED = 16
 
+MAX_IN_SEQUENCE = 512
+"""Longer sums must go by a tree, or sorted terms would lose digits."""
+
 
 def _reduce(a: Array, start: Any, combine: Callable[..., Array], axis: int | None) -> Array:
     axes = range(a.ndim) if axis is None else [axis % a.ndim]
@@ -43,6 +46,11 @@ def some(mask: Array, axis: int | None = None) -> Array:
 def greatest(a: Array, axis: int | None = None) -> Array:
     """The maximum of floats, which has no derivative."""
     return _reduce(lax.stop_gradient(a), -np.inf, lax.max, axis)
+
+
+def vector_sum(a: Array) -> Array:
+    """The sum of a vector, which has no derivative."""
+    return _reduce(a, 0, lax.add, 0) if len(a) <= MAX_IN_SEQUENCE else a.sum()
 
 
 def sums_in_one_kernel(
