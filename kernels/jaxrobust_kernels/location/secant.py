@@ -23,8 +23,8 @@ from jaxrobust_kernels.location.newton import NO_ROW
 from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.location.vectors import Vectors
 from jaxrobust_kernels.numerics.linalg import invert
-from jaxrobust_kernels.numerics.norms import dual_norm, shorten
-from jaxrobust_kernels.numerics.reductions import column_max, column_sum
+from jaxrobust_kernels.numerics.norms import shorten
+from jaxrobust_kernels.numerics.reductions import column_max, column_sum, vector_sum
 from jaxrobust_kernels.plan import Plan
 
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
@@ -43,6 +43,7 @@ class Guide(NamedTuple):
     Attributes:
         row: A row that lies at ``origin``, or ``NO_ROW``.
         preconditioner: The inverse of the Hessian, averaged over where draws fall.
+        mean_inverse: The mean of its eigenvalues.
         sensitivity: The inverse of a lower estimate of the Hessian within ``radius``.
         allowed: The error allowed in each column, less what rounding may take.
     """
@@ -51,6 +52,7 @@ class Guide(NamedTuple):
     row: Array
     unit: Array
     preconditioner: Array
+    mean_inverse: Array
     sensitivity: Array
     radius: Array
     allowed: Array
@@ -101,8 +103,8 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
     wander = lengths / jnp.sqrt(size)
     radius = 3 * jnp.linalg.norm(wander)
     # For p > 2, a row has no curvature in the coordinates that it shares with the origin.
-    farthest = _TIE_RADII * radius * (p <= 2)
-    origin, row = _to_tied_row(mean.x, weights, origin, unit, farthest, size)
+    farthest = _TIE_RADII * radius * unit * (p <= 2)
+    origin, row = _to_tied_row(mean.x, weights, origin, farthest, size)
 
     def inverse_hessian(lower: Array) -> tuple[Array, Array]:
         # Seen from anywhere within the radius, a row at distance r keeps (r / (r + radius))^3 of
@@ -124,14 +126,15 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
     rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
     rounding = jnp.linalg.norm(sensitivity * rounding[None], axis=1)
     allowed = tolerance(origin.dtype) * lengths - rounding
-    return Guide(origin, row, unit, preconditioner, sensitivity, radius, allowed)
+    mean_inverse = vector_sum(jnp.diagonal(preconditioner)) / len(origin)
+    return Guide(origin, row, unit, preconditioner, mean_inverse, sensitivity, radius, allowed)
 
 
 def _to_tied_row(
-    x: Array, weights: Array, origin: Array, unit: Array, farthest: Array, size: Array
+    x: Array, weights: Array, origin: Array, farthest: Array, size: Array
 ) -> tuple[Array, Array]:
     """The nearest row and its number, if draws will pile up on it; else ``origin`` and no row."""
-    distances = column_max(jnp.abs(x - origin[:, None]))[0] / unit
+    distances = column_max(jnp.abs(x - origin[:, None]))[0]
     row = jnp.argmin(jnp.where(weights > 0, distances, jnp.inf)).astype(jnp.int32)
     tied = jnp.sum(jnp.where(column_max(jnp.abs(x - x[:, row, None]))[0] == 0, weights, 0))
     near = distances[row] <= jnp.where(tied * jnp.sqrt(size) >= _HEAVY_TIE, farthest, 0)
@@ -169,11 +172,12 @@ def step(
     )
     change, shaped_change = state.neg_gradient - neg_gradient, state.shaped - shaped
     # Rows at the origin add a curvature of weight over distance, but none along the radius.
-    squared, mean_inverse = value.dot(value), jnp.diagonal(guide.preconditioner).mean()
-    kept = 1 / (1 + mean_inverse * tied * lax.rsqrt(squared))
+    squared = value.dot(value)
+    inverse = lax.rsqrt(squared)
+    radial, kept = value * inverse, 1 / (1 + guide.mean_inverse * tied * inverse)
 
     def damped(a: Vectors) -> Vectors:
-        return a * kept + value * ((1 - kept) * value.dot(a) / squared)
+        return a * kept + radial * ((1 - kept) * radial.dot(a))
 
     plain = damped(shaped)
     direction, curved = bfgs_direction(
@@ -209,7 +213,7 @@ def solve(
     def run(indices: Array) -> tuple[Array, Array, Array]:
         batch, neg_gradient = gradient.load(draws, tiles, guide.local, indices, p)
         # The weight at the origin cancels as much of the gradient's dual norm as it can.
-        size, tied = dual_norm(neg_gradient.array().T, p)[None], batch.tied
+        size, tied = neg_gradient.dual_norm(p), batch.tied
         margin = _ROW_ROUNDINGS * p * jnp.finfo(tied.dtype).eps
         on_row = (size + margin <= tied) & (guide.row < draws.x.shape[1])
         neg_gradient *= jnp.where(size > tied, 1 - tied / size, 0)

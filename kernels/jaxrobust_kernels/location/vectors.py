@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.norms import dual_norm
 from jaxrobust_kernels.numerics.reductions import column_sum
 
 
@@ -53,6 +54,10 @@ class Vectors:
     def dot(self, other: "Vectors") -> Array:
         """The inner products."""
         return functools.reduce(jnp.add, map(column_sum, self.map(jnp.multiply, other).parts))
+
+    def dual_norm(self, p: float) -> Array:
+        """The q-norms, where 1/p + 1/q = 1, of vectors whose entries are at most of order one."""
+        return jnp.sqrt(self.dot(self)) if p == 2 else dual_norm(self.array().T, p)[None]
 
     def within(self, bounds: Array) -> Array:
         """Whether no coordinate of a vector is larger in size than its entry of ``bounds``."""
