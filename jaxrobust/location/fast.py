@@ -120,12 +120,13 @@ def _in_one_program(
     def slowly(x: Array, weights: Array | None, u: Array) -> Solution:
         return safeguarded(x, weights, u, p)
 
+    def widths(members: int) -> tuple[int]:
+        return (plan.widths(Kernel.NEWTON, x.size * len(u), members, None, sparse=True)[0],)
+
     @jax.custom_jvp
     def solve(*problem: Any) -> Solution:
-        x, _, u = problem
         solution, certified, precise = _attempt(*problem, None, p, plan)
-        most = plan.batch_size(Kernel.NEWTON, x.size * len(u))
-        return redo_unless(certified & precise, solution, slowly, problem, most)
+        return redo_unless(certified & precise, solution, slowly, problem, widths)
 
     # Derivatives are taken in the conditioned frame.
     solve.defjvp(functools.partial(jax.jvp, slowly))

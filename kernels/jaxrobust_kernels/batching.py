@@ -222,12 +222,16 @@ class _Redone(NamedTuple):
 
 
 def redo_unless(
-    good: Array, result: Tree, function: Callable[..., Tree], arguments: Sequence[Any], most: int
+    good: Array,
+    result: Tree,
+    function: Callable[..., Tree],
+    arguments: Sequence[Any],
+    widths: Callable[[int], Sequence[int]],
 ) -> Tree:
     """``result`` if it is ``good``, and else ``function(*arguments)``, without derivatives.
 
-    Under ``vmap`` a branch would run for all members. This runs for those that need it, at ``most``
-    so many at a time. ``function`` may close over no tracer.
+    Under ``vmap`` a branch would run for all members. This runs only for those that need it,
+    in batches of ``widths``, as for ``drain_pooled``. ``function`` may close over no tracer.
     """
 
     def redo() -> Tree:
@@ -236,7 +240,7 @@ def redo_unless(
             lambda _, inputs: _Redone(function(*inputs), jnp.array(True)),
             arguments,
             jax.tree.map(lambda a: a[None], _Redone(result, good)),
-            lambda total: (most,),
+            widths,
         )
         return jax.tree.map(lambda a: a[0], states.result)
 

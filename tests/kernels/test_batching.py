@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jaxrobust_kernels.batching import drain, drain_pooled
+from jaxrobust_kernels.batching import drain, drain_pooled, redo_unless
 from jaxrobust_kernels.numerics import reductions
 
 
@@ -68,3 +68,27 @@ def test_reductions_agree_with_numpy(axis):
         assert_array_equal(reductions.every(jnp.asarray(mask), axis), mask.all(axis))
         assert_array_equal(reductions.some(jnp.asarray(mask), axis), mask.any(axis))
     assert_array_equal(reductions.greatest(jnp.asarray(a), axis), a.max(axis))
+
+
+def test_only_the_members_of_nested_vmaps_that_need_it_are_redone():
+    seen = []
+
+    def negated(a):
+        jax.debug.callback(lambda a: seen.append(int(a)), a)
+        return -a
+
+    def run(a):
+        return redo_unless(a % 25 != 0, a, negated, (a,), lambda _: (2,))
+
+    a = np.arange(1, 101).reshape(4, 25)
+    nested = jax.jit(jax.vmap(jax.vmap(run)))
+    assert_array_equal(nested(a), np.where(a % 25, a, -a))
+    assert_array_equal(nested(a * 25 + 1), a * 25 + 1)
+    jax.effects_barrier()
+    assert sorted(seen) == [25, 50, 75, 100]
+    assert [int(jax.jit(run)(a)) for a in (24, 25)] == [24, -25]
+
+
+def test_a_mean_over_nested_vmaps():
+    a = np.arange(12.0).reshape(3, 4)
+    assert_array_equal(jax.vmap(jax.vmap(reductions.mean_over_vmaps))(a), np.full(a.shape, 5.5))

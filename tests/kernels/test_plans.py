@@ -141,7 +141,7 @@ def test_quantiles_of_iris_solve_their_weights(under):
 
 @slow
 @pytest.mark.parametrize(
-    ("n", "k", "p"), [(41, 2, 2), (41, 3, 1.5), (50, 6, 8), (30, 17, 2), (40001, 3, 3)]
+    ("n", "k", "p"), [(41, 2, 2), (41, 3, 1.5), (50, 5, 8), (25, 40, 2), (40001, 3, 3)]
 )
 def test_medians(n, k, p, agreed):
     for kind in ("student", "likert", "two clusters", "mixed units")[: 1 if n > 100 else None]:

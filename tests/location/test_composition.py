@@ -96,7 +96,7 @@ def test_bad_traced_counts_give_nan_and_a_status():
 def test_host_data_are_conditioned_in_float64_under_a_traced_key():
     tiny, offset = 2.0**-100 * X, X + 1e9
     # Both are traced, for an untraced call is padded, and so sums in another order.
-    small, plain = (jax.jit(lambda key, x=x: draws(x, key))(KEY) for x in (tiny, X))
+    small, plain = (jax.vmap(lambda key, x=x: draws(x, key))(KEY[None]) for x in (tiny, X))
     assert_allclose(small, 2.0**-100 * plain, atol=1e-36)
     posterior = jax.jit(lambda key: jaxrobust.sample_median(key, offset, num_draws=200))(KEY)
     assert (posterior.status == Status.LOW_PRECISION).all()

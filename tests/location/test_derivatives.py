@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,13 +12,18 @@ import oracle
 from samples import KINDS, direction, student
 
 
-def problem(seed, p, n=15, k=3):
+def problem(seed, p, n=16, k=3):
     rng = np.random.default_rng(seed)
     return student(rng, n, k), rng.uniform(0.5, 2, n), direction(rng, k, p, 0.4)
 
 
 def solver(p):
     return jax.jit(lambda x, weights, u: jaxrobust.quantile(x, u, weights=weights, p=p).value)
+
+
+@functools.cache
+def reverse_jacobian(p):
+    return jax.jit(jax.jacrev(solver(p), (0, 1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -32,8 +39,8 @@ def test_both_modes_match_differences_of_the_oracle(p, k):
     point, change = jax.tree.map(jnp.asarray, (point, change))
     tolerance = 1e-3 * np.abs(expected).max()
     assert_allclose(jax.jvp(solver(p), point, change)[1], expected, atol=tolerance)
-    pulled = jax.grad(lambda *a: solver(p)(*a)[0], (0, 1, 2))(*point)
-    assert sum(map(jnp.vdot, pulled, change)) == pytest.approx(expected[0], abs=tolerance)
+    parts = zip(reverse_jacobian(p)(*point), change, strict=True)
+    assert_allclose(sum(np.tensordot(a, da, da.ndim) for a, da in parts), expected, atol=tolerance)
 
 
 @pytest.mark.slow
@@ -44,13 +51,13 @@ def test_second_derivatives(p, x64):
 
 @pytest.mark.parametrize("p", [1.5, 2])
 def test_derivatives_are_finite_and_follow_a_shift_on_awkward_data(p):
-    jacobian, rng = jax.jit(jax.jacrev(solver(p), (0, 1, 2))), np.random.default_rng(3)
+    jacobian, rng = reverse_jacobian(p), np.random.default_rng(3)
     for kind, make in KINDS.items():
         by_x, *rest = jacobian(make(rng, 16, 3), np.ones(16), np.zeros(3))
         assert all(np.isfinite(a).all() for a in (by_x, *rest)), kind
         assert_allclose(by_x.sum(axis=1), np.eye(3), atol=1e-3, err_msg=kind)
 
-    x, weights, u = problem(4, p, n=16)
+    x, weights, u = problem(4, p)
     assert_allclose(jacobian(1e-25 * x, weights, u)[0], jacobian(x, weights, u)[0], atol=1e-4)
     x[1], weights[:2] = x[0], (30, 10)
     by_x, by_weights, by_u = jacobian(x, weights, u)

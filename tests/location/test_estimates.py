@@ -163,7 +163,7 @@ def test_running_out_of_steps_is_flagged(monkeypatch):
     monkeypatch.setattr(newton, "MAX_STEPS", 2)
     monkeypatch.setattr(programs, "_kept", collections.OrderedDict())  # Those have the old limit.
     with pytest.warns(ReliabilityWarning, match="1 of 1 solves are NOT_CONVERGED"):
-        assert not jaxrobust.median(X[:17]).ok
+        assert not jaxrobust.median(X[:17], p=8).ok
 
 
 def test_init_and_step_run_in_a_callers_scan():

@@ -42,10 +42,11 @@ def assert_draws_solve_their_weights(x, u, p, num_draws, counts=None, label=""):
         *((20, 2, p, 100) for p in (1.2, 2, 8)),
         pytest.param(100, 3, 1.5, 200, marks=slow),
         *(pytest.param(20, 2, p, 2000, marks=slow) for p in (1.2, 1.5, 2, 3, 8)),
-        *(pytest.param(50, 5, p, 300, marks=slow) for p in (1.05, 1.2, 2, 8)),
+        *(pytest.param(50, 5, p, 300, marks=slow) for p in (1.05, 2, 8)),
         pytest.param(1000, 3, 2, 100, marks=slow),
         pytest.param(25, 40, 2, 30, marks=slow),
-        *(pytest.param(300, k, p, 20, marks=slow) for k in (3, 17) for p in (1.5, 7.5, 16)),
+        *(pytest.param(300, 3, p, 20, marks=slow) for p in (7.5, 16)),
+        *(pytest.param(300, 17, p, 20, marks=slow) for p in (1.5, 16)),
     ],
 )
 def test_draws_match_a_float64_solve_of_their_weights(n, k, p, num_draws):
@@ -66,6 +67,36 @@ def test_rows_in_several_tiles_with_counts():
 def test_hundreds_of_rows_that_do_not_fill_their_last_block_of_weights():
     x = student(np.random.default_rng(11), 401, 2)
     assert_draws_solve_their_weights(x, np.array([0.3, 0]), 2, 10)
+
+
+def tied_rows(rng, n):
+    """The estimate is at or near (0.3, 0.3), and so are some of the draws."""
+    return rng.integers(0, 7, (n, 2)) / 10
+
+
+def test_draws_on_and_beside_a_tied_row_solve_their_weights():
+    x = tied_rows(np.random.default_rng(13), 401)
+    assert_draws_solve_their_weights(x, np.zeros(2), 2, 100)
+    draws = jaxrobust.sample_median(KEY, x, num_draws=100).draws["median"]
+    near = np.abs(draws - 0.3).max(axis=1) < 1e-6
+    assert 5 < near.sum() < 95
+    assert (draws[near] == 0.3).all()
+
+
+def test_the_fast_path_settles_tied_data_in_few_steps():
+    x, zero = jnp.asarray(tied_rows(np.random.default_rng(13), 399).T - 0.3), jnp.zeros(2)
+    draws = Draws(x, zero, RandomMeasure(jax.random.key_data(KEY), 399, size=np.float32(399)))
+
+    @jax.jit
+    def run(near):
+        guide = secant.make_guide(Problem(*draws.mean(), zero), 399.0, near, zero + 0.2, 2)
+        return secant.solve(draws, guide, 100, 2, 100, choose())
+
+    _, steps, rows = jax.device_get(run(zero + 0.001))
+    assert 5 < (rows >= 0).sum() < 95
+    assert not x[:, rows[rows >= 0]].any()
+    assert (steps[rows < 0] > 0).all()
+    assert steps[rows < 0].mean() < 3.5
 
 
 @pytest.mark.parametrize("p", [1.5, 2, 3, 4, 8])

@@ -49,7 +49,7 @@ def greatest(a: Array, axis: int | None = None) -> Array:
 
 
 def vector_sum(a: Array) -> Array:
-    """The sum of a vector, which has no derivative."""
+    """The sum of a vector, in one kernel if it is short."""
     return _reduce(a, 0, lax.add, 0) if len(a) <= MAX_IN_SEQUENCE else a.sum()
 
 
