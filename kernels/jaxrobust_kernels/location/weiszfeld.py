@@ -13,6 +13,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -32,7 +33,7 @@ from jaxrobust_kernels.numerics.reductions import (
 )
 from jaxrobust_kernels.plan import Kernel, Plan
 
-_FEW_COLUMNS = 8
+_FEW_COLUMNS, _LONG_ROW = 8, 2**14
 _FAR_GRADIENT = 0.3  # Above this norm of the mean gradient, no quadratic model holds.
 _MAX_ACCELERATION = 16  # The longest secant step, in Weiszfeld's steps.
 _LAST_STEP = 8  # In roundings of the rows' distance.
@@ -78,6 +79,9 @@ class _Rows(NamedTuple):
     def map(self, function: Callable[..., Array], *others: "_Rows") -> "_Rows":
         return _Rows(tuple(map(function, self.parts, *(other.parts for other in others))))
 
+    def minus(self, point: Pair) -> "_Rows":
+        return self.map(lambda a, high, low: (a - high) - low, *map(self.like, point))
+
     def dots(self, other: "_Rows") -> Array:
         """Inner products, row by row."""
         products = self.map(jnp.multiply, other).parts
@@ -111,49 +115,77 @@ class _State(NamedTuple):
     done: Array
 
 
-class _Local(NamedTuple):
-    """The problem as seen from one point.
+class _Sums(NamedTuple):
+    """What rows add up to at one point.
 
     Attributes:
-        d: The rows less the point.
-        factors: ``w |d|_p^(1-p)``.
-        diagonal: The curvature of the quadratic that lies above the objective, by which
-            Weiszfeld's step divides. At p = 2 it is one number.
+        diagonal: The curvature of a quadratic that lies above the objective, by which Weiszfeld's
+            step divides. At p = 2 it is one number.
     """
 
-    d: _Rows
-    factors: Array
     neg_gradient: Array
     diagonal: Array
 
 
+class _ByRow(NamedTuple):
+    """Each row's ``w |d|_p^(1-p)``, and its ``|d|^2``."""
+
+    factors: Array
+    squares: Array
+
+
+def _evaluate(d: _Rows, weights: Array, p: float) -> tuple[_Sums, _ByRow]:
+    """The terms of rows at ``d`` from a point, at ``u = 0``."""
+    squares = d.dots(d)
+    if p == 2:
+        factors = weights * lax.rsqrt(squares)
+        return _Sums(d.combined(factors), vector_sum(factors)), _ByRow(factors, squares)
+    scales = d.map(lambda a: power(jnp.maximum(jnp.abs(a), jnp.finfo(a.dtype).tiny), p - 2))
+    slopes = d.map(jnp.multiply, scales)
+    factors = weights * power(d.dots(slopes), 1 / p - 1)
+    return _Sums(slopes.combined(factors), scales.combined(factors)), _ByRow(factors, squares)
+
+
+def _evaluate_in_turn(x: Array, weights: Array, point: Pair, p: float) -> tuple[_Sums, _ByRow]:
+    """The same for long rows, of which one fills a CPU's cache. It stores no second copy of x."""
+
+    def add(sums: _Sums, row: tuple[Array, Array]) -> tuple[_Sums, _ByRow]:
+        own, by_row = _evaluate(_Rows((row[0][None],)).minus(point), row[1][None], p)
+        return jax.tree.map(jnp.add, sums, own), jax.tree.map(jnp.squeeze, by_row)
+
+    zero = jnp.zeros_like(point.high)
+    return lax.scan(add, _Sums(zero, zero[0] if p == 2 else zero), (x, weights))
+
+
 def attempt_quantiles(x: Array, weights: Array, u: Array, p: float, plan: Plan) -> Attempt:
     """Try ``(n, k)`` data at ``(m, k)`` directions. ``weights`` are at most of order one."""
-    rows, total = _Rows.of(x), vector_sum(weights)
-    mean = rows.combined(weights) / total
+    rows, valid, weights = _Rows.of(x), every(weights >= 0), weights / vector_sum(weights)
+    in_turn = x.shape[1] >= _LONG_ROW and len(x) <= MAX_IN_SEQUENCE and not plan.accelerator
+    mean = rows.combined(weights)
 
-    def evaluate(state: _State, u: Array) -> _Local:
-        d = rows.map(lambda a, high, low: (a - high) - low, *map(rows.like, state.point))
-        if p == 2:
-            factors = weights * lax.rsqrt(d.dots(d)) / total
-            return _Local(d, factors, d.combined(factors) + u, vector_sum(factors))
-        scales = d.map(lambda a: power(jnp.maximum(jnp.abs(a), jnp.finfo(a.dtype).tiny), p - 2))
-        slopes = d.map(jnp.multiply, scales)
-        factors = weights * power(d.dots(slopes), 1 / p - 1) / total
-        return _Local(d, factors, slopes.combined(factors) + u, scales.combined(factors))
+    def evaluate(point: Pair, u: Array) -> tuple[_Sums, _ByRow]:
+        if in_turn:
+            sums, by_row = _evaluate_in_turn(x, weights, point, p)
+        else:
+            sums, by_row = _evaluate(rows.minus(point), weights, p)
+        return sums._replace(neg_gradient=sums.neg_gradient + u), by_row
+
+    def certify(state: _State, u: Array) -> Attempt:
+        found = _certify(state, *evaluate(state.point, u), rows.minus(state.point), weights, p)
+        return found._replace(certified=found.certified & valid)
 
     def run(indices: Array) -> Attempt:
         own, counts = u[indices], jnp.zeros(len(indices), jnp.int32)
 
         def step(carry: tuple[Array, _State]) -> tuple[Array, _State]:
             turn, states = carry
-            moved = for_each(lambda s, u: _step(s, evaluate(s, u), p), states, own)
+            moved = for_each(lambda s, u: _step(s, evaluate(s.point, u)[0], p), states, own)
             return turn + 1, select(states.done, states, moved)
 
         zero = jnp.zeros_like(own)
         start = _State(Pair(mean[None] + zero, zero), zero, zero, counts, counts > 0)
         _, states = lax.while_loop(_is_worth_a_step, step, (0, start))
-        return for_each(lambda s, u: _certify(s, evaluate(s, u), weights, p), states, own)
+        return for_each(certify, states, own)
 
     return map_batches(run, len(u), plan.batch_size(Kernel.SECANT, x.size))
 
@@ -181,7 +213,7 @@ def _longest_score(k: int, p: float) -> float:
     return float(k ** (1 / p - 0.5))
 
 
-def _step(state: _State, local: _Local, p: float) -> _State:
+def _step(state: _State, local: _Sums, p: float) -> _State:
     """Step on by a one-pair BFGS update where that is credible, and else as Weiszfeld does."""
     neg_gradient, eps = local.neg_gradient, jnp.finfo(local.diagonal.dtype).eps
     plain, change = neg_gradient / local.diagonal, state.neg_gradient - neg_gradient
@@ -198,16 +230,17 @@ def _step(state: _State, local: _Local, p: float) -> _State:
     return _State(point, direction, neg_gradient, state.num_steps + 1, ~going)
 
 
-def _certify(state: _State, local: _Local, weights: Array, p: float) -> Attempt:
+def _certify(
+    state: _State, sums: _Sums, by_row: _ByRow, d: _Rows, weights: Array, p: float
+) -> Attempt:
     """Test whether the minimiser lies in a small ball around the point, and take a last step.
 
     It does if the least curvature in the ball, times its radius, exceeds the gradient. After a
     plain step, each column's share of the remaining error is in proportion to its width.
     """
-    d, factors, neg_gradient, diagonal = local
-    info, squares = jnp.finfo(factors.dtype), d.dots(d)
-    inverse = lax.rsqrt(squares)
-    distance = vector_sum(weights) / _dot(weights, inverse)
+    (neg_gradient, diagonal), (factors, squares) = sums, by_row
+    info, inverse = jnp.finfo(factors.dtype), lax.rsqrt(squares)
+    distance = 1 / _dot(weights, inverse)
     radius = secant.tolerance(info.dtype) * distance
     if p != 2:
         factors *= (p - 1) * power(d.largest() + radius, p - 2)
@@ -219,7 +252,7 @@ def _certify(state: _State, local: _Local, weights: Array, p: float) -> Attempt:
         least = _least_by_probe(d, inverse, shares, state.direction)
     rounding = _ROUNDINGS * info.eps * _longest_score(len(neg_gradient), p)
     in_range = (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps)
-    valid = every((weights == 0) | ((weights > 0) & in_range))
+    valid = every((weights == 0) | in_range)
     size = jnp.sqrt(_dot(neg_gradient, neg_gradient))
     certified = state.done & valid & (size + rounding <= least)
     value = state.point.high + (state.point.low + neg_gradient / diagonal)
@@ -247,12 +280,13 @@ def _least_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
     Two rows with shares a and b, an angle apart, give at least ``a b sin(angle)^2 / (a + b)``.
     A row is in two pairs at each lag. Next rows suit padded data, and distant ones sorted data.
     """
-    lags = 1, 2 * round(_DISTANT_LAG * len(d) / 2)  # The second is even, for alternating rows.
-    shifted = [jnp.roll(d, lag, axis=0) for lag in lags]
-    products = _products(d, *shifted)
+    if len(d) == 1:
+        return 0 * shares[0]
+    lag = max(2 * round(_DISTANT_LAG * len(d) / 2), 1)  # Even, for rows that alternate.
+    first, *others = (slice(start, start + len(d) - lag) for start in (0, 1, lag))
 
-    def at_lag(lag: int, product: Array) -> Array:
-        cosines = product * inverse * jnp.roll(inverse, lag)
-        return vector_sum((1 - cosines**2) / (1 / shares + 1 / jnp.roll(shares, lag))) / 2
+    def bound(other: slice, products: Array) -> Array:
+        cosines = products * inverse[first] * inverse[other]
+        return vector_sum((1 - cosines**2) / (1 / shares[first] + 1 / shares[other])) / 2
 
-    return jnp.maximum(*map(at_lag, lags, products))
+    return jnp.maximum(*map(bound, others, _products(d[first], *(d[other] for other in others))))
