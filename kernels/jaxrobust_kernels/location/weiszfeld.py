@@ -41,7 +41,6 @@ _USUAL_STEPS, _MAX_STEPS = 0.5, 1.25  # For each bit of the dtype.
 _STRAGGLER_SHARE = 1 / 200  # The cost of a step, over that of a safeguarded solve.
 _ROUNDINGS = 3  # In the mean gradient.
 _NEAR_RADII = 100  # A row this near, in radii of the certified ball, counts for no curvature.
-_DISTANT_LAG = 0.38  # The golden section, which is near no simple fraction of the rows.
 
 
 class Attempt(NamedTuple):
@@ -278,15 +277,16 @@ def _least_by_pairs(d: Array, inverse: Array, shares: Array) -> Array:
     """The same, with a loss that does not grow with k.
 
     Two rows with shares a and b, an angle apart, give at least ``a b sin(angle)^2 / (a + b)``.
-    A row is in two pairs at each lag. Next rows suit padded data, and distant ones sorted data.
+    Every other row of the first half is paired with the next, which suits padded data, and with one
+    of the second half, which suits sorted data.
     """
     if len(d) == 1:
         return 0 * shares[0]
-    lag = max(2 * round(_DISTANT_LAG * len(d) / 2), 1)  # Even, for rows that alternate.
-    first, *others = (slice(start, start + len(d) - lag) for start in (0, 1, lag))
+    half = len(d) // 2
+    first, *others = (slice(start, start + half, 2) for start in (0, 1, half))
 
     def bound(other: slice, products: Array) -> Array:
         cosines = products * inverse[first] * inverse[other]
-        return vector_sum((1 - cosines**2) / (1 / shares[first] + 1 / shares[other])) / 2
+        return vector_sum((1 - cosines**2) / (1 / shares[first] + 1 / shares[other]))
 
     return jnp.maximum(*map(bound, others, _products(d[first], *(d[other] for other in others))))
