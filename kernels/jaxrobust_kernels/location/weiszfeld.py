@@ -36,7 +36,7 @@ from jaxrobust_kernels.plan import Kernel, Plan
 _FEW_COLUMNS, _LONG_ROW = 8, 2**14
 _FAR_GRADIENT = 0.3  # Above this norm of the mean gradient, no quadratic model holds.
 _MAX_ACCELERATION = 16  # The longest secant step, in Weiszfeld's steps.
-_LAST_STEP = 8  # In roundings of the rows' distance.
+_LAST_STEP = 4  # In roundings of the rows' distance.
 _USUAL_STEPS, _MAX_STEPS = 0.5, 1.25  # For each bit of the dtype.
 _STRAGGLER_SHARE = 1 / 200  # The cost of a step, over that of a safeguarded solve.
 _ROUNDINGS = 3  # In the mean gradient.
@@ -105,7 +105,7 @@ class _Rows(NamedTuple):
 
 
 class _State(NamedTuple):
-    """The next point to try, the step that led to it, and the gradient before that step."""
+    """The next point to try, or the last if ``done``; the last step, and the gradient before it."""
 
     point: Pair
     direction: Array
@@ -169,29 +169,31 @@ def attempt_quantiles(x: Array, weights: Array, u: Array, p: float, plan: Plan) 
             sums, by_row = _evaluate(rows.minus(point), weights, p)
         return sums._replace(neg_gradient=sums.neg_gradient + u), by_row
 
-    def certify(state: _State, u: Array) -> Attempt:
-        found = _certify(state, *evaluate(state.point, u), rows.minus(state.point), weights, p)
+    def advance(state: _State, u: Array) -> tuple[_State, _Sums, _ByRow]:
+        sums, by_row = evaluate(state.point, u)
+        return select(state.done, state, _step(state, sums, p)), sums, by_row
+
+    def certify(state: _State, sums: _Sums, by_row: _ByRow) -> Attempt:
+        found = _certify(state, sums, by_row, rows.minus(state.point), weights, p)
         return found._replace(certified=found.certified & valid)
 
     def run(indices: Array) -> Attempt:
         own, counts = u[indices], jnp.zeros(len(indices), jnp.int32)
-
-        def step(carry: tuple[Array, _State]) -> tuple[Array, _State]:
-            turn, states = carry
-            moved = for_each(lambda s, u: _step(s, evaluate(s.point, u)[0], p), states, own)
-            return turn + 1, select(states.done, states, moved)
-
         zero = jnp.zeros_like(own)
         start = _State(Pair(mean[None] + zero, zero), zero, zero, counts, counts > 0)
-        _, states = lax.while_loop(_is_worth_a_step, step, (0, start))
-        return for_each(certify, states, own)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(advance), start, own)[1:])
+        _, *last = lax.while_loop(
+            lambda carry: _is_worth_a_step(*carry[:2]),
+            lambda carry: (carry[0] + 1, *for_each(advance, carry[1], own)),
+            (0, start, *blank),
+        )
+        return for_each(certify, *last)
 
     return map_batches(run, len(u), plan.batch_size(Kernel.SECANT, x.size))
 
 
-def _is_worth_a_step(carry: tuple[Array, _State]) -> Array:
+def _is_worth_a_step(turn: Array, states: _State) -> Array:
     """All members of a ``vmap`` step together, so they do not wait long for a few stragglers."""
-    turn, states = carry
     info = jnp.finfo(states.direction.dtype)
     share = mean_over_vmaps(some(~states.done).astype(info.dtype))
     spared = jnp.where(turn < _USUAL_STEPS * info.nmant, 0, _STRAGGLER_SHARE)
@@ -225,7 +227,7 @@ def _step(state: _State, local: _Sums, p: float) -> _State:
     direction = jnp.where(credible, faster, plain)
     # The plain step is about ``size`` times the rows' distance. NaN ends the iteration too.
     going = (size > eps) & (size * jnp.where(credible, acceleration, 1) > _LAST_STEP * eps)
-    point = two_sum(state.point.high, state.point.low + direction)
+    point = two_sum(state.point.high, state.point.low + jnp.where(going, direction, 0))
     return _State(point, direction, neg_gradient, state.num_steps + 1, ~going)
 
 
@@ -256,7 +258,7 @@ def _certify(
     certified = state.done & valid & (size + rounding <= least)
     value = state.point.high + (state.point.low + neg_gradient / diagonal)
     residual = size if p == 2 else dual_norm(neg_gradient, p)
-    return Attempt(value, certified, distance, state.num_steps + 1, residual)
+    return Attempt(value, certified, distance, state.num_steps, residual)
 
 
 def _least_by_probe(d: _Rows, inverse: Array, shares: Array, probe: Array) -> Array:
