@@ -83,6 +83,16 @@ def test_many_sorted_rows_meet_the_optimality_condition(only_fast):
     assert np.abs((d / np.linalg.norm(d, axis=1, keepdims=True)).mean(axis=0)).max() < 3e-7
 
 
+@pytest.mark.parametrize("p", [2, pytest.param(1.5, marks=slow)])
+def test_long_rows_meet_the_optimality_condition(p, only_fast):
+    rng = np.random.default_rng(5)
+    x, weights = student(rng, 10, 20_000), rng.uniform(1, 2, 10)
+    u = np.array([direction(rng, 20_000, p, length) for length in (0, 0.3)])
+    d = x - jaxrobust.quantile(x, u, weights=weights, p=p).value[:, None]
+    scores = np.sign(d) * (np.abs(d) / oracle.norm(d, p)[..., None]) ** (p - 1)
+    assert oracle.norm(weights @ scores / weights.sum() + u, p / (p - 1)).max() < 1e-5
+
+
 @slow
 def test_members_of_a_vmap_that_fail_go_to_the_safeguarded_solver():
     x = student(np.random.default_rng(4), 300 * 10, 2).reshape(300, 10, 2).astype(np.float32)

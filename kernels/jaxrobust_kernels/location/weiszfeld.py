@@ -133,6 +133,15 @@ class _ByRow(NamedTuple):
     squares: Array
 
 
+class _Loop(NamedTuple):
+    """A batch of directions, with their last evaluations, which the certificate reads."""
+
+    turn: Array
+    states: _State
+    sums: _Sums
+    by_row: _ByRow
+
+
 def _evaluate(d: _Rows, weights: Array, p: float) -> tuple[_Sums, _ByRow]:
     """The terms of rows at ``d`` from a point, at ``u = 0``."""
     squares = d.dots(d)
@@ -182,18 +191,19 @@ def attempt_quantiles(x: Array, weights: Array, u: Array, p: float, plan: Plan) 
         zero = jnp.zeros_like(own)
         start = _State(Pair(mean[None] + zero, zero), zero, zero, counts, counts > 0)
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(advance), start, own)[1:])
-        _, *last = lax.while_loop(
-            lambda carry: _is_worth_a_step(*carry[:2]),
-            lambda carry: (carry[0] + 1, *for_each(advance, carry[1], own)),
-            (0, start, *blank),
+        last = lax.while_loop(
+            _is_worth_a_step,
+            lambda loop: _Loop(loop.turn + 1, *for_each(advance, loop.states, own)),
+            _Loop(jnp.int32(0), start, *blank),
         )
-        return for_each(certify, *last)
+        return for_each(certify, last.states, last.sums, last.by_row)
 
     return map_batches(run, len(u), plan.batch_size(Kernel.SECANT, x.size))
 
 
-def _is_worth_a_step(turn: Array, states: _State) -> Array:
+def _is_worth_a_step(loop: _Loop) -> Array:
     """All members of a ``vmap`` step together, so they do not wait long for a few stragglers."""
+    turn, states = loop.turn, loop.states
     info = jnp.finfo(states.direction.dtype)
     share = mean_over_vmaps(some(~states.done).astype(info.dtype))
     spared = jnp.where(turn < _USUAL_STEPS * info.nmant, 0, _STRAGGLER_SHARE)
