@@ -224,12 +224,12 @@ def _longest_score(k: int, p: float) -> float:
     return float(k ** (1 / p - 0.5))
 
 
-def _step(state: _State, local: _Sums, p: float) -> _State:
+def _step(state: _State, sums: _Sums, p: float) -> _State:
     """Step on by a one-pair BFGS update where that is credible, and else as Weiszfeld does."""
-    neg_gradient, eps = local.neg_gradient, jnp.finfo(local.diagonal.dtype).eps
-    plain, change = neg_gradient / local.diagonal, state.neg_gradient - neg_gradient
+    neg_gradient, eps = sums.neg_gradient, jnp.finfo(sums.diagonal.dtype).eps
+    plain, change = neg_gradient / sums.diagonal, state.neg_gradient - neg_gradient
     faster, curved = secant.bfgs_direction(
-        state.direction, neg_gradient, plain, change, change / local.diagonal, _dot
+        state.direction, neg_gradient, plain, change, change / sums.diagonal, _dot
     )
     size = jnp.sqrt(_dot(neg_gradient, neg_gradient)) / _longest_score(len(plain), p)
     acceleration = jnp.sqrt(_dot(faster, faster) / _dot(plain, plain))
