@@ -12,6 +12,7 @@ from jaxrobust_kernels.batching import for_each
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.vectors import Vectors
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.norms import power
 from jaxrobust_kernels.numerics.reductions import column_max, column_sum, sums_in_one_kernel
 from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.random.measure import RandomMeasure
@@ -31,7 +32,7 @@ class Tiles(NamedTuple):
     Attributes:
         x: ``(tiles, k, size)``.
         measure: With its rows as ``(tiles, 1, size)``.
-        scores: The scores at the origin over a row of ones, ``(tiles, k + 1, size)``.
+        scores: ``_summands`` at the origin, ``(tiles, k + 2, size)``.
         order: That of the rows in a tile.
         fused: Whether a pass takes all tiles in one kernel, and not one by one through a cache.
     """
@@ -71,7 +72,7 @@ def tile(draws: Draws, local: Callable[[Array], Array], p: float, plan: Plan) ->
         return interleave(parts) if order is Order.INTERLEAVED else parts
 
     x, measure = local(draws.x), draws.measure.map_rows(lambda a: split(a[None]))
-    return Tiles(split(x), measure, split(_scores_and_ones(x, p)), order, plan.accelerator)
+    return Tiles(split(x), measure, split(_summands(x, p)), order, plan.accelerator)
 
 
 class Batch(NamedTuple):
@@ -81,12 +82,14 @@ class Batch(NamedTuple):
         weights: Those of the rows, ``(tiles, batch, size)``.
         atoms: The prior's, ``(batch, k, atoms)``, with ``sticks`` their weights; or None.
         total: The sum of all weights, ``(1, batch)``.
+        tied: The share of that sum which lies exactly at the origin.
     """
 
     weights: Array
     atoms: Array | None
     sticks: Array | None
     total: Array
+    tied: Array
 
 
 def _weights(draws: Draws, tiles: Tiles, indices: Array) -> Array:
@@ -104,13 +107,13 @@ def take(draws: Draws, tiles: Tiles, batch: Batch, indices: Array, chosen: Array
     atoms, sticks = jax.tree.map(lambda a: a[chosen], (batch.atoms, batch.sticks))
     again = tiles.fused and draws.measure.counts is None  # They cost less to make than to read.
     weights = _weights(draws, tiles, indices[chosen]) if again else batch.weights[:, chosen]
-    return Batch(weights, atoms, sticks, batch.total[:, chosen])
+    return Batch(weights, atoms, sticks, batch.total[:, chosen], batch.tied[:, chosen])
 
 
 def load(
     draws: Draws, tiles: Tiles, local: Callable[[Array], Array], indices: Array, p: float
 ) -> tuple[Batch, Vectors]:
-    """Make a batch's measures. Also returns their negative gradient at the origin."""
+    """Make a batch's measures. Also returns the other rows' negative gradient at the origin."""
     k, weights = len(draws.x), _weights(draws, tiles, indices)
     if tiles.fused:
         sums = for_each(_products, tiles.scores, weights).sum(0)
@@ -121,8 +124,12 @@ def load(
         atoms, sticks = jax.vmap(draws.atoms)(indices)
         atoms, sticks = jax.vmap(local)(atoms), -sticks
         sums += _atom_sums(atoms, sticks, p)
-    batch, apart = Batch(weights, atoms, sticks, sums[k:]), tiles.fused and k <= _MAX_APART
-    return batch, _mean_gradient(Vectors.of(sums[:k], apart), batch, draws.u)
+    scores, total, tied = jnp.split(sums, [k, k + 1])
+    batch, apart = (
+        Batch(weights, atoms, sticks, total, tied / total),
+        tiles.fused and k <= _MAX_APART,
+    )
+    return batch, _mean_gradient(Vectors.of(scores, apart), batch, draws.u)
 
 
 def negative_gradient(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float) -> Vectors:
@@ -131,7 +138,7 @@ def negative_gradient(tiles: Tiles, batch: Batch, u: Array, t: Vectors, p: float
     sums = (for_each if tiles.fused else _in_turn)(tile_sums, tiles.x, batch.weights)
     sums = sums.map(lambda part: part.sum(0))
     if batch.atoms is not None and batch.sticks is not None:
-        sums += t.like(_atom_sums(batch.atoms - t.array().T[:, :, None], batch.sticks, p)[:-1])
+        sums += t.like(_atom_sums(batch.atoms - t.array().T[:, :, None], batch.sticks, p)[:-2])
     return _mean_gradient(sums, batch, u)
 
 
@@ -153,7 +160,7 @@ def _in_turn(function: Callable[..., Vectors], *parts: Array) -> Vectors:
 
 
 def _atom_sums(d: Array, sticks: Array, p: float) -> Array:
-    return jnp.sum(sticks[:, None] * jax.vmap(_scores_and_ones, (0, None))(d, p), axis=2).T
+    return jnp.sum(sticks[:, None] * jax.vmap(_summands, (0, None))(d, p), axis=2).T
 
 
 def _products(a: Array, b: Array) -> Array:
@@ -161,27 +168,16 @@ def _products(a: Array, b: Array) -> Array:
     return jnp.inner(a, b, precision=lax.Precision.HIGHEST)
 
 
-def _power(a: Array, exponent: float) -> Array:
-    """``a ** exponent`` for ``a >= 0``, in operations that XLA vectorises."""
-    if exponent == 0.5:
-        return jnp.sqrt(a)
-    if exponent == -0.5:
-        return lax.rsqrt(a)
-    if exponent == int(exponent) and exponent > 0:
-        return a ** int(exponent)
-    return jnp.exp(exponent * jnp.log(a))
-
-
 def _scores(d: Array, p: float) -> Array:
     """The gradient of the norm of each column of ``d``; zero for a zero column."""
     ratio = jnp.abs(d) / jnp.maximum(column_max(jnp.abs(d)), jnp.finfo(d.dtype).tiny)
-    slope = _power(ratio, p - 1)
-    return jnp.sign(d) * slope * _power(jnp.maximum(column_sum(slope * ratio), 1), 1 / p - 1)
+    slope = power(ratio, p - 1)
+    return jnp.sign(d) * slope * power(jnp.maximum(column_sum(slope * ratio), 1), 1 / p - 1)
 
 
-def _scores_and_ones(d: Array, p: float) -> Array:
-    """The scores over a row of ones, so that one product also sums the weights."""
-    return jnp.concatenate([_scores(d, p), jnp.ones_like(d[:1])])
+def _summands(d: Array, p: float) -> Array:
+    """The scores, ones, and ones where ``d`` is zero, so that one product also sums weights."""
+    return jnp.concatenate([_scores(d, p), jnp.ones_like(d[:1]), column_max(jnp.abs(d)) == 0])
 
 
 def _tile_sums(x: Array, weights: Array, t: Vectors, p: float, fused: bool) -> Vectors:
@@ -196,10 +192,8 @@ def _tile_sums(x: Array, weights: Array, t: Vectors, p: float, fused: bool) -> V
         if p > _MAX_UNSCALED_ORDER:  # High powers would leave the dtype's range.
             scale = 1 / functools.reduce(jnp.maximum, map(jnp.abs, d))
             d = [column * scale for column in d]
-        slopes = d if p == 2 else [jnp.copysign(_power(jnp.abs(a), p - 1), a) for a in d]
-        factor = weights * _power(
-            functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1
-        )
+        slopes = d if p == 2 else [jnp.copysign(power(jnp.abs(a), p - 1), a) for a in d]
+        factor = weights * power(functools.reduce(jnp.add, map(jnp.multiply, slopes, d)), 1 / p - 1)
         return [factor * slope for slope in slopes]
 
     coordinates = [row for part in t.parts for row in part]
@@ -213,8 +207,8 @@ def _wide_sums(x: Array, weights: Array, t: Array, p: float) -> Array:
     d = x - t[:, None]
     if p > _MAX_UNSCALED_ORDER:
         d *= 1 / column_max(jnp.abs(d))
-    slopes = jnp.copysign(_power(jnp.abs(d), p - 1), d)
-    return matmul(slopes, weights * _power(matmul(jnp.ones_like(t), slopes * d), 1 / p - 1))
+    slopes = jnp.copysign(power(jnp.abs(d), p - 1), d)
+    return matmul(slopes, weights * power(matmul(jnp.ones_like(t), slopes * d), 1 / p - 1))
 
 
 def _euclidean_sums(x: Array, weights: Array, t: Array) -> Array:
