@@ -20,6 +20,18 @@ ROUNDINGS = 32
 """A row that moves by fewer roundings than this along an edge is taken to stay where it is."""
 
 
+class Folded(NamedTuple):
+    """Rows that are taken to stay on their sides of the fit, so that their loss is linear.
+
+    Attributes:
+        neg_gradient: ``(k,)``: the sum of their predictors times their weighted ``scores``.
+        scatter: About the sum of the squares of those terms, which sets the rounding.
+    """
+
+    neg_gradient: Array
+    scatter: Array
+
+
 class Problem(NamedTuple):
     """The loss ``sum_i weights[i] * max(costs[0] * r[i], -costs[1] * r[i])`` of residuals ``r``.
 
@@ -27,12 +39,14 @@ class Problem(NamedTuple):
         x: ``(k, n)``: whitened predictors, each row of the data scaled to length one.
         costs: The level, and one minus the level.
         dither: ``(n,)`` arbitrary distinct numbers between -1 and 1.
+        folded: Further rows, if there are any.
     """
 
     x: Array
     weights: Array
     costs: Array
     dither: Array
+    folded: Folded | None = None
 
 
 class State(NamedTuple):
@@ -47,6 +61,7 @@ class State(NamedTuple):
         path: The length of the way there, to which the residuals' rounding is proportional.
         slack: ``(k,)``: the slope along each edge that was put down to rounding.
         optimal: Whether no edge leads down.
+        unbounded: Whether one leads down for ever, which only folded rows can make it do.
     """
 
     rows: Array
@@ -58,12 +73,18 @@ class State(NamedTuple):
     slack: Array
     num_steps: Array
     optimal: Array
+    unbounded: Array
 
 
 def length(a: Array) -> Array:
     """The 2-norm along the first axis, free of overflow."""
     largest = jnp.maximum(jnp.abs(a).max(axis=0), jnp.finfo(a.dtype).tiny)
     return largest * jnp.sqrt(jnp.sum((a / largest[None]) ** 2, axis=0))
+
+
+def scores(residuals: Array, costs: Array) -> Array:
+    """The slope of the check loss at each residual, and zero at its kink."""
+    return jnp.where(residuals > 0, costs[0], jnp.where(residuals < 0, -costs[1], 0))
 
 
 def init(problem: Problem, residuals: Array, rows: Array, num_steps: Array) -> State:
@@ -77,8 +98,8 @@ def init(problem: Problem, residuals: Array, rows: Array, num_steps: Array) -> S
     shift = matmul(inverse, jnp.where(rows == FREE, 0, residuals[rows]))
     residuals = _move(residuals, matmul(shift, problem.x), problem.dither)
     residuals = residuals.at[rows].set(0, mode="drop", wrap_negative_indices=False)
-    slack, optimal = jnp.zeros_like(shift), jnp.array(False)
-    return State(rows, matrix, inverse, residuals, shift, length(shift), slack, num_steps, optimal)
+    slack, no = jnp.zeros_like(shift), jnp.array(False)
+    return State(rows, matrix, inverse, residuals, shift, length(shift), slack, num_steps, no, no)
 
 
 def _move(residuals: Array, change: Array, dither: Array) -> Array:
@@ -92,12 +113,14 @@ def usual_steps(k: int) -> int:
 
 def step(state: State, problem: Problem) -> State:
     """Follow the steepest edge down. If there is none, stay and set ``optimal``."""
-    x, weights, costs, dither = problem
+    x, weights, costs, dither, folded = problem
     rows, matrix, inverse, residuals = state[:4]
     eps, places = jnp.finfo(x.dtype).eps, jnp.arange(len(rows))
 
-    scores = weights * jnp.where(residuals > 0, costs[0], jnp.where(residuals < 0, -costs[1], 0))
-    neg_gradient = matmul(scores, x.T)
+    terms = weights * scores(residuals, costs)
+    neg_gradient, scatter = matmul(x, terms), jnp.sum(terms**2)
+    if folded is not None:
+        neg_gradient, scatter = neg_gradient + folded.neg_gradient, scatter + folded.scatter
     gains = matmul(neg_gradient, inverse)
     gains += matmul(neg_gradient - matmul(gains, matrix), inverse)
     held = jnp.where(rows == FREE, 0, weights[rows])
@@ -105,7 +128,7 @@ def step(state: State, problem: Problem) -> State:
     lengths = jnp.sqrt(jnp.sum(inverse**2, axis=0))
     # The allowance starts at the rounding of the weights. It grows, to end a walk to and fro
     # along a level edge.
-    noise = eps * jnp.sqrt((jnp.sum(scores**2) + jnp.sum(neg_gradient**2)) / len(rows))
+    noise = eps * jnp.sqrt((scatter + jnp.sum(neg_gradient**2)) / len(rows))
     slack = noise * lengths * (0.5 + state.num_steps / usual_steps(len(rows)))
     merits = jnp.where(descents > slack, descents / lengths, -1)
     merits = jnp.where(
@@ -140,6 +163,7 @@ def step(state: State, problem: Problem) -> State:
         slack,
         state.num_steps + ~optimal,
         optimal,
+        ~optimal & ~moves & (folded is not None),
     )
 
 
