@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxrobust_kernels.numerics.linalg import invert, matmul
 from jaxrobust_kernels.numerics.pairs import Pair
-from jaxrobust_kernels.numerics.reductions import count, every, greatest
+from jaxrobust_kernels.numerics.reductions import count, greatest
 from jaxrobust_kernels.quantile_regression import selection, simplex
 from jaxrobust_kernels.quantile_regression.job import UnitRows
 
@@ -26,23 +26,29 @@ class Sides(NamedTuple):
 
     Attributes:
         signs: Those of the residuals; zero for a row that is not folded, or has no weight.
-        margins: How far the sample's fit may move towards each row, over the row's length. That
-            includes the residual's rounding, for a row on the fit may count for either side.
+        residuals: At the sample's fit, over the rows' lengths.
+        tolerance: Their rounding. A row within it of a fit may count for either side.
     """
 
     signs: Array
-    margins: Array
+    residuals: Array
+    tolerance: Array
 
-    @staticmethod
-    def of(folded: Array, guesses: Array, residuals: Array, tolerance: Array) -> "Sides":
-        """With the signs of ``guesses``, for rows with these ``residuals`` at the sample's fit."""
-        signs = jnp.where(folded, jnp.where(guesses < 0, -1, 1), 0).astype(residuals.dtype)
-        return Sides(signs, jnp.where(folded, signs * residuals + tolerance, jnp.inf))
+    def clearance(self) -> Array:
+        """The length of a shift from the sample's fit that can change no side."""
+        margins = self.signs * self.residuals + self.tolerance
+        return jnp.min(jnp.where(self.signs == 0, jnp.inf, margins))
 
     def hold(self, x: Array, shifts: Array, errors: Array) -> Array:
-        """Whether all stay, for each of a batch of ``shifts`` that are known to within ``errors``."""
-        moves = jnp.atleast_2d(self.signs) * matmul(shifts, x)
-        return every(jnp.atleast_2d(self.margins) - moves > errors[:, None], axis=1)
+        """Whether none changes, for each of some ``shifts`` that are known to within ``errors``."""
+        signs, moved = jnp.atleast_2d(self.signs), self.residuals[None] - matmul(shifts, x)
+        stays = (signs == 0) | (signs * moved + self.tolerance[None] > errors[:, None])
+        return jnp.where(stays, jnp.zeros_like(moved), 1).sum(axis=1) == 0
+
+
+def signs(guesses: Array, folded: Array) -> Array:
+    """The ``Sides.signs`` of rows whose residuals are expected to be ``guesses``."""
+    return jnp.where(folded, jnp.where(guesses < 0, -1, 1), 0).astype(guesses.dtype)
 
 
 class Band(NamedTuple):
@@ -50,17 +56,20 @@ class Band(NamedTuple):
 
     Attributes:
         indices: ``(size,)``: the row in each slot, where that is ``filled``.
+        x: ``(k, size)``: their directions, with ``lengths`` as in ``UnitRows``.
         residuals: Theirs at the sample's fit, each to within ``tolerance``.
         dithered: The same, with ties parted.
         spreads: Proportional to what Newton's method leaves unknown of each residual.
         centre: The shift from the sample's fit around which the draws lie.
         inverse_hessian: That of the smoothed loss there.
-        outside: The other rows.
+        outside: The other rows, and ``clearance`` theirs.
         scatter: The sum of the squares of all rows' terms in the gradient, at their mean weights.
     """
 
     indices: Array
     filled: Array
+    x: Array
+    lengths: Array
     residuals: Array
     tolerance: Array
     dithered: Array
@@ -68,6 +77,7 @@ class Band(NamedTuple):
     centre: Array
     inverse_hessian: Array
     outside: Sides
+    clearance: Array
     scatter: Array
 
 
@@ -128,9 +138,12 @@ def around(
     start = _Sandwich(jnp.zeros(k, x.dtype), dithered, jnp.ones_like(masses), jnp.zeros_like(meat))
     sandwich = lax.fori_loop(0, _SANDWICH_ROUNDS, refine, start)
     chosen, indices, filled = selection.least(keys(sandwich), size)
+    outside = Sides(signs(sandwich.residuals, present & ~chosen), residuals, tolerance)
     return Band(
         indices,
         filled,
+        x[:, indices],
+        rows.lengths[indices],
         residuals[indices],
         tolerance[indices],
         dithered[indices],
@@ -138,6 +151,7 @@ def around(
         (sandwich.standard_errors * rows.lengths)[indices],
         sandwich.centre,
         sandwich.inverse_hessian,
-        Sides.of(present & ~chosen, sandwich.residuals, residuals, tolerance),
+        outside,
+        outside.clearance(),
         jnp.sum((masses * simplex.scores(dithered, costs)) ** 2),
     )

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrobust_kernels.numerics.arrays import power_of_two
+from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.pairs import Pair
 from jaxrobust_kernels.numerics.reductions import count, every, over_vmaps, some
 
@@ -32,16 +33,18 @@ def representatives(table: Pair) -> Array:
 
 
 def merge(weights: Array, representatives: Array) -> Array:
-    """Move each row's ``(draws, n)`` weights, which are all of one sign, to its representative."""
+    """Move each row's ``(n, draws)`` weights to its representative."""
 
-    def merged(weights: Array) -> Array:
+    def merged(_: Array, weights: Array) -> Array:
         # A long running sum would lose digits. Sums of multiples of the grid are exact.
-        exponents = jnp.frexp(weights.sum(axis=1))[1] - jnp.finfo(weights.dtype).nmant
-        grid, by_row = power_of_two(jnp, exponents, weights.dtype)[None], weights.T
-        coarse = jnp.trunc(by_row / grid) * grid
-        parts = jnp.stack([coarse, by_row - coarse], axis=1)
+        totals = matmul(jnp.ones(len(weights), weights.dtype), weights)
+        exponents = jnp.frexp(totals)[1] - jnp.finfo(weights.dtype).nmant
+        grid = power_of_two(jnp, exponents, weights.dtype)[None]
+        coarse = jnp.floor(weights / grid) * grid
+        parts = jnp.stack([coarse, weights - coarse], axis=1)
         sums = jnp.zeros_like(parts).at[representatives].add(parts)
-        return (sums[:, 0] + sums[:, 1]).T
+        return sums[:, 0] + sums[:, 1]
 
     needed = some(representatives != jnp.arange(len(representatives)))
-    return lax.cond(over_vmaps(needed), merged, lambda weights: weights, weights)
+    # Unlike a branch, a loop that does not turn copies nothing.
+    return lax.fori_loop(0, over_vmaps(needed).astype(jnp.int32), merged, weights)

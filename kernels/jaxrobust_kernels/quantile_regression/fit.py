@@ -71,7 +71,7 @@ def moved(job: RegressionJob, fit: Fit, shift: Array) -> Fit:
 
 
 def renumbered(fits: Fit, numbers: Array, total: int) -> Fit:
-    """Fits of the rows with these ``numbers`` and then atoms, as fits of all rows and then atoms."""
+    """Fits of the rows with these ``numbers``, as fits of all rows. Atoms follow either."""
     rows = jnp.where(fits.rows < len(numbers), numbers[fits.rows], fits.rows - len(numbers) + total)
     return fits._replace(rows=jnp.where(fits.rows == simplex.FREE, fits.rows, rows.astype("int32")))
 
@@ -103,7 +103,7 @@ def rounds(
 
     def one_round(fits: Fit) -> Fit:
         states, noise = jax.vmap(_begin, (0, own, axes))(fits, rows, problems)
-        states = _descend(states, problems, axes, fits.done | ~valid)
+        states = _descend(states, problems, axes, fits.done | ~valid, folded is not None)
         end = jax.vmap(_end, (0, 0, 0, own, 0, None, None))
         fits = end(fits, states, noise, rows, weights, job, patience)
         return fits._replace(status=jnp.where(valid, fits.status, Outcome.INVALID_INPUT.value))
@@ -119,11 +119,18 @@ def _begin(fit: Fit, rows: UnitRows, problem: simplex.Problem) -> tuple[simplex.
 
 
 def _descend(
-    states: simplex.State, problems: simplex.Problem, axes: simplex.Problem, idle: Array
+    states: simplex.State,
+    problems: simplex.Problem,
+    axes: simplex.Problem,
+    idle: Array,
+    to_the_end: bool,
 ) -> simplex.State:
     """Step a batch until three quarters of those not ``idle`` are optimal, or inverses age."""
     step = jax.vmap(simplex.step, (0, axes))
-    most, stragglers = simplex.usual_steps(states.rows.shape[1]), jnp.sum(~idle) // 4
+    most, stragglers = (
+        simplex.usual_steps(states.rows.shape[1]),
+        0 if to_the_end else jnp.sum(~idle) // 4,
+    )
     return lax.while_loop(
         lambda c: (c[0] < most) & (jnp.sum(~(c[1].optimal | c[1].unbounded | idle)) > stragglers),
         lambda c: (c[0] + 1, step(c[1], problems)),

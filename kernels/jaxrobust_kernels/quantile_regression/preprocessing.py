@@ -27,6 +27,7 @@ _WORKING_ROWS_PER_COEFFICIENT, _SPARE_WORKING_ROWS = 16, 32
 _LEAST_REDUCTION = 4  # Of all rows to a working set.
 _BAND_ROWS = 2.0  # Times k sqrt(n).
 _CLUSTER_WIDENING = 3  # Draws move further if a cluster's rows are alike.
+_MOST_CACHED_ENTRIES = 2**10  # A CPU's batch stays wide enough for its matrix products.
 _WEIGHT_COPIES = 4  # Arrays of a batch's weights that are held at once.
 
 
@@ -60,6 +61,29 @@ def solve(
     starts: Fit,
 ) -> Fit:
     """Finish what can be finished of ``(levels, draws)`` fits that start at their estimates."""
+    k, n = rows.directions.shape
+
+    def some_levels(indices: Array) -> Fit:
+        part, fits = (
+            job._replace(costs=job.costs[indices]),
+            jax.tree.map(lambda a: a[indices], starts),
+        )
+        return _solve(part, rows, measure, sizes, plan, batch_size, fits)
+
+    # Each level's band stays in memory for as long as the levels share their weights.
+    stored = len(band.Sides._fields) * n + k * sizes.band
+    return map_batches(some_levels, len(job.costs), plan.split(2).stored_draws(stored))
+
+
+def _solve(
+    job: RegressionJob,
+    rows: UnitRows,
+    measure: RandomMeasure,
+    sizes: Sizes,
+    plan: Plan,
+    batch_size: int | None,
+    starts: Fit,
+) -> Fit:
     (k, n), (num_levels, count) = rows.directions.shape, starts.status.shape
     width, side_by_side, widths = _batches(measure, k, sizes, plan, batch_size, num_levels, count)
     order = Order.BLOCKS if plan.accelerator else Order.INTERLEAVED
@@ -76,7 +100,7 @@ def solve(
     measure, x = measure.map_rows(arranged), rows.directions * rows.lengths[None]
     variances = masses if measure.factors is None else masses * measure.factors
     meat = matmul(x * (variances / n)[None], x.T)
-    masses = duplicates.merge(masses[None], representatives)[0]
+    masses = duplicates.merge(masses[:, None], representatives)[:, 0]
     mean_atoms = None if measure.prior is None else job.atoms(*measure.mean_atoms())
 
     def prepare(given: tuple[Array, Fit]) -> reduced.Level:
@@ -90,27 +114,21 @@ def solve(
     firsts = jax.tree.map(lambda a: a[:, 0], starts)
     levels = map_side_by_side(prepare, (job.costs, firsts), side_by_side)
 
+    tiled = measure.map_rows(lambda a: a[None])
+
     def draw(indices: Array) -> Fit:
-        # Cancelling the minus sign of -log spares XLA a pass.
-        negated = -measure.map_rows(lambda a: a[None]).weights(
-            indices[:, None], numbers[None], order
-        )
-        negated = duplicates.merge(negated, representatives)
+        by_draw = tiled.weights(indices[:, None], numbers[None], order)
+        weights = duplicates.merge(by_draw.T, representatives)
         atoms = None
         if measure.prior is not None:
             atoms = jax.vmap(job.atoms)(*jax.vmap(measure.atoms)(indices))
 
         def at_level(level: reduced.Level) -> Fit:
             scores = simplex.scores(level.band.outside.signs, level.costs)
-            # XLA would make both of these again in each kernel that reads them.
-            terms, weights = lax.optimization_barrier(
-                (
-                    x * -scores[None],
-                    jnp.where(level.band.filled[None], -negated[:, level.band.indices], 0),
-                )
-            )
-            folded = jnp.inner(negated, terms, precision=lax.Precision.HIGHEST)
-            batch = reduced.Batch(weights, folded, atoms)
+            inside = jnp.where(level.band.filled[:, None], weights[level.band.indices], 0)
+            # XLA would fuse these into their readers, which it then does not vectorise.
+            inside, folded = lax.optimization_barrier((inside, matmul(x * scores[None], weights)))
+            batch = reduced.Batch(lax.optimization_barrier(inside.T), folded.T, atoms)
             return reduced.solve(job, rows, level, batch, sizes.working_set, widths)
 
         fits = map_side_by_side(at_level, levels, side_by_side)
@@ -131,8 +149,8 @@ def _batches(
 ) -> tuple[int, int, tuple[int, ...]]:
     """The draws and the levels to hold at once, and the widths for draws on the whole band."""
     n, atoms = measure.num_rows, _num_atoms(measure)
-    entries = sizes.working_set + atoms  # A CPU's cache is for the simplex steps alone.
-    entries = sizes.band + entries * k if plan.accelerator else entries
+    entries = sizes.band + (sizes.working_set + atoms) * k
+    entries = entries if plan.accelerator else min(sizes.band, _MOST_CACHED_ENTRIES)
     plan = plan.split(2)  # Between the weights and the rest.
     width = min(plan.batch_size(Kernel.SIMPLEX, entries), plan.stored_draws(_WEIGHT_COPIES * n))
     width = even_size(count, min(width, batch_size or count))

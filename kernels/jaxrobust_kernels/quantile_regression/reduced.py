@@ -5,7 +5,6 @@ the reduced problem at which all folded rows lie on their sides is a minimum of 
 draw tries its own working set first, and then the whole band.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from jaxrobust_kernels.batching import drain, select
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.reductions import over_vmaps, some
 from jaxrobust_kernels.quantile_regression import fit, selection, simplex
-from jaxrobust_kernels.quantile_regression.band import Band, Sides
+from jaxrobust_kernels.quantile_regression.band import Band, Sides, signs
 from jaxrobust_kernels.quantile_regression.fit import Fit
 from jaxrobust_kernels.quantile_regression.job import Atoms, RegressionJob, UnitRows
 from jaxrobust_kernels.status import Outcome
@@ -60,13 +59,22 @@ def solve(
 
     ``widths`` are ``drain``'s, for the draws that need the whole band.
     """
-    band, inside = level.band, rows.take(level.band.indices)
-    fits = _on_working_sets(job, inside, level, batch, working_set)
-    fits = drain(functools.partial(_load, job, inside, level, batch), fits, widths)
+    band = level.band
+
+    def on_the_band(fits: Fit) -> Fit:
+        inside = rows.take(band.indices)
+
+        def load(draws: Array) -> Callable[[Fit], Fit]:
+            return _rounds(job, inside, level, jax.tree.map(lambda a: a[draws], batch))
+
+        return drain(load, fits, widths)
+
+    fits = _on_working_sets(job, rows, level, batch, working_set)
+    fits = lax.cond(over_vmaps(some(~fits.done)), on_the_band, lambda fits: fits, fits)
     fits = fit.renumbered(fits, band.indices, len(rows.lengths))
 
     # Rows have length one, so a short shift needs no pass over them.
-    near = simplex.length(fits.shift.T) + _errors(fits) < band.outside.margins.min()
+    near = simplex.length(fits.shift.T) + _errors(fits) < band.clearance
     held = lax.cond(
         over_vmaps(some((fits.status == Outcome.OK) & ~near)),
         lambda: band.outside.hold(rows.directions, fits.shift, _errors(fits)),
@@ -76,11 +84,11 @@ def solve(
 
 
 def _on_working_sets(
-    job: RegressionJob, inside: UnitRows, level: Level, batch: Batch, size: int
+    job: RegressionJob, rows: UnitRows, level: Level, batch: Batch, size: int
 ) -> Fit:
     """Newton's method comes near each draw, and the simplex method solves on the rows there."""
-    (costs, start, band), x = level, inside.directions
-    masses = batch.weights * inside.lengths[None]
+    (costs, start, band), x = level, level.band.x
+    masses = batch.weights * band.lengths[None]
 
     def neg_gradient(residuals: Array) -> Array:
         terms = masses * simplex.scores(residuals, costs)
@@ -97,21 +105,15 @@ def _on_working_sets(
     guesses = band.dithered[None] - matmul(shifts, x)
     keys = jnp.where(masses > 0, jnp.abs(guesses) / band.spreads[None], jnp.inf)
     chosen, places, filled = jax.vmap(lambda keys: selection.least(keys, size))(keys)
-    sides = Sides.of(~chosen & (masses != 0), guesses, band.residuals[None], band.tolerance[None])
+    sides = Sides(signs(guesses, ~chosen & (masses != 0)), band.residuals, band.tolerance)
 
     weights = jnp.where(filled, jnp.take_along_axis(batch.weights, places, axis=1), 0)
     own = Batch(weights, neg_gradient(sides.signs), batch.atoms)
-    advance = _rounds(job, jax.vmap(inside.take)(places), level, own)
+    advance = _rounds(job, jax.vmap(rows.take)(band.indices[places]), level, own)
     fits = jax.vmap(lambda shift: fit.moved(job, start, shift))(shifts)
     fits = drain(lambda _: advance, fits, (len(shifts),))
-    fits = jax.vmap(fit.renumbered, (0, 0, None))(fits, places, len(inside.lengths))
+    fits = jax.vmap(fit.renumbered, (0, 0, None))(fits, places, len(band.indices))
     return _finished_if(sides.hold(x, fits.shift, _errors(fits)), fits, start)
-
-
-def _load(
-    job: RegressionJob, inside: UnitRows, level: Level, batch: Batch, draws: Array
-) -> Callable[[Fit], Fit]:
-    return _rounds(job, inside, level, jax.tree.map(lambda a: a[draws], batch))
 
 
 def _rounds(job: RegressionJob, rows: UnitRows, level: Level, batch: Batch) -> Callable[[Fit], Fit]:
