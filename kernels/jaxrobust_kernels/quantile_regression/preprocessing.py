@@ -20,31 +20,41 @@ from jaxrobust_kernels.quantile_regression.job import RegressionJob, UnitRows
 from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.random.weights import Order, interleave
 
+# Work is fits times rows times coefficients. A smaller job would gain less than compiling costs.
 MIN_WORK = 15 * 10**7
-"""Fits times rows times coefficients. A smaller job would end before these kernels had compiled."""
+MIN_WORK_FOR_WHOLE_BAND = 75 * 10**7
 
 _WORKING_ROWS_PER_COEFFICIENT, _SPARE_WORKING_ROWS = 16, 32
 _LEAST_REDUCTION = 4  # Of all rows to a working set.
 _BAND_ROWS = 2.0  # Times k sqrt(n).
 _CLUSTER_WIDENING = 3  # Draws move further if a cluster's rows are alike.
-_MOST_CACHED_ENTRIES = 2**10  # A CPU's batch stays wide enough for its matrix products.
+_MOST_CACHED_ENTRIES = 2**9  # A CPU's batch stays wide enough for its matrix products.
 _WEIGHT_COPIES = 4  # Arrays of a batch's weights that are held at once.
 
 
 class Sizes(NamedTuple):
-    """The rows in the band that a level's draws share, and in each draw's own part of it."""
+    """How many rows a draw is solved on.
+
+    Attributes:
+        band: Those that a level's draws share.
+        working_set: Each draw's own part of them.
+        whole_band: Whether a draw that fails on its working set tries the band before all rows.
+    """
 
     band: int
     working_set: int
+    whole_band: bool
 
 
 def sizes(measure: RandomMeasure, k: int, num_fits: int) -> Sizes | None:
     """For so many fits of ``k`` coefficients; or None if they should be made on all rows."""
     n, working_set = measure.num_rows, _WORKING_ROWS_PER_COEFFICIENT * k + _SPARE_WORKING_ROWS
-    if n < _LEAST_REDUCTION * (working_set + _num_atoms(measure)) or num_fits * n * k < MIN_WORK:
+    work = num_fits * n * k
+    if n < _LEAST_REDUCTION * (working_set + _num_atoms(measure)) or work < MIN_WORK:
         return None
     widening = 1 if measure.clusters is None else _CLUSTER_WIDENING
-    return Sizes(min(math.ceil(widening * _BAND_ROWS * k * n**0.5), n - 1), working_set)
+    band_size = min(math.ceil(widening * _BAND_ROWS * k * n**0.5), n - 1)
+    return Sizes(band_size, working_set, work >= MIN_WORK_FOR_WHOLE_BAND)
 
 
 def _num_atoms(measure: RandomMeasure) -> int:
@@ -156,4 +166,5 @@ def _batches(
     width = even_size(count, min(width, batch_size or count))
     levels = even_size(num_levels, plan.side_by_side(Kernel.SIMPLEX, entries * width + n * k))
     on_band = (sizes.band + atoms) * k if atoms else sizes.band
-    return width, levels, plan.split(levels).widths(Kernel.SIMPLEX, on_band, width, None, True)
+    widths = plan.split(levels).widths(Kernel.SIMPLEX, on_band, width, None, sparse=True)
+    return width, levels, widths if sizes.whole_band else ()

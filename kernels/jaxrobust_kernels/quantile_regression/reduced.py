@@ -21,7 +21,7 @@ from jaxrobust_kernels.quantile_regression.fit import Fit
 from jaxrobust_kernels.quantile_regression.job import Atoms, RegressionJob, UnitRows
 from jaxrobust_kernels.status import Outcome
 
-_NEWTON_STEPS = 6
+_NEWTON_STEPS = 5
 _UNDAMPED_STEPS = 2  # Later steps shrink as one over their number, for the gradient is not smooth.
 
 
@@ -57,7 +57,7 @@ def solve(
 ) -> Fit:
     """Fits of all ``rows``. Those that could not be certified are left pending, near their end.
 
-    ``widths`` are ``drain``'s, for the draws that need the whole band.
+    ``widths`` are ``drain``'s, for the draws that need the whole band. If empty, none tries it.
     """
     band = level.band
 
@@ -70,7 +70,8 @@ def solve(
         return drain(load, fits, widths)
 
     fits = _on_working_sets(job, rows, level, batch, working_set)
-    fits = lax.cond(over_vmaps(some(~fits.done)), on_the_band, lambda fits: fits, fits)
+    if widths:
+        fits = lax.cond(over_vmaps(some(~fits.done)), on_the_band, lambda fits: fits, fits)
     fits = fit.renumbered(fits, band.indices, len(rows.lengths))
 
     # Rows have length one, so a short shift needs no pass over them.

@@ -178,13 +178,11 @@ def _search(residuals: Array, speeds: Array, weights: Array, descent: Array) -> 
     keys = lax.bitcast_convert_type(distances, f"int{info.bits}")
     last = jnp.max(jnp.where(distances < jnp.inf, keys, 0))
 
-    def refine(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bracket
-        middle = low + (high - low) // 2
-        falling = jnp.sum(jnp.where(keys < middle, kinks, 0)) < descent
-        return jnp.where(falling, middle, low), jnp.where(falling, high, middle)
+    def refine(halvings: Array, low: Array) -> Array:
+        middle = low + (last >> halvings.astype(last.dtype))
+        return jnp.where(jnp.sum(jnp.where(keys < middle, kinks, 0)) < descent, middle, low)
 
-    low, _ = lax.fori_loop(0, info.nexp + 2, refine, (jnp.zeros_like(last), last))
+    low = lax.fori_loop(jnp.int32(1), jnp.int32(info.nexp + 3), refine, jnp.zeros_like(last))
     ahead = jnp.where(keys >= low, distances, jnp.inf)
     distance = jnp.min(ahead)
     return jnp.max(jnp.where(ahead == distance, jnp.arange(len(keys), dtype="int32"), 0)), distance
