@@ -12,6 +12,7 @@ from scipy import stats
 import jaxrobust
 import regressions
 from jaxrobust import ReliabilityWarning, Status
+from regressions import assert_solves, with_ones
 
 KEY = jax.random.key(0)
 N, NUM_DRAWS = 150, 200
@@ -25,19 +26,6 @@ def sample(x, y, levels=LEVELS, key=KEY, num_draws=NUM_DRAWS, **options):
 
 def coef(*arguments, **options):
     return sample(*arguments, **options).draws["coef"]
-
-
-def with_ones(x):
-    return np.c_[np.ones(len(x)), x]
-
-
-def assert_solves(columns, y, weights, levels, draws, tolerance=1e-9):
-    """Fitted values must match HiGHS's, to a tolerance relative to the size of their terms."""
-    for w, fits in zip(weights, np.asarray(draws, np.float64), strict=False):
-        for level, fit in zip(levels, fits, strict=True):
-            exact = regressions.solve(columns, y, w, level, fit)
-            terms = 1 + np.abs(columns) @ np.abs(exact)
-            assert np.abs(columns @ (fit - exact)).max() <= tolerance * terms.max()
 
 
 @pytest.mark.parametrize("kind", regressions.KINDS)

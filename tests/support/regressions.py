@@ -31,6 +31,11 @@ def _unequal_groups(rng, n, d):
     return x, rng.normal(size=n) * (1 + 1e5 * x[:, 0])
 
 
+def _rare_categories(rng, x, y):
+    rare = np.stack([rng.permutation(len(y)) < size for size in (1, 12)], axis=1)
+    return np.c_[x[:, 2:], rare], y
+
+
 def _powers(rng, n, d):
     t = rng.uniform(0, 30, n)
     return (100 + t[:, None]) ** np.arange(1, d + 1), np.sin(t / 5) + rng.normal(size=n)
@@ -54,6 +59,8 @@ KINDS = {
     "grouped outliers": _grouped_outliers,
     "unequal groups": _unequal_groups,
     "powers": _powers,
+    "unequal variances": _changed(lambda rng, x, y: (x, np.exp(x[:, 0]) * y)),
+    "rare categories": _changed(_rare_categories),
 }
 
 
@@ -79,3 +86,16 @@ def solve(columns, y, weights, level, origin):
 def loss(columns, y, weights, level, coef):
     residuals = y - columns @ coef
     return np.asarray(weights, np.float64) @ np.maximum(level * residuals, (level - 1) * residuals)
+
+
+def with_ones(x):
+    return np.c_[np.ones(len(x)), x]
+
+
+def assert_solves(columns, y, weights, levels, draws, tolerance=1e-9):
+    """Fitted values must match HiGHS's, to a tolerance relative to the size of their terms."""
+    for w, fits in zip(weights, np.asarray(draws, np.float64), strict=False):
+        for level, fit in zip(levels, fits, strict=True):
+            exact = solve(columns, y, w, level, fit)
+            terms = 1 + np.abs(columns) @ np.abs(exact)
+            assert np.abs(columns @ (fit - exact)).max() <= tolerance * terms.max()

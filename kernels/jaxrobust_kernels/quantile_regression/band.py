@@ -18,6 +18,9 @@ from jaxrobust_kernels.quantile_regression.job import UnitRows
 
 _SANDWICH_ROUNDS = 4
 _KERNEL_ROWS_PER_SD, _KERNEL_ROWS_PER_COEFFICIENT = 4, 8
+# A row's leverage is one over the rows that decide its fit. With fewer than this many of them on
+# one side, the fit has longer tails than its standard error says.
+_ROWS_FOR_NORMAL_TAILS = 30
 _LEAST_VARIANCE = 1e-20  # Relative to the largest.
 
 
@@ -137,7 +140,9 @@ def around(
 
     start = _Sandwich(jnp.zeros(k, x.dtype), dithered, jnp.ones_like(masses), jnp.zeros_like(meat))
     sandwich = lax.fori_loop(0, _SANDWICH_ROUNDS, refine, start)
-    chosen, indices, filled = selection.least(keys(sandwich), size)
+    squares = jnp.where(present, rows.lengths**2, 0)
+    widening = 1 + _ROWS_FOR_NORMAL_TAILS * k * squares / (squares.sum() * costs[0] * costs[1])
+    chosen, indices, filled = selection.least(keys(sandwich) / widening, size)
     outside = Sides(signs(sandwich.residuals, present & ~chosen), residuals, tolerance)
     return Band(
         indices,

@@ -14,14 +14,17 @@ from jaxrobust_kernels.numerics.reductions import count, every, over_vmaps, some
 
 _SPARE_BITS = 3  # The hash table has over 2**3 slots for each row.
 _MAX_BITS = 26
+_COARSEST_GRID = 0.25  # In mean weights. Beyond it, the sums of ``merge`` would lose digits.
 
 
 def representatives(table: Pair) -> Array:
     """For each row of a ``(columns, n)`` table, the first one like it.
 
-    A row stands for itself if its hash collides, and all do if most rows are distinct.
+    A row stands for itself if its hash collides, and all do if most are distinct or too many.
     """
     width, n = table.high.shape
+    if n * jnp.finfo(table.high.dtype).eps > _COARSEST_GRID:
+        return jnp.arange(n, dtype=jnp.int32)
     bits = lax.bitcast_convert_type(table.high.astype(jnp.float32), jnp.uint32)
     multipliers = np.random.default_rng(0).integers(2**32, size=(width, 1), dtype=np.uint32) | 1
     hashes = jnp.sum((bits ^ bits >> 16) * multipliers, axis=0, dtype=jnp.uint32)
@@ -40,7 +43,7 @@ def merge(weights: Array, representatives: Array) -> Array:
         totals = matmul(jnp.ones(len(weights), weights.dtype), weights)
         exponents = jnp.frexp(totals)[1] - jnp.finfo(weights.dtype).nmant
         grid = power_of_two(jnp, exponents, weights.dtype)[None]
-        coarse = jnp.floor(weights / grid) * grid
+        coarse = jnp.round(weights / grid) * grid
         parts = jnp.stack([coarse, weights - coarse], axis=1)
         sums = jnp.zeros_like(parts).at[representatives].add(parts)
         return sums[:, 0] + sums[:, 1]
