@@ -26,7 +26,7 @@ from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.quantile_regression import Fit, draw_fits
 
-_SECONDS = 2.5e-8  # For each row, coefficient and level in one draw, on a CPU.
+_SECONDS = 2.5e-8  # For each row, coefficient and level in one draw on all rows, on a CPU.
 _LEAST_COST = 1e-15  # No weights can tell a level nearer to 0 or 1 from this.
 
 

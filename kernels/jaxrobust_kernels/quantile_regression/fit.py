@@ -125,7 +125,10 @@ def _descend(
     idle: Array,
     to_the_end: bool,
 ) -> simplex.State:
-    """Step a batch until three quarters of those not ``idle`` are optimal, or inverses age."""
+    """Step until three quarters of the fits not ``idle`` are optimal, or all if ``to_the_end``.
+
+    Inverses age, so the steps of one round are limited.
+    """
     step = jax.vmap(simplex.step, (0, axes))
     most, stragglers = (
         simplex.usual_steps(states.rows.shape[1]),
