@@ -74,10 +74,8 @@ def solve(
     k, n = rows.directions.shape
 
     def some_levels(indices: Array) -> Fit:
-        part, fits = (
-            job._replace(costs=job.costs[indices]),
-            jax.tree.map(lambda a: a[indices], starts),
-        )
+        part = job._replace(costs=job.costs[indices])
+        fits = jax.tree.map(lambda a: a[indices], starts)
         return _solve(part, rows, measure, sizes, plan, batch_size, fits)
 
     # Each level's band stays in memory for as long as the levels share their weights.
