@@ -179,10 +179,10 @@ def _search(residuals: Array, speeds: Array, weights: Array, descent: Array) -> 
     last = jnp.max(jnp.where(distances < jnp.inf, keys, 0))
 
     def refine(halvings: Array, low: Array) -> Array:
-        middle = low + (last >> halvings.astype(last.dtype))
+        middle = low + (last >> halvings)
         return jnp.where(jnp.sum(jnp.where(keys < middle, kinks, 0)) < descent, middle, low)
 
-    low = lax.fori_loop(jnp.int32(1), jnp.int32(info.nexp + 3), refine, jnp.zeros_like(last))
+    low = lax.fori_loop(1, info.nexp + 3, refine, jnp.zeros_like(last))
     ahead = jnp.where(keys >= low, distances, jnp.inf)
     distance = jnp.min(ahead)
     return jnp.max(jnp.where(ahead == distance, jnp.arange(len(keys), dtype="int32"), 0)), distance
