@@ -24,9 +24,10 @@ from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.restore import restore
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.quantile_regression import Fit, draw_fits
+from jaxrobust_kernels.quantile_regression import Fit, band_sizes, draw_fits
 
 _SECONDS = 2.5e-8  # For each row, coefficient and level in one draw on all rows, on a CPU.
+_SECONDS_ON_BANDS, _SETUP_ON_BANDS = 1e-9, 200
 _LEAST_COST = 1e-15  # No weights can tell a level nearer to 0 or 1 from this.
 
 
@@ -127,7 +128,10 @@ class _Fits(Functional):
         return (x, rearranged(lambda a: a[:, None], y)), names
 
     def cost(self, sample: Sample) -> Cost:
-        entries = len(self.levels) * (sample.data[0].shape[1] + self.intercept)
+        k = sample.data[0].shape[1] + self.intercept
+        entries, num_fits = len(self.levels) * k, len(self.levels) * sample.options.num_draws
+        if band_sizes(sample.measure, k, num_fits):
+            return Cost(entries, _SECONDS_ON_BANDS * entries, _SETUP_ON_BANDS)
         return Cost(entries, _SECONDS * entries)
 
     def prepare(self, sample: Sample) -> Prepared:

@@ -151,17 +151,25 @@ def assert_share(events, share):
 
 def steep_share(x, y):
     """The posterior probability of a slope above one, summed over a grid."""
-    level, slope = np.meshgrid(np.linspace(-1.5, 1.5, 101), np.linspace(-0.5, 2.5, 151))
-    squares = (y - level[..., None] - slope[..., None] * x) ** 2
-    logs = [
-        quadrature.t_prior(df)
-        + 2 * np.log(df)
-        + 50 * stats.t.logpdf(0, df, scale=scale)
-        - (df + 1) / 2 * np.log1p(squares / (df * scale**2)).sum(axis=-1)
-        for df in 1 / (np.arange(0.5, 12) / 12)
-        for scale in np.geomspace(0.05, 3, 20)
-    ]
-    return special.softmax(logs).sum(axis=0)[slope > 1].sum()
+    fits = np.reshape(
+        np.meshgrid(np.linspace(-1.5, 1.5, 101), np.linspace(-0.5, 2.5, 151)), (2, -1)
+    )
+
+    def masses(fits, num_shapes, num_scales):
+        squares = (y[None] - fits[0, :, None] - fits[1, :, None] * x[None]) ** 2
+        logs = [
+            quadrature.t_prior(df)
+            + 2 * np.log(df)
+            + 50 * stats.t.logpdf(0, df, scale=scale)
+            - (df + 1) / 2 * np.log1p(squares / (df * scale**2)).sum(axis=-1)
+            for df in num_shapes / np.arange(0.5, num_shapes)
+            for scale in np.geomspace(0.05, 3, num_scales)
+        ]
+        return special.softmax(logs).sum(axis=0)
+
+    # A coarse grid of df and scales finds the fits that matter, but misjudges the modes' masses.
+    fits = fits[:, masses(fits, 6, 15) > 1e-8]
+    return masses(fits, 60, 40)[fits[1] > 1].sum()
 
 
 def test_ep_follows_a_wild_response_without_failing():

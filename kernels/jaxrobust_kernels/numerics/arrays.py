@@ -12,7 +12,6 @@ from jax.core import Tracer
 from numpy.typing import NDArray
 
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.batching import even_size, map_batches
 from jaxrobust_kernels.numerics.linalg import serial
 
 Tree = TypeVar("Tree")
@@ -91,15 +90,6 @@ def each(function: Callable[[Any], Tree], items: Any) -> Tree:
     leaves, structure = jax.tree.flatten(items)
     results = [function(jax.tree.unflatten(structure, item)) for item in zip(*leaves, strict=True)]
     return stack(results)
-
-
-def in_batches(xp: Any, function: Callable[[Any], Tree], total: int, size: int) -> Tree:
-    """Apply ``function`` to equal batches of the indices below ``total``, and join the results."""
-    if xp is jnp:
-        return map_batches(function, total, size)
-    size = even_size(total, size)
-    parts = [function(np.minimum(i + np.arange(size), total - 1)) for i in range(0, total, size)]
-    return jax.tree.map(lambda *a: namespace(a).concatenate(a)[:total], *parts)
 
 
 def iterate(xp: Any, step: Callable[[Tree], tuple[Tree, Any]], state: Tree, limit: int) -> Tree:
