@@ -16,6 +16,7 @@ from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.precision import MIN_DRAWS, SD_PER_DEVIATION, is_coarse
 from jaxrobust.core.results import Axis, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
+from jaxrobust.core.threads import blas_for
 from jaxrobust.regression.conditioning import REACH
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import (
@@ -106,7 +107,8 @@ def sample_regression(
         draws, status = _judge(on_mesh(mesh, bare), chains, dtype=target.y.dtype)
     else:
         dtype = target.y.dtype if problem.on_device else np.float64
-        draws, status = _judge(jax.device_get(problem), chains, dtype=dtype)
+        with blas_for(num_draws * entries * size):
+            draws, status = _judge(jax.device_get(problem), chains, dtype=dtype)
         if problem.on_device:
             draws, status = on_mesh(mesh, placed_like((draws, status), key))
     warn_of_failures(status, "draws")

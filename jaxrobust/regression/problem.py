@@ -15,6 +15,7 @@ from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import STATIC, Posterior, warn
 from jaxrobust.core.sizes import padded_rows
 from jaxrobust.core.status import Status
+from jaxrobust.core.threads import blas_for
 from jaxrobust.regression import conditioning, families
 from jaxrobust.regression.bounds import Bounds, Count, shape_bounds, ties_raise_df_min
 from jaxrobust.regression.conditioning import Standardised, Units
@@ -150,6 +151,13 @@ def prepare_regression(
     checks.require_choice("intercept", intercept, (True, False))
     intercept = bool(intercept)
     data = observe(x, y, scale_x, where, intercept)
+    with blas_for(data.x.values.size * data.x.values.shape[1]):
+        return _prepare(data, family, valid, intercept, sampler)
+
+
+def _prepare(
+    data: Observations, family: Family, valid: Any, intercept: bool, sampler: str | None
+) -> RegressionProblem:
     valid &= _check_predictors(data, family, intercept)
     standardised = conditioning.standardise(data, family, intercept)
     labels = design.labels(data.x.names, data.x.values.shape[1], intercept)

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxrobust.core import progress
 from jaxrobust.core.backend import is_traced, on_mesh
+from jaxrobust.core.threads import blas_for
 from jaxrobust.regression.problem import in_size_class
 from jaxrobust_kernels import regression as kernels
 from jaxrobust_kernels.numerics.arrays import namespace
@@ -50,7 +51,10 @@ def run_chains(
         target = in_size_class(target, total * row_seconds)
     plan, device = choose(key, target, mesh=mesh), device_for(key, target, mesh=mesh)
     small = is_traced(target) and num_chains * len(target.y) < _LEAST_TRACED_ROWS
-    schedule = kernels.schedule(target, plan, device) if sampler == "gibbs" and not small else None
+    schedule = None
+    if sampler == "gibbs" and not small:
+        with blas_for(len(target.w) ** 3):
+            schedule = kernels.schedule(target, plan, device)
     given = on_mesh(mesh, (key, target, schedule))
     options: dict[str, Any] = {"sampler": sampler, "plan": plan, "batch_size": batch_size}
     chains = kernels.start(*given, num_chains=num_chains, num_warmup=num_warmup, **options)

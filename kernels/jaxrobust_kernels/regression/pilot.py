@@ -26,7 +26,7 @@ _NUM_TRACED_SUBSETS = 64
 _NUM_SCORED_ROWS = 300
 _MAX_SUBSET_WORK = 10**8  # Subsets times the cube of the number of coefficients.
 _MAX_REFITS = 25
-_CACHED_ENTRIES = 2**16
+_CACHED_ENTRIES, _CACHED_FITS = 2**16, 128
 _LEAST_PIVOT = 1e-5  # The share of a column's sum of squares that those before it must leave.
 _SETTLED = 0.003  # The mean change in the log residuals at which refitting stops.
 
@@ -195,13 +195,19 @@ def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Arra
     scored = edges[:-1] + (generator.random(size) * xp.diff(edges)).astype(int)
     num_scored = None if rows.num_present is None else xp.minimum(n, size)
     table = xp.column_stack([rows.y[scored], rows.x[scored]]) / tolerance[scored][:, None]
-    misses = matmul(table, xp.column_stack([xp.ones_like(fits[:, 0]), -fits]).T)
-    misses = xp.abs(misses.astype(np.float32))  # A ranking needs no more digits.
-    logs = padding.kept(xp.log(1 + xp.fmin(misses, 1e38)), num_scored)
+    fitted = xp.column_stack([xp.ones_like(fits[:, 0]), -fits])
+
+    def compare(first: int) -> tuple[Array, Array]:
+        """The log misses of some fits, and the rows they meet. A ranking needs few digits."""
+        misses = xp.abs(matmul(table, fitted[first : first + _CACHED_FITS].T).astype(np.float32))
+        met = padding.kept(misses <= 1, num_scored).sum(axis=0, dtype=np.int16)
+        return padding.kept(xp.log(1 + xp.fmin(misses, 1e38)), num_scored), met
+
+    parts = zip(*map(compare, range(0, count, _CACHED_FITS)), strict=True)
+    logs, num_met = (xp.concatenate(part, axis=-1) for part in parts)
     first = logs.sum(axis=0).argmin()
     worse = logs[:, first] > lower_median(
         logs[:, first], padding.present(logs[:, first], num_scored)
     )
     second = matmul(worse.astype(logs.dtype), logs).argmin()
-    num_met = padding.kept(misses <= 1, num_scored).sum(axis=0)
     return fits[first], fits[second], fits[num_met.argmax()]
