@@ -80,8 +80,8 @@ def describe(chains: Array) -> dict[str, Array]:
 def have_mixed(chains: Array) -> Flag:
     """Whether the chains of all of the ``(quantity, chain, draw)`` agree."""
     _, num_chains, num_draws = chains.shape
-    # A few thousand draws, and a hundred from each chain, decide it as well as all would.
-    thinned = chains[..., :: max(1, num_draws // max(100, 4000 // num_chains))]
+    # A thousand draws, and a hundred from each chain, decide it as well as all would.
+    thinned = chains[..., :: max(1, num_draws // max(100, 1000 // num_chains))]
     if num_chains >= _MANY_CHAINS and num_draws < _FEW_DRAWS:
         # A small superchain's mean is noisy even in equilibrium.
         limit = math.sqrt(MAX_RHAT**2 + 4 * NUM_SUPERCHAINS / (num_chains * min(num_draws, 8)))

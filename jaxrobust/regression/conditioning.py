@@ -113,6 +113,7 @@ def centre_and_scale(
     a: Array, centred: bool, num_present: Array | None
 ) -> tuple[Array, Array, Array]:
     """``a`` less its median if ``centred``, over its typical size; with that centre and size."""
+    a = np.asfortranarray(a) if isinstance(a, np.ndarray) else a  # Columns then sort far faster.
     centre = lower_median(a, padding.present(a, num_present)) * centred
     distances = padding.kept(absolute(a - centre[None]), num_present)
     size = lower_median(distances, distances > 0, 1)

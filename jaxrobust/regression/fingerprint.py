@@ -47,7 +47,7 @@ def _table(x: Array, y: Array, z: Array) -> Array:
     if traced := [a for a in (x, y, z) if is_traced(a)]:
         dtype = jnp.result_type(jnp.float32, *traced)
         return jnp.column_stack([jnp.asarray(a, dtype) for a in (x, y, z)])
-    return np.column_stack([np.asarray(a, np.float64) for a in (x, y, z)])
+    return np.vstack([np.asarray(a, np.float64).T for a in (x, y, z)]).T
 
 
 @anywhere()

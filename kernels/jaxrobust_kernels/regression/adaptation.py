@@ -166,6 +166,8 @@ def _judge(
     found = Schedule(
         proposal, operand(count), mean, matmul((positions - mean[:, None]) ** 2, weights)
     )
+    if xp is np and good:
+        return found, proposal, good
     return found, _refined(proposal, target, positions, log_sampled, weights), good
 
 

@@ -193,11 +193,11 @@ def search(
     if heavy:
         best, near = iterate(xp, explore, (best, near), 2 * NUM_LEAPS)
     roots, _, logs = root_weights(rows, best)
+    factor = rows.factor(roots * xp.exp(-logs)) * xp.exp(-best.log_scale)
 
     def distances(others: LocalMode, margin: float) -> Array:
         """From the best, in posterior widths; zero for a mode that is ``margin`` below it."""
-        shifts = matmul(others.coef - best.coef[None], rows.x.T)
-        shifts *= (roots * xp.exp(-logs - best.log_scale))[None]
+        shifts = matmul(others.coef - best.coef[None], factor.T)
         lengths = xp.sqrt((xp.clip(shifts, -1e15, 1e15) ** 2).sum(axis=1))
         return xp.where(others.log_mass >= best.log_mass - margin, lengths, 0)
 

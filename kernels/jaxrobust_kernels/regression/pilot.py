@@ -26,7 +26,7 @@ _NUM_TRACED_SUBSETS = 64
 _NUM_SCORED_ROWS = 300
 _MAX_SUBSET_WORK = 10**8  # Subsets times the cube of the number of coefficients.
 _MAX_REFITS = 25
-_CACHED_ENTRIES, _CACHED_FITS = 2**16, 128
+_CACHED_ENTRIES, _CACHED_FITS = 2**16, 96
 _LEAST_PIVOT = 1e-5  # The share of a column's sum of squares that those before it must leave.
 _SETTLED = 0.003  # The mean change in the log residuals at which refitting stops.
 
@@ -174,6 +174,17 @@ def _solve_each(systems: Array, sides: Array) -> Array:
     return linalg(xp).solve(xp.where(singular, identity, systems), sides)
 
 
+def _totals(table: Array, fitted: Array, counted: Array) -> tuple[Array, Array]:
+    """For each fit, the sum of its log misses of the ``counted`` rows, and how many it meets."""
+    xp, weights, parts = namespace(table, counted), counted.astype(np.float32), []
+    for first in range(0, len(fitted), _CACHED_FITS):
+        misses = matmul(fitted[first : first + _CACHED_FITS], table.T)
+        misses = xp.abs(misses.astype(np.float32))  # A ranking needs few digits.
+        terms = xp.log(1 + xp.fmin(misses, 1e38)), (misses <= 1).astype(np.float32)
+        parts.append(xp.stack([matmul(a, weights) for a in terms]))
+    return tuple(xp.concatenate(parts, axis=1))
+
+
 def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Array, ...]:
     """The best of many exact fits through random rows, which resist even outlying predictors.
 
@@ -197,17 +208,10 @@ def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Arra
     table = xp.column_stack([rows.y[scored], rows.x[scored]]) / tolerance[scored][:, None]
     fitted = xp.column_stack([xp.ones_like(fits[:, 0]), -fits])
 
-    def compare(first: int) -> tuple[Array, Array]:
-        """The log misses of some fits, and the rows they meet. A ranking needs few digits."""
-        misses = xp.abs(matmul(table, fitted[first : first + _CACHED_FITS].T).astype(np.float32))
-        met = padding.kept(misses <= 1, num_scored).sum(axis=0, dtype=np.int16)
-        return padding.kept(xp.log(1 + xp.fmin(misses, 1e38)), num_scored), met
-
-    parts = zip(*map(compare, range(0, count, _CACHED_FITS)), strict=True)
-    logs, num_met = (xp.concatenate(part, axis=-1) for part in parts)
-    first = logs.sum(axis=0).argmin()
-    worse = logs[:, first] > lower_median(
-        logs[:, first], padding.present(logs[:, first], num_scored)
-    )
-    second = matmul(worse.astype(logs.dtype), logs).argmin()
+    present = padding.present(scored, num_scored)
+    scores, num_met = _totals(table, fitted, present)
+    first = scores.argmin()
+    own = xp.where(present, xp.abs(matmul(table, fitted[first])), -1)
+    half = xp.argsort(own)[size // 2 :]
+    second = _totals(table[half], fitted, own[half] > lower_median(own, present))[0].argmin()
     return fits[first], fits[second], fits[num_met.argmax()]

@@ -16,7 +16,7 @@ from jaxrobust_kernels.regression.state import hold_places, redraw_offsets
 from jaxrobust_kernels.regression.target import Parameters, Point, Target
 
 # The host asks for at least so many points, and points times rows, at once.
-_CALL_POINTS, _CALL_ENTRIES = 64, 2**16
+_CALL_POINTS, _CALL_ENTRIES = 64, 2**18
 _MOST_CALL_POINTS = 2**10
 
 
