@@ -40,7 +40,7 @@ BUDGETS = {
     "depths": (320, 0, 27),
     "statistic": (1100, 0, 81),
     "minimizer": (600, 10, 0.74),
-    "quantile regression": (3000, 58, 130),
+    "quantile regression": (9400, 190, 220),
     "quantile formula": (870, 20, 3.1),
     "t regression": (170000, 7300, 7.1),
     "t regression, NUTS": (170000, 7300, 0.51),

@@ -27,9 +27,10 @@ _COMMANDS = {
     "ceilings": "bench/ceilings.py",
     "medians": "bench/medians.py --part speed",
     "medians-cold": "bench/medians.py --part cold",
+    "estimates": "bench/estimates.py",
     "tests": f"{PYTEST} --dist loadfile",
     "studies": "bench/studies.py",
-    "quantile-regression": "bench/quantile_regression.py",
+    "quantile-regression": "bench/quantile_regression.py --part all",
     "regression": "bench/regression.py",
     "slow-tests": f"{PYTEST} -m slow",
 }
