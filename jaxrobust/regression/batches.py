@@ -16,7 +16,7 @@ from jaxrobust_kernels.numerics.arrays import namespace
 
 _HOST_ENTRIES = 2**18  # NumPy makes many passes over a batch, which should stay in the cache.
 _DEVICE_ENTRIES = 2**21
-_FEW_ROWS = 8
+_FEW_ROWS, _SIZE_RATIO = 8, 16
 
 
 def map_rows(
@@ -36,8 +36,10 @@ def map_rows(
     total, num_draws = shape
     traced = is_tracing(arguments)
     size = max(1, (_DEVICE_ENTRIES if traced else _HOST_ENTRIES) // num_draws)
-    # Two sizes of batch serve any number of rows, so that new rows compile nothing.
-    size = even_size(total, size) if traced else min(size, _FEW_ROWS if total < size else size)
+    # Few sizes of batch serve any number of rows, so that new rows seldom compile.
+    while not traced and size > _FEW_ROWS and size > total:
+        size = max(size // _SIZE_RATIO, _FEW_ROWS)
+    size = even_size(total, size) if traced else size
 
     def batch(start: int) -> Any:
         with np.errstate(all="ignore"):

@@ -63,7 +63,7 @@ def sample_regression(
             False are absent, whatever they hold.
         sampler: "gibbs", "mixture" or "nuts".
         num_chains: Static, like the other counts.
-        num_warmup: Steps that each chain tunes itself for, and then discards.
+        num_warmup: Steps that each chain discards. The default sampler takes them in blocks.
         num_draws: Draws kept from each chain.
         batch_size: Chains in memory at once on a device. The default suits the device.
         mesh: Devices among which to share the chains.

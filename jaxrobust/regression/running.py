@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxrobust.core import progress
 from jaxrobust.core.backend import is_traced, on_mesh
+from jaxrobust.core.sizes import doubled
 from jaxrobust.core.threads import blas_for
 from jaxrobust.regression.problem import in_size_class
 from jaxrobust_kernels import regression as kernels
@@ -60,11 +61,14 @@ def run_chains(
     chains = kernels.start(*given, num_chains=num_chains, num_warmup=num_warmup, **options)
     run = functools.partial(kernels.run, *given, num_warmup=np.int32(num_warmup), mesh=mesh)
     if traced:
-        draws = run(chains, until=np.int32(total), capacity=num_draws, **options)[1]
-        return jax.tree.map(lambda a: a[:, :num_draws], draws)
+        return run(chains, until=np.int32(total), capacity=num_draws, most=num_draws, **options)[1]
 
     entries = num_chains * (len(target.w) + len(target.z) + 2)
-    capacity = min(max(_STAGE_ENTRIES // entries, _LEAST_DRAWS), _MOST_DRAWS)
+    least = min(doubled(num_draws), _LEAST_DRAWS)
+    capacity = min(max(_STAGE_ENTRIES // entries, least), _MOST_DRAWS)
+    # A block may run past a stage's end. Very many short chains cannot spare the room for that.
+    short = num_draws <= capacity < _LEAST_DRAWS
+    options |= {"capacity": capacity, "most": capacity if short else None}
     stride = max(int(_STAGE_SECONDS / row_seconds / len(target.y)), total // _MOST_STAGES, 1)
     stops = [0]
     while stops[-1] < total:
@@ -73,7 +77,7 @@ def run_chains(
     for stop in progress.steps(stops[1:], "Sampling"):
         if number >= stop:  # A block has gone past it.
             continue
-        chains, draws = run(chains, until=np.int32(stop), capacity=capacity, **options)
+        chains, draws = run(chains, until=np.int32(stop), **options)
         first, number = max(number, num_warmup), int(chains.number)
         if (made := min(number, total) - first) > 0:
             parts.append(_first(draws if on_device else jax.device_get(draws), made))
@@ -81,7 +85,8 @@ def run_chains(
 
 
 def _first(draws: Draws, count: int) -> Draws:
-    return jax.tree.map(lambda a: a[:, :count], draws)
+    """Copies, which let a stage's spare room go."""
+    return jax.tree.map(lambda a: a[:, :count].copy(), draws)
 
 
 def _seconds_per_row(target: Target, sampler: str) -> float:

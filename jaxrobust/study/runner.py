@@ -29,7 +29,7 @@ from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_side_by_side, share_out
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.numerics.linalg import BATCHES_CAN_DEADLOCK
-from jaxrobust_kernels.plan import Kernel, Plan, choose, device_for
+from jaxrobust_kernels.plan import Kernel, Plan, choose, copied_to, device_for
 from jaxrobust_kernels.random.philox import key_from, seed_from
 
 MAX_REPLICATES = 10**9
@@ -184,11 +184,18 @@ def coverage_study(
         raise TypeError("simulate and fit must be functions, of a key, and of a key and data.")
     plan = choose(mesh=mesh)
     seed = seed_from(key)
-    with jax.default_device(device := device_for(mesh=mesh)):
-        traced = trace(key_from(seed), simulate, fit, level)
+    # With a mesh the replicate runs on each device alone, whatever mesh the caller has set.
+    context = (
+        jax.sharding.get_abstract_mesh() if mesh is None else jax.sharding.AbstractMesh((), ())
+    )
+    with (
+        jax.default_device(device := device_for(mesh=mesh)),
+        jax.sharding.use_abstract_mesh(context),
+    ):
+        traced = trace(jax.eval_shape(key_from, np.zeros(2, np.uint32)), simulate, fit, level)
     replicate = traced.replicate
     if mesh is None and not is_traced(seed, replicate):  # Once, and not for every block.
-        seed, replicate = jax.device_put((seed, replicate), device)
+        seed, replicate = copied_to(device, (seed, replicate))
     if batch_size is None:
         batch_size = default_batch_size(plan, _entries(traced, count))
     else:

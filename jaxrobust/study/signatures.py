@@ -17,7 +17,7 @@ def signature(jaxpr: Any) -> Hashable:
     """Equal only for jaxprs with the same operations, wiring, literals and inner constants.
 
     A parameter of unknown kind, such as a callback, is compared with ``==``. If it cannot be,
-    the signature equals no other. Rules for derivatives are left out.
+    the signature equals no other. Custom rules for derivatives and ``vmap`` are left out.
     """
     objects: dict[Any, int] = {}
     bodies: dict[int, str] = {}

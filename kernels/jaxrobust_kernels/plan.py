@@ -141,3 +141,8 @@ def device_for(*inputs: Any, mesh: Mesh | None = None) -> Any:
             return next(iter(leaf.sharding.addressable_devices))
     default = jax.config.values["jax_default_device"]
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def copied_to(device: Any, tree: Any) -> Any:
+    """``tree`` on ``device``; or, within ``jax.set_mesh``, wherever that would put it."""
+    return jax.device_put(tree, device if jax.sharding.get_abstract_mesh().empty else None)

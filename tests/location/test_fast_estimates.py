@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrobust
 import oracle
 from jaxrobust import Status
-from jaxrobust.location import estimates
+from jaxrobust.location import estimates, fast
 from jaxrobust_kernels.location import attempt_quantiles, weiszfeld
 from jaxrobust_kernels.plan import choose
 from samples import KINDS, direction, student
@@ -106,3 +106,18 @@ def test_members_of_a_vmap_that_fail_go_to_the_safeguarded_solver():
     x[4] *= 1e25
     values = found.value[4:] * np.r_[1e25, np.ones(295)][:, None]
     assert_allclose(values, oracle.solve(x[4:], np.ones((296, 10))), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("width", [1e-4, 1e-10, 1e-14])
+def test_a_narrow_column_with_outliers_is_certified_only_once_it_has_converged(width):
+    x = student(np.random.default_rng(0), 128, 3)
+    x[:6, 2] += 1000
+    x[:, 2] *= width
+    expected = x.mean(axis=0)
+    for _ in range(500):  # Weiszfeld's iteration in float64.
+        d = abs(x - expected[None]) + 1e-300
+        weights = (d**1.5).sum(axis=1, keepdims=True) ** (-1 / 3) / np.sqrt(d)
+        expected = (weights * x).sum(axis=0) / weights.sum(axis=0)
+    found = fast._on_host(x, np.ones(128), np.zeros((1, 3)), 1.5, choose())
+    assert found is not None or width < 1e-4
+    assert found is None or abs(found.value[0, 2] - expected[2]) < 3e-3 * width

@@ -231,3 +231,12 @@ def test_simulation_based_calibration(n, rank_promotion):
         ranks.append((table < np.array([[0, 0, 1, df]])).mean(axis=0))
     for column in np.transpose(ranks):
         assert stats.kstest(column, "uniform").pvalue > 1e-3
+
+
+@slow
+def test_many_short_chains_share_out_within_a_callers_mesh():
+    mesh = jax.make_mesh((jax.device_count(),), ("devices",))
+    with jax.set_mesh(mesh):
+        posterior = sample_regression(KEY, X, Y, num_chains=2000, num_draws=5, mesh=mesh)
+    assert posterior.ok.all()
+    quadrature.assert_right(posterior, StudentT(), X, Y, size=15)

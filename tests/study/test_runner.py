@@ -181,3 +181,13 @@ def test_chains_share_out_over_devices():
     for given in y, jnp.asarray(y):
         shared = jaxrobust.sample_regression(KEY, None, given, mesh=mesh, **options).draws
         assert_allclose(shared["coef"], alone["coef"], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_callers_mesh_changes_nothing(kind):
+    mesh = jax.make_mesh((jax.device_count(),), ("devices",), axis_types=(kind,))
+    expected = coverage_study(KEY, observe, shifted, num_replicates=12).bias
+    with jax.set_mesh(mesh):
+        for given in None, mesh:
+            study = coverage_study(KEY, observe, shifted, num_replicates=12, mesh=given)
+            assert_allclose(study.bias, expected, rtol=1e-5)

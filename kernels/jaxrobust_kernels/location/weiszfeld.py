@@ -39,6 +39,7 @@ _MAX_ACCELERATION = 16  # The longest secant step, in Weiszfeld's steps.
 _LAST_STEP = 4  # In roundings of the rows' distance.
 _USUAL_STEPS, _MAX_STEPS = 0.5, 1.25  # For each bit of the dtype.
 _STRAGGLER_SHARE = 1 / 200  # The cost of a step, over that of a safeguarded solve.
+_COLUMN_STEP = 3e-4  # The most that is left of a step, in each column's own width.
 _ROUNDINGS = 3  # In the mean gradient.
 _NEAR_RADII = 100  # A row this near, in radii of the certified ball, counts for no curvature.
 
@@ -247,7 +248,7 @@ def _certify(
     """Test whether the minimiser lies in a small ball around the point, and take a last step.
 
     It does if the least curvature in the ball, times its radius, exceeds the gradient. After a
-    plain step, each column's share of the remaining error is in proportion to its width.
+    plain step at p = 2, each column's share of the remaining error is in proportion to its width.
     """
     (neg_gradient, diagonal), (factors, squares) = sums, by_row
     info, inverse = jnp.finfo(factors.dtype), lax.rsqrt(squares)
@@ -266,6 +267,9 @@ def _certify(
     valid = every((weights == 0) | in_range)
     size = jnp.sqrt(_dot(neg_gradient, neg_gradient))
     certified = state.done & valid & (size + rounding <= least)
+    if p != 2:  # Narrow columns then converge at their own pace, which the ball does not see.
+        widths = d.map(lambda a: jnp.sqrt(jnp.abs(a))).combined(weights) ** 2
+        certified &= every(jnp.abs(neg_gradient / diagonal) <= _COLUMN_STEP * widths)
     value = state.point.high + (state.point.low + neg_gradient / diagonal)
     residual = size if p == 2 else dual_norm(neg_gradient, p)
     return Attempt(value, certified, distance, state.num_steps, residual)

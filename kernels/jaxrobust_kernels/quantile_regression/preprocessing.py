@@ -53,7 +53,7 @@ def sizes(measure: RandomMeasure, k: int, num_fits: int) -> Sizes | None:
     if n < _LEAST_REDUCTION * (working_set + _num_atoms(measure)) or work < MIN_WORK:
         return None
     widening = 1 if measure.clusters is None else _CLUSTER_WIDENING
-    band_size = min(math.ceil(widening * _BAND_ROWS * k * n**0.5), n - 1)
+    band_size = min(max(math.ceil(widening * _BAND_ROWS * k * n**0.5), 2 * working_set), n - 1)
     return Sizes(band_size, working_set, work >= MIN_WORK_FOR_WHOLE_BAND)
 
 

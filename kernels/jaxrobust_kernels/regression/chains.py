@@ -81,7 +81,7 @@ def start(
     return Chains(jnp.int32(0), map_batches(batch, num_chains, size))
 
 
-@programs.jit("sampler", "capacity", "plan", "batch_size", "mesh")
+@programs.jit("sampler", "capacity", "most", "plan", "batch_size", "mesh")
 def run(
     key: Array,
     target: Target,
@@ -92,6 +92,7 @@ def run(
     *,
     sampler: str,
     capacity: int,
+    most: int | None,
     plan: Plan,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
@@ -99,7 +100,7 @@ def run(
     """Go on to step ``until``, or to the end of the block that holds it.
 
     The new draws, of which ``until`` may ask for ``capacity``, come first in ``(chain, slot)``
-    arrays. Where a run stops changes no draw.
+    arrays. Where a run stops changes no draw. At ``most`` so many slots are returned.
     """
     num_chains = len(jax.tree.leaves(chains.states)[0])
 
@@ -111,7 +112,7 @@ def run(
             own = chains._replace(states=jax.tree.map(lambda a: a[owners], chains.states))
             loop = _Loop(seed, owners, target, schedule, SAMPLERS[sampler], plan)
             after, draws = loop.run(own, num_warmup, until, capacity)
-            draws = jax.tree.map(lambda a: a.swapaxes(0, 1), draws)
+            draws = jax.tree.map(lambda a: a[:most].swapaxes(0, 1), draws)
             return (after.states, draws), jnp.full(len(owners), after.number)
 
         results, numbers = map_batches(batch, count, _batch_size(target, plan, batch_size))

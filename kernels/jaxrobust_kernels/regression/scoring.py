@@ -9,7 +9,7 @@ import numpy as np
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import even_size, map_side_by_side
 from jaxrobust_kernels.numerics.arrays import Array, namespace
-from jaxrobust_kernels.plan import Kernel, Plan
+from jaxrobust_kernels.plan import Kernel, Plan, copied_to
 from jaxrobust_kernels.regression.noise import Noise
 from jaxrobust_kernels.regression.proposal import Chart
 from jaxrobust_kernels.regression.state import hold_places, redraw_offsets
@@ -59,7 +59,7 @@ class Density(NamedTuple):
         """A target on the host is copied to ``device``."""
         given = None if target.half is None else Places(np.uint32(0), 0 * target.y, 0 * target.y)
         if namespace(target.y) is np:
-            target, given = jax.device_put((target, given), device)
+            target, given = copied_to(device, (target, given))
         return cls(target, plan, given)
 
     def __call__(self, positions: Array) -> Array:
