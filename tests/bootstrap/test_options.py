@@ -116,9 +116,8 @@ def test_a_prior_is_set_against_the_effective_number(rank_promotion):
     assert stats.ks_2samp(share, 1 / (1 + rows / rng.gamma(10, size=size))).pvalue > 1e-4
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(a, marks=slow if i else ()) for i, a in enumerate(SAMPLERS)]
-)
+@slow
+@pytest.mark.parametrize("name", SAMPLERS)
 def test_unequal_lengths_go_under_one_vmap(name):
     (sample, solve), lengths = SAMPLERS[name], np.array([[N], [17], [0], [N]])
     masks = np.arange(N) < lengths

@@ -130,6 +130,7 @@ def weights_of(x, **options):
     return np.asarray(jaxrobust.draw_weights(KEY, len(x), range(NUM_DRAWS), **options), float)
 
 
+@pytest.mark.slow
 def test_quantiles_of_iris_solve_their_weights(under):
     x, u = FLOWERS[:, :2], np.array([[0, 0], [0.5, -0.3]])
     posterior = under("gpu", jaxrobust.sample_quantile, KEY, x, u, num_draws=NUM_DRAWS)

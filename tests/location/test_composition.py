@@ -33,6 +33,7 @@ def test_results_live_where_the_data_do():
     assert_allclose(on_device, draws(X), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_float64_throughout_with_the_same_weights():
     single = draws(X)
     with jax.enable_x64():
@@ -93,6 +94,7 @@ def test_bad_traced_counts_give_nan_and_a_status():
         assert (run(np.full(40, count)).status == Status.INVALID_INPUT).all()
 
 
+@pytest.mark.slow
 def test_host_data_are_conditioned_in_float64_under_a_traced_key():
     tiny, offset = 2.0**-100 * X, X + 1e9
     # Both are traced, for an untraced call is padded, and so sums in another order.

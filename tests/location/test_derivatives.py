@@ -83,6 +83,7 @@ def test_host_data_keep_their_digits_under_traced_weights():
     assert_allclose(shifted, gradient(x), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_draws_differentiate_like_single_solves():
     (x, _, u), key = problem(6, 2), jax.random.key(0)
     weights = jaxrobust.draw_weights(key, len(x), range(30))

@@ -24,7 +24,8 @@ def test_one_column_has_the_variance_of_a_sample_quantile():
     assert_allclose(n * limit.covariance, expected, rtol=4 * 2 * np.sqrt(2) * n ** (-1 / 3))
 
 
-@pytest.mark.parametrize("p", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("p", [2, 3])
 def test_the_joint_posterior_approaches_the_limit(p):
     n, size = 10000, 4000
     x = student(np.random.default_rng(2), n, 3) @ np.array([[1, 0.5, 0], [0, 1, 0.3], [0, 0, 2]])
@@ -37,6 +38,7 @@ def test_the_joint_posterior_approaches_the_limit(p):
     assert_allclose(np.cov(z.T), limit.correlation, atol=4 * np.sqrt(2 / size) + 2 / np.sqrt(n))
 
 
+@pytest.mark.slow
 def test_counts_constant_columns_and_batches():
     rng = np.random.default_rng(3)
     x, counts = student(rng, 200, 3) * [1, 1, 0], rng.integers(0, 3, 200)

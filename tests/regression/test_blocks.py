@@ -164,6 +164,7 @@ def trusting(monkeypatch, change):
     monkeypatch.setattr(kernels, "schedule", trusted)
 
 
+@slow
 @pytest.mark.parametrize("flaw", FLAWS)
 def test_a_bad_proposal_that_is_trusted_gives_no_chains_that_agree(flaw, monkeypatch):
     trusting(monkeypatch, lambda proposal: spoilt(proposal, flaw))

@@ -40,6 +40,7 @@ def least_ess(posterior):
     return jaxrobust.ess_bulk(quadrature.table(posterior)).min()
 
 
+@pytest.mark.slow
 def test_rounded_responses_with_unequal_scales():
     rng = np.random.default_rng(0)
     x, z = rng.normal(size=(2, 30, 1))
