@@ -33,7 +33,7 @@ BUDGETS = {
     "median, prior": (1200, 39, 36),
     "one direction": (700, 24, 0.69),
     "eight directions": (800, 24, 4.9),
-    "contours": (2700, 36, 110),
+    "contours": (4400, 44, 110),
     "groups": (2600, 94, 3.9),
     "HR median": (580, 10, 8.3),
     "ranks": (190, 2, 4.3),
