@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, iterate, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.regression.pilot import ScaledRows, hypot_one
+from jaxrobust_kernels.regression.pilot import ScaledRows
 
 NUM_LEAPS = 16
 _NUM_TRACED_LEAPS = 4
@@ -45,6 +45,12 @@ class Modes(NamedTuple):
     leaps: Array
 
 
+def _hypot_one(a: Array) -> Array:
+    """``hypot(1, a)`` for ``a`` of at least zero, which NumPy's own takes ten times as long for."""
+    xp = namespace(a)
+    return xp.maximum(a, xp.sqrt(1 + xp.minimum(a, 1e15) ** 2))
+
+
 def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array]:
     """The roots of the latent precisions, the standardised residuals, and the log scale factors."""
     xp = namespace(rows.y, mode.coef)
@@ -55,7 +61,7 @@ def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array
         logs = matmul(rows.z, mode.scale_coef)
         sizes = sizes * xp.exp(-logs)
     u = xp.minimum(sizes * xp.exp(-mode.log_scale), xp.finfo(sizes.dtype).max / 1e4)
-    return rows.kept(xp.sqrt(1 + mode.shape) / hypot_one(xp.sqrt(mode.shape) * u)), u, logs
+    return rows.kept(xp.sqrt(1 + mode.shape) / _hypot_one(xp.sqrt(mode.shape) * u)), u, logs
 
 
 def _weigh(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:

@@ -102,12 +102,6 @@ class ScaledRows(NamedTuple):
         return coef + xp.where(xp.isfinite(change).all(), change, 0)
 
 
-def hypot_one(a: Array) -> Array:
-    """``hypot(1, a)`` for ``a`` of at least zero, which NumPy's own takes ten times as long for."""
-    xp = namespace(a)
-    return xp.maximum(a, xp.sqrt(1 + xp.minimum(a, 1e15) ** 2))
-
-
 def _cholesky_factor(x: Array, roots: Array) -> Array | None:
     """The factor by way of the Gram matrix, which is far faster, unless that loses many digits."""
     size = max(_CACHED_ENTRIES // x.shape[1], 4 * x.shape[1])
