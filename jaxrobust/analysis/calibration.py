@@ -137,9 +137,9 @@ def calibrate(
     evidence: Evidence, allowance: Allowance, draws: Array, moments: Moments
 ) -> Calibration:
     """Calibrate the ``moments`` of ``(..., num_draws, d)`` draws, whose unbounded entries are 0."""
-    xp, batch, mass = namespace(draws), moments.rank.shape, evidence.concentration
+    xp, batch = namespace(draws), moments.rank.shape
     dtype, num_draws, box = moments.unit.dtype, draws.shape[-2], moments.whitening is None
-    n = evidence.effective.astype(dtype)
+    n, mass = evidence.effective.astype(dtype), evidence.prior_mass.astype(dtype)
     if n.shape[-1] == 1:
         samples = Moments._make(a if a is None else xp.expand_dims(a, len(batch)) for a in moments)
     else:

@@ -199,7 +199,7 @@ def _of_sum(terms: Allowance, signs: Array, axis: int) -> Allowance:
 
 def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> Allowance:
     """Means and their like, which get Student's interval."""
-    rows = evidence.effective[..., None] + evidence.concentration
+    rows = (evidence.effective + evidence.prior_mass)[..., None]
     xp = namespace(rows)
     if (own := evidence.entry_rows) is not None:
         rows = xp.minimum(rows, own if own.shape[-1] == entries else own.min(-1, keepdims=True))
@@ -261,7 +261,7 @@ def _location_quantiles(
     """Medians and quantiles of one column or several."""
     assert evidence.u is not None
     assert evidence.p is not None
-    n = evidence.effective[..., None] + evidence.concentration
+    n = (evidence.effective + evidence.prior_mass)[..., None]
     xp, k = namespace(n, evidence.u), evidence.u.shape[-1]
     # A difference keeps the directions of all the groups, which are the same.
     u = evidence.u.reshape(*n.shape[:-2], -1, entries // k, k)[..., : n.shape[-2], :, :]
@@ -322,7 +322,7 @@ def _regression_quantiles(
     else:
         rows = evidence.deciding_rows.reshape(*n.shape, 1, -1, 2)
         exact = evidence.like_quantile.reshape(rows.shape)
-    rows = rows * (1 + evidence.concentration / n[..., None, None, None])
+    rows = rows * (1 + evidence.prior_mass / n)[..., None, None, None]
     clusters = None
     if evidence.num_effective is not None:  # Welch's number, for the two sides together.
         clusters = xp.minimum((1 / rows).sum(-1) ** 2 / (1 / rows**3).sum(-1), n[..., None, None])

@@ -23,7 +23,7 @@ from jaxrobust.core.results import Posterior, warn_of_failures
 from jaxrobust.core.status import Status, worst
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import constant_unless, share_out
-from jaxrobust_kernels.numerics.arrays import Array, Flag, stack
+from jaxrobust_kernels.numerics.arrays import Array, Flag, held, stack
 from jaxrobust_kernels.plan import Plan, choose
 from jaxrobust_kernels.random.measure import RandomMeasure
 
@@ -116,7 +116,7 @@ def prepare(functional: Functional, sample: Sample) -> Task:
         "num_observations": count,
         "num_effective": effective,
         "num_decisive": measures.count_decisive(prepared.measure) if weighted else None,
-        "concentration": prepared.measure.concentration,
+        "concentration": np.float64(0) + held(prepared.measure.concentration),
     }
     size = count if effective is None else effective
     return Task(sample, prepared, measures.in_dtype(prepared.measure, prepared.dtype, size), facts)

@@ -58,6 +58,8 @@ def is_valid(measure: RandomMeasure) -> Flag:
     valid: Flag = np.True_
     if is_traced(masses := measure.masses):
         valid &= valid_weights(masses)
+    if is_traced(measure.concentration) and measure.prior:
+        valid &= measure.prior.valid
     if is_traced(numbers := measure.clusters):
         kept = np.True_ if masses is None else masses > 0
         least = jnp.min(numbers, where=kept, initial=len(numbers))
@@ -138,7 +140,9 @@ def cluster_worth(
 def in_dtype(measure: RandomMeasure, dtype: Any, size: Array | np.float64) -> RandomMeasure:
     """The measure as the kernels take it, if it is worth ``size`` observations."""
     measure = measure.map_rows(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a)
-    return dataclasses.replace(measure, size=size.astype(dtype))
+    if prior := measure.prior:
+        prior = dataclasses.replace(prior, concentration=prior.concentration.astype(dtype))
+    return dataclasses.replace(measure, prior=prior, size=size.astype(dtype))
 
 
 @explains_lacking

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,22 @@ import numpy as np
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.results import STATIC
 from jaxrobust_kernels.random.process import Process
 
 MAX_CONCENTRATION = 1e5
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class DirichletProcess:
     """A prior on the distribution of the rows.
 
     Attributes:
-        concentration: How many observations the prior is worth; static, above 0 and at most 1e5.
+        concentration: How many observations the prior is worth: above 0, and at most 1e5. It is
+            static unless there is a ``max_concentration``.
         base: The prior mean: a NumPyro distribution whose samples have shape ``(k,)``.
+        max_concentration: A static bound, which then fixes the number of atoms and so the cost.
+            ``concentration`` may be traced, and a new value of it compiles nothing.
 
     Example:
         >>> import jax, jaxrobust, numpyro.distributions as dist
@@ -33,8 +35,54 @@ class DirichletProcess:
         (4000, 2)
     """
 
-    concentration: float = dataclasses.field(metadata=STATIC)
+    concentration: Any
     base: Any
+    max_concentration: float | None = None
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+        """The concentration is a leaf only under a bound."""
+        if self.max_concentration is None:
+            return (None, self.base), (self.concentration, None)
+        return (self.concentration, self.base), (None, self.max_concentration)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, Any], children: tuple[Any, Any]) -> Self:
+        """Undo ``tree_flatten``."""
+        (fixed, bound), (varying, base) = static, children
+        return cls(fixed if bound is None else varying, base, bound)
+
+
+def _checked_mass(name: str, value: Any, limit: float) -> float:
+    mass = checks.real(name, value)
+    if not 0 < mass <= limit:
+        raise ValueError(
+            f"{name} must be above 0 and at most {limit:g}, not {mass}"
+            + "; prior=None is its limit at 0" * (mass <= 0)
+            + "."
+        )
+    return mass
+
+
+def _checked_concentration(prior: DirichletProcess) -> tuple[Any, float]:
+    """The concentration, and the static bound on it."""
+    given, bound = prior.concentration, prior.max_concentration
+    if bound is not None:
+        bound = _checked_mass("max_concentration", bound, MAX_CONCENTRATION)
+    if not is_traced(given):
+        # A float32 copy of the bound may lie just above it.
+        limit = MAX_CONCENTRATION if bound is None else max(bound, float(np.float32(bound)))
+        mass = _checked_mass("concentration", given, limit)
+        return np.float64(mass), bound or mass
+    if bound is None:
+        raise TypeError(
+            "concentration is traced, but the number of atoms must be known; give "
+            "DirichletProcess a max_concentration."
+        )
+    if jnp.ndim(given):
+        raise ValueError(
+            f"concentration must be one number, not shape {jnp.shape(given)}; sweep with jax.vmap."
+        )
+    return jnp.asarray(given, jnp.promote_types(jnp.result_type(given, float), "float32")), bound
 
 
 def checked_process(prior: Any, seed: jax.Array, k: int, columns: str) -> Process | None:
@@ -45,12 +93,7 @@ def checked_process(prior: Any, seed: jax.Array, k: int, columns: str) -> Proces
 
     if not isinstance(prior, DirichletProcess):
         raise TypeError(f"prior must be None or a DirichletProcess, not {type(prior).__name__}.")
-    concentration = checks.real("concentration", prior.concentration)
-    if not 0 < concentration <= MAX_CONCENTRATION:
-        raise ValueError(
-            f"concentration must be above 0 and at most {MAX_CONCENTRATION:g}, not "
-            f"{concentration}; prior=None is its limit at 0."
-        )
+    concentration, bound = _checked_concentration(prior)
     if not isinstance(prior.base, Distribution):
         raise TypeError(f"base must be a NumPyro distribution, not {type(prior.base).__name__}.")
     shape = prior.base.shape()
@@ -63,6 +106,6 @@ def checked_process(prior: Any, seed: jax.Array, k: int, columns: str) -> Proces
         if not is_traced(leaf) and np.isnan(np.asarray(leaf)).any():
             raise ValueError("base has a NaN parameter; check its location and scale.")
     base, x64 = jax.tree.map(jnp.asarray, prior.base), jnp.result_type(float) == np.float64
-    process = Process(base, seed, concentration, x64)
+    process = Process(base, seed, concentration, bound, x64)
     checks.require_size(f"The prior's atoms times {columns}", process.num_atoms * k)
     return process

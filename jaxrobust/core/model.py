@@ -24,7 +24,7 @@ class Evidence:
         num_effective: ``(samples,)``: what unequal clusters are worth in equal ones, if any.
         sample_draws: ``(draws, samples, ...)``, which ``contrast`` combines. Without those two,
             the samples lie along the variable's first axis.
-        concentration: That of a Dirichlet-process prior.
+        concentration: That of a Dirichlet-process prior: one number, or one for each sample.
         parametric: Whether the model has a likelihood, so that its posterior needs no correction.
         u: The directions of geometric quantiles, of norm order ``p``.
         equivariant: Whether those follow affine maps of the rows.
@@ -44,7 +44,7 @@ class Evidence:
     num_effective: Array | None = None
     sample_draws: Array | None = None
     contrast: Array | None = None
-    concentration: float = dataclasses.field(default=0.0, metadata=STATIC)
+    concentration: Array | float = 0.0
     parametric: bool = dataclasses.field(default=False, metadata=STATIC)
     u: Array | None = None
     p: float | None = dataclasses.field(default=None, metadata=STATIC)
@@ -61,6 +61,13 @@ class Evidence:
     def effective(self) -> Array:
         """``num_observations``, or less where clusters are unequal."""
         return self.num_observations if self.num_effective is None else self.num_effective
+
+    @property
+    def prior_mass(self) -> Array:
+        """``concentration``, for each sample."""
+        xp, sizes = namespace(self.concentration, self.num_observations), self.num_observations
+        mass = xp.asarray(self.concentration, sizes.dtype)
+        return xp.broadcast_to(mass[(..., *[None] * (sizes.ndim - mass.ndim))], sizes.shape)
 
     @property
     def of_quantiles(self) -> bool:
@@ -128,7 +135,7 @@ class BootstrapModel(Model):
     num_observations: Array | float = 0.0
     num_effective: Array | None = None
     num_decisive: Array | None = None
-    concentration: float = dataclasses.field(default=0.0, metadata=STATIC)
+    concentration: Array | float = 0.0
 
     from_rows: ClassVar[bool] = True
 

@@ -107,6 +107,12 @@ def _read(file: Any) -> Posterior:
     posterior = codec.decode(json.loads(file[_GROUP].attrs["structure"]), fetch)
     if not isinstance(posterior, Posterior):
         raise ValueError("it holds something else")
+    model = posterior.model
+    if isinstance(getattr(model, "concentration", None), float):  # One for all the samples.
+        masses = 0 * model.num_observations + model.concentration
+        return dataclasses.replace(
+            posterior, model=dataclasses.replace(model, concentration=masses)
+        )
     return posterior
 
 

@@ -60,7 +60,7 @@ def test_counts_of_one_change_nothing():
 
 @pytest.mark.parametrize("concentration", [0.3, 20.0])
 def test_sticks_break_a_gamma_mass(concentration):
-    atoms = Process(None, SEED, concentration, x64=False).num_atoms
+    atoms = Process(None, SEED, concentration, concentration, x64=False).num_atoms
     make = jax.vmap(lambda draw: stick_weights(SEED, draw, concentration, atoms, "float32"))
     sticks = np.asarray(jax.jit(make)(jnp.arange(20000)), float)
     mass = sticks.sum(axis=1)

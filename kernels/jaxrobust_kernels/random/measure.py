@@ -50,7 +50,7 @@ class RandomMeasure:
         return self.factors * self.counts
 
     @property
-    def concentration(self) -> float:
+    def concentration(self) -> Any:
         """The prior's expected mass."""
         return 0.0 if self.prior is None else self.prior.concentration
 

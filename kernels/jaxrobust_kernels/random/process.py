@@ -23,20 +23,27 @@ class Process:
 
     Attributes:
         base: A pytree with NumPyro's ``sample(key, shape)``.
+        max_concentration: What the truncation is made for.
         x64: The setting to sample it under. A key gives other atoms in float64 than in float32.
     """
 
     base: Any
     seed: Array
-    concentration: float = dataclasses.field(metadata=STATIC)
+    concentration: Any
+    max_concentration: float = dataclasses.field(metadata=STATIC)
     x64: bool = dataclasses.field(metadata=STATIC)
 
     @property
     def num_atoms(self) -> int:
         """Enough sticks that the last one's expected mass is negligible, even beside one row."""
-        share = self.concentration / (self.concentration + 1)
-        needed = math.log(share / _NEGLIGIBLE_MASS) / math.log1p(1 / self.concentration)
+        most = self.max_concentration
+        needed = math.log(most / (most + 1) / _NEGLIGIBLE_MASS) / math.log1p(1 / most)
         return 1 + max(1, math.ceil(needed))
+
+    @property
+    def valid(self) -> Any:
+        """Whether the concentration is within its bounds."""
+        return (self.concentration > 0) & (self.concentration <= self.max_concentration)
 
     def atoms(self, draw: Array) -> Array:
         """One draw's atoms as the base measure gives them, ``(num_atoms, k)``."""
@@ -46,7 +53,8 @@ class Process:
 
     def weights(self, draw: Array, dtype: DTypeLike) -> Array:
         """Their weights, on the scale of the rows' weights."""
-        return stick_weights(self.seed, draw, self.concentration, self.num_atoms, dtype)
+        mass = jnp.where(self.valid, self.concentration, self.max_concentration)
+        return stick_weights(self.seed, draw, mass, self.num_atoms, dtype)
 
     @property
     def dtype(self) -> Any:

@@ -8,6 +8,7 @@ are ``(stream, attempt)``. With the seed in the counter, the round keys are cons
 import enum
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -105,15 +106,15 @@ def row_weights(
 
 
 def stick_weights(
-    seed: Array, draw: Array, concentration: float, num_atoms: int, dtype: DTypeLike
+    seed: Array, draw: Array, concentration: Array | float, num_atoms: int, dtype: DTypeLike
 ) -> Array:
     """Weights of the prior's atoms: a Gamma(concentration) mass, broken into sticks."""
     variables = exponentials(seed, draw, jnp.arange(num_atoms + 1), Stream.STICKS, dtype)
     # Gamma(M) is Gamma(M + 1) times a Beta(M, 1) variable, as is what each break leaves.
-    losses = variables / concentration
-    boosted = gamma(
-        seed, draw, jnp.array(0), jnp.array(concentration + 1, dtype), Stream.PRIOR_MASS
-    )
+    mass = jnp.asarray(concentration, dtype)
+    losses = variables / mass
+    boosted = gamma(seed, draw, jnp.array(0), mass + 1, Stream.PRIOR_MASS)
+    boosted = differentiable_gamma(boosted, mass + 1)
     left = boosted * jnp.exp(-jnp.cumsum(losses[:-1]))
     return left * (-jnp.expm1(-losses[1:])).at[-1].set(1)
 
@@ -148,3 +149,21 @@ def gamma(
     nothing = jnp.zeros(jnp.broadcast_shapes(draw.shape, rows.shape), d.dtype)
     start = _Attempts(jnp.int32(0), jnp.where(wanted, nothing, 1))
     return lax.while_loop(lambda state: jnp.any(state.found == 0), attempt, start).found
+
+
+@jax.custom_jvp
+def differentiable_gamma(drawn: Array, concentration: Array) -> Array:
+    """Gamma variables, which follow their concentration as their quantiles do."""
+    return drawn
+
+
+@differentiable_gamma.defjvp
+def _quantile_jvp(
+    inputs: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    drawn, a = inputs[0], jnp.broadcast_to(inputs[1], inputs[0].shape)
+    # JAX's series grows slow and coarse with a. By then the cube root of a draw is normal.
+    large, ratio = a > 100, drawn / (a - 1 / 3)
+    series = lax.random_gamma_grad(jnp.where(large, 1, a), jnp.where(large, 1, drawn))
+    slope = jnp.where(large, 1.5 * ratio ** (2 / 3) - ratio / 2, series)
+    return drawn, slope * jnp.broadcast_to(tangents[1], drawn.shape)

@@ -4,14 +4,13 @@ import enum
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrobust_kernels.numerics.reductions import together
 from jaxrobust_kernels.random.philox import philox, uniform
-from jaxrobust_kernels.random.weights import Stream, gamma
+from jaxrobust_kernels.random.weights import Stream, differentiable_gamma, gamma
 
 
 class Slot(enum.IntEnum):
@@ -52,7 +51,8 @@ class Noise(NamedTuple):
             self.seed, jnp.int32(slot), index.reshape(shape), a + 1, Stream.CHAIN_GAMMAS
         )
         return (
-            jnp.log(_differentiable(boosted, a + 1) / a) + jnp.log(self.uniform(slot, *shape)) / a
+            jnp.log(differentiable_gamma(boosted, a + 1) / a)
+            + jnp.log(self.uniform(slot, *shape)) / a
         )
 
     def errors(self, law: str, shape_parameter: ArrayLike, *shape: int) -> Array:
@@ -65,24 +65,6 @@ class Noise(NamedTuple):
             return normal(u) * jnp.exp(-logs / 2)
         logs = self.log_gamma(Slot.LATENT, 1 + 1 / a, *shape)
         return (2 * u - 1) * jnp.exp((logs + jnp.log1p(a)) / a)
-
-
-@jax.custom_jvp
-def _differentiable(drawn: Array, concentration: Array) -> Array:
-    """Gamma variables, which follow their concentration as their quantiles do."""
-    return drawn
-
-
-@_differentiable.defjvp
-def _quantile_jvp(
-    inputs: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    drawn, a = inputs[0], jnp.broadcast_to(inputs[1], inputs[0].shape)
-    # JAX's series grows slow and coarse with a. By then the cube root of a draw is normal.
-    large, ratio = a > 100, drawn / (a - 1 / 3)
-    series = lax.random_gamma_grad(jnp.where(large, 1, a), jnp.where(large, 1, drawn))
-    slope = jnp.where(large, 1.5 * ratio ** (2 / 3) - ratio / 2, series)
-    return drawn, slope * jnp.broadcast_to(tangents[1], drawn.shape)
 
 
 def normal(u: Array) -> Array:
