@@ -5,6 +5,7 @@ This module finds its degrees of freedom and its scale. ``docs/regions.md`` give
 for each correction, and ``bench/coverage.py`` measures the outcome.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrobust.analysis.intervals import Allowance
+from jaxrobust.analysis.allowance import Allowance
 from jaxrobust.analysis.moments import Moments, holding, length, moments_of
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.model import MANY_ROWS, Evidence
+from jaxrobust.core.model import MANY_ROWS, Evidence, notably_few
 from jaxrobust_kernels.numerics import arrays, fisher
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -138,6 +139,7 @@ def calibrate(
 ) -> Calibration:
     """Calibrate the ``moments`` of ``(..., num_draws, d)`` draws, whose unbounded entries are 0."""
     xp, batch = namespace(draws), moments.rank.shape
+    evidence = _of_derived(evidence, allowance) if evidence.derivations else evidence
     dtype, num_draws, box = moments.unit.dtype, draws.shape[-2], moments.whitening is None
     n, mass = evidence.effective.astype(dtype), evidence.prior_mass.astype(dtype)
     if n.shape[-1] == 1:
@@ -210,6 +212,17 @@ def calibrate(
         bias=bias,
         shortfalls=shortfalls._replace(crowded=(bottom < 1.9) & (rank > 1)),
     )
+
+
+def _of_derived(evidence: Evidence, allowance: Allowance) -> Evidence:
+    """Derived entries are calibrated as means, of as many rows as the weakest rests on."""
+    xp, rows = namespace(allowance), allowance.rows
+    if evidence.contrast is not None:
+        few = notably_few(rows, evidence.effective.min(axis=-1, keepdims=True), MANY_ROWS)
+        return dataclasses.replace(evidence, entry_rows=few[..., None, :])
+    rows = xp.where(allowance.unbounded, rows.max(axis=-1, keepdims=True), rows)
+    sizes = rows.min(axis=-1, keepdims=True) - evidence.prior_mass
+    return dataclasses.replace(evidence, num_observations=sizes)
 
 
 def _thinnest(evidence: Evidence, allowance: Allowance, one: Array) -> Array:

@@ -41,6 +41,10 @@ class DifferenceModel(Evidence, Model):
         parts["num_observations"] = by_sample(posterior, self.num_observations)
         return Evidence(**parts)
 
+    def sample_estimate(self) -> Any:
+        """``estimate``."""
+        return self.estimate
+
 
 class Samples(NamedTuple):
     """Independent samples, along the axis that follows the draws' or the batch's."""
@@ -200,6 +204,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         entry_rows=picked(_filled([each.entry_rows for each in evidence], np.inf)),
         entry_piles=picked([each.entry_piles for each in evidence]),
         share=picked([each.share for each in evidence]),
+        derivations=tuple(own for each in evidence for own in each.derivations),
     )
     labels = tuple(f"{samples.labels[i]} - {samples.labels[picks[-1]]}" for i in picks[:-1])
     axes = (Axis("contrast", labels),) * (count > 1) + samples.axes

@@ -7,18 +7,18 @@ to widen the rest. ``docs/accuracy.md`` states the rules, and ``bench/intervals.
 import functools
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrobust.analysis import propagation
+from jaxrobust.analysis.allowance import Allowance, of_sum
 from jaxrobust.analysis.tails import is_unbounded, tail_shares
-from jaxrobust.core.model import MANY_ROWS, NOT_A_SHARE, Evidence, model_of
-from jaxrobust.core.results import Posterior
+from jaxrobust.core.model import MANY_ROWS, NOT_A_SHARE, Derivation, Evidence, model_of
+from jaxrobust.core.results import Posterior, by_name
 from jaxrobust_kernels.numerics import arrays
-from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, namespace, operand
+from jaxrobust_kernels.numerics.arrays import Array, namespace, operand
 from jaxrobust_kernels.numerics.norms import dual_norm
 
 _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
@@ -26,92 +26,6 @@ _FEWEST_ROWS = 1.5  # Below this, one cluster holds nearly all of the weight.
 _ENOUGH_BEYOND = 12  # A geometric quantile, or a point's rank, with fewer rows beyond is widened.
 _GEOMETRIC_STRETCH = 1.5
 _LEADING = 0.999  # A column leads a direction if it has this share of the largest entry.
-_FEWEST_BEYOND = 4  # With fewer rows beyond a point, the draws do not show its rank's error.
-_LOW_DEPTH, _NOISY_DEPTH = 0.3, 0.15  # The second is its interval's half-width over its value.
-_DEPTH_BIAS = 0.05  # The shift of a depth's draws, over their interval's width, that matters.
-
-
-class Allowance(NamedTuple):
-    """How to state the interval of each entry of a variable.
-
-    Attributes:
-        below: The most of the draws that may lie below it; 0 for an infinite end.
-        above: The same, above it.
-        stretch: The factor on each end's distance from the median.
-        rows: How many rows or clusters the entry effectively rests on.
-        quantile: Its level among those rows; 0.5 unless it is a quantile.
-        depth: The sample's own values if the entries are depths, and otherwise None.
-        reach: For entries that count rows, how far below and above the median the ends must lie.
-            It is negative for those that are smooth.
-    """
-
-    below: Array
-    above: Array
-    stretch: Array
-    rows: Array
-    quantile: Array
-    depth: Array | None = None
-    reach: tuple[Array, Array] | None = None
-
-    @property
-    def unbounded(self) -> Array:
-        """Whether a region must leave the entry free."""
-        infinite = (self.below == 0) | (self.above == 0)
-        beyond = self.rows * (0.5 - absolute(self.quantile - 0.5))
-        return infinite | (self._counts_rows & (beyond < _FEWEST_BEYOND - 0.01))
-
-    @property
-    def _counts_rows(self) -> Flag:
-        return np.False_ if self.reach is None else self.reach[0] >= 0
-
-    def widen(self, ordered: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """The stated ends, from the draws' own. ``ordered`` is sorted along its last axis."""
-        xp, size = namespace(ordered), ordered.shape[-1]
-        centre, extra = ordered[..., size // 2], xp.asarray(self.stretch - 1, ordered.dtype)
-        half = (upper - lower) / 2
-
-        def end(own: Array, share: Array, side: int) -> Array:
-            place = xp.clip(share * size, 0, size - 1).astype(np.int32)[..., None]
-            drawn = xp.take_along_axis(ordered, place if side < 0 else size - 1 - place, -1)[..., 0]
-            own = xp.where((share < 1) & (side * drawn > side * own), drawn, own)
-            # With so few rows, the draws' shorter side may be short by chance.
-            reach = xp.maximum(side * (own - centre), half)
-            own = xp.where(extra > 0, own + side * extra * reach, own)
-            return xp.where((share == 0) & ~xp.isnan(own), side * xp.inf, own)
-
-        lower, upper = end(lower, self.below, -1), end(upper, self.above, 1)
-        if self.reach is not None:
-            down, up = (xp.asarray(a, ordered.dtype) for a in self.reach)
-            lower = xp.where(down > 0, xp.minimum(lower, centre - down), lower)
-            upper = xp.where(up > 0, xp.maximum(upper, centre + up), upper)
-        if self.depth is not None:
-            upper = xp.where(self._counts_rows, upper, _of_outlier(centre, lower, upper))
-        return (lower, upper) if self.depth is None else _of_depth(self.depth, centre, lower, upper)
-
-    def map(self, function: Callable[[Array], Array]) -> "Allowance":
-        """Apply ``function`` to each array."""
-        return jax.tree.map(function, self)
-
-
-def _of_outlier(centre: Array, lower: Array, upper: Array) -> Array:
-    """Raise the upper end of a low depth. Like a variance, it is least noisy when it is too low."""
-    xp, half = namespace(centre), (upper - lower) / 2
-    ratio = half / xp.maximum(centre, half + xp.finfo(half.dtype).tiny)
-    skewed = (centre < _LOW_DEPTH) & (ratio > _NOISY_DEPTH)
-    return xp.where(skewed, upper + 2 * half * ratio, upper)
-
-
-def _of_depth(estimate: Array, centre: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-    """Raise the upper end of a depth near the median, where noise can only lengthen the rank.
-
-    The draws' squared length exceeds the sample's as the sample's exceeds the truth's.
-    """
-    xp, width = namespace(estimate, lower), upper - lower
-    near = (1 - upper < width / 2) | (estimate - centre > _DEPTH_BIAS * width)
-    square = 2 * (1 - estimate) ** 2 - (1 - lower) ** 2
-    mirrored = 1 - xp.sqrt(xp.maximum(square, xp.finfo(square.dtype).tiny))
-    upper = xp.where(near & (mirrored > upper), mirrored, upper)
-    return tuple(xp.where(xp.isinf(a), a, xp.clip(a, 0, 1)) for a in (lower, upper))
 
 
 def allowance_for(
@@ -125,13 +39,28 @@ def allowance_for(
     if evidence.parametric or not model.from_rows or not size:
         one = np.ones((*batch, size), np.float32)
         return Allowance(one, one, one, posterior.num_rows * one, one / 2)
+    fitted, inherited = _num_fitted(evidence, size), None
+    if derivations := evidence.derivations:
+        entries = fitted // (1 if evidence.contrast is None else evidence.contrast.shape[-2])
+        inherited = [_inherited(each, entries, level, shortest) for each in derivations]
     # The samples' draws are not needed, and would be copied to the device.
-    fitted = _num_fitted(evidence, size)
-    allowance = _allowance(replace(evidence, sample_draws=None), fitted, size, level, shortest)
+    bare = replace(evidence, sample_draws=None, derivations=())
+    allowance = _allowance(bare, inherited, fitted, size, level, shortest)
+    if derivations and evidence.contrast is None:
+        return allowance._replace(curve=derivations[0].curve)
     if (depths := model.sample_depths(posterior)) is not None:
         depths = depths.reshape(*batch, -1)
         return allowance._replace(depth=depths if depths.shape[-1] == size else None)
     return allowance
+
+
+def _inherited(derivation: Derivation, entries: int, level: float, shortest: bool) -> Allowance:
+    """That of derived entries, from the allowances of all the entries of their source."""
+    source, moves = derivation.source, derivation.moves
+    variables = by_name(source.draws)
+    allowances = [allowance_for(source, var, level, shortest) for var in variables]
+    moves = moves if moves is not None and moves.shape[-2] == entries else None
+    return propagation.inherited([*variables.values()], allowances, moves, level, shortest)
 
 
 def _num_fitted(evidence: Evidence, size: int) -> int:
@@ -153,9 +82,14 @@ def _num_fitted(evidence: Evidence, size: int) -> int:
 
 @arrays.anywhere("fitted", "size", "level", "shortest")
 def _allowance(
-    evidence: Evidence, fitted: int, size: int, level: float, shortest: bool
+    evidence: Evidence,
+    inherited: list[Allowance] | None,
+    fitted: int,
+    size: int,
+    level: float,
+    shortest: bool,
 ) -> Allowance:
-    xp, contrast = arrays.namespace(evidence), evidence.contrast
+    xp, contrast = arrays.namespace(evidence, inherited), evidence.contrast
     evidence = evidence if xp is np else jax.lax.stop_gradient(evidence)
     *batch, num_samples = evidence.num_observations.shape
     entries = fitted // (num_samples if contrast is None else contrast.shape[-2])
@@ -164,37 +98,20 @@ def _allowance(
         rule = _regression_quantiles
     elif evidence.u is not None and evidence.p is not None:
         rule = _location_quantiles
-    own = rule(evidence, entries, level, shortest)
+    if inherited is None:
+        own = rule(evidence, entries, level, shortest)
+    else:
+        own = jax.tree.map(lambda *a: xp.stack(xp.broadcast_arrays(*a), axis=-2), *inherited)
     own = own.map(lambda a: xp.broadcast_to(a, (*batch, num_samples, entries)))
     if contrast is not None:
-        own = _of_sum(own.map(lambda a: a[..., None, :, :]), contrast[..., None], axis=-2)
+        own = of_sum(own.map(lambda a: a[..., None, :, :]), contrast[..., None], axis=-2)
     own = own.map(lambda a: a.reshape(*batch, fitted))
     if fitted == size:
         return own
     # Draws that were derived from the fitted ones may rest on any of them, with either sign.
     shares = xp.minimum(own.below, own.above)
-    weakest = _of_sum(own._replace(below=shares, above=shares), xp.ones_like(shares), axis=-1)
+    weakest = of_sum(own._replace(below=shares, above=shares), xp.ones_like(shares), axis=-1)
     return weakest.map(lambda a: xp.broadcast_to(a[..., None], (*batch, size)))
-
-
-def _of_sum(terms: Allowance, signs: Array, axis: int) -> Allowance:
-    """For the terms along ``axis``, added, subtracted or left out as their ``signs`` say."""
-    xp = namespace(terms.rows, signs)
-    below, above = (
-        xp.where(signs > 0, same, xp.where(signs < 0, opposite, 1)).min(axis=axis)
-        for same, opposite in ((terms.below, terms.above), (terms.above, terms.below))
-    )
-    rows, quantile = xp.broadcast_arrays(xp.where(signs != 0, terms.rows, xp.inf), terms.quantile)
-    weakest = (rows * xp.minimum(quantile, 1 - quantile)).argmin(axis=axis, keepdims=True)
-    rows, quantile = (xp.take_along_axis(a, weakest, axis).squeeze(axis) for a in (rows, quantile))
-    stretch = xp.where(signs != 0, terms.stretch, 1).max(axis=axis)
-    if terms.reach is None:
-        return Allowance(below, above, stretch, rows, quantile)
-    down, up = (  # As in Newcombe's interval for a difference of shares.
-        xp.sqrt((xp.where(signs > 0, same, opposite).clip(0) ** 2 * (signs != 0)).sum(axis=axis))
-        for same, opposite in (terms.reach, terms.reach[::-1])
-    )
-    return Allowance(below, above, stretch, rows, quantile, reach=(down, up))
 
 
 def _smooth(evidence: Evidence, entries: int, level: float, shortest: bool) -> Allowance:
@@ -331,6 +248,6 @@ def _regression_quantiles(
     rows, levels = xp.broadcast_to(rows, shape), xp.broadcast_to(levels, shape)
     below, above = tail_shares(rows, levels, exact, level, shortest)
     signs = np.array([1, -1], np.int8).reshape((1,) * (len(shape) - 1) + (2,))
-    total = _of_sum(Allowance(below, above, xp.ones_like(rows), rows, levels), signs, axis=-1)
+    total = of_sum(Allowance(below, above, xp.ones_like(rows), rows, levels), signs, axis=-1)
     total = _like_mean(total, clusters, level)
     return total.map(lambda a: a.reshape(*n.shape, entries))

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from jaxrobust.analysis.intervals import Allowance
+from jaxrobust.analysis.allowance import Allowance
 from jaxrobust_kernels.numerics.arrays import Array, each, namespace
 
 INTERVALS = ("equal-tailed", "hpd")
@@ -19,12 +19,7 @@ def describe(draws: Array, level: float, interval: str, allowance: Allowance) ->
     draws = np.ascontiguousarray(draws) if xp is np else draws  # For pairwise sums.
     ordered = xp.sort(draws, axis=-1)
     ordered = xp.where(xp.isnan(ordered[..., -1:]), xp.nan, ordered)
-    median = _quantile(ordered, 0.5)
-    if interval == "hpd":
-        lower, upper = _shortest(ordered, level)
-    else:
-        lower, upper = (_quantile(ordered, (1 + side * level) / 2) for side in (-1, 1))
-    own = lower, upper
+    median, own = quantile(ordered, 0.5), own_interval(ordered, level, interval == "hpd")
     lower, upper = allowance.widen(ordered, *own)
     # Moments are taken in units of the widest deviation, so that squares stay in range.
     deviations = draws - median[..., None]
@@ -44,7 +39,15 @@ def describe(draws: Array, level: float, interval: str, allowance: Allowance) ->
     }
 
 
-def _quantile(ordered: Array, share: float) -> Array:
+def own_interval(ordered: Array, level: float, shortest: bool) -> tuple[Array, Array]:
+    """The ends that hold ``level`` of the draws, which are sorted along their last axis."""
+    if shortest:
+        return _shortest(ordered, level)
+    return quantile(ordered, (1 - level) / 2), quantile(ordered, (1 + level) / 2)
+
+
+def quantile(ordered: Array, share: float) -> Array:
+    """That of draws which are sorted along their last axis."""
     place = share * (ordered.shape[-1] - 1)
     low, high = ordered[..., math.floor(place)], ordered[..., math.ceil(place)]
     return low + place % 1 * (high - low)

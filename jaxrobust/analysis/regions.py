@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.analysis import failures
+from jaxrobust.analysis.allowance import Allowance
 from jaxrobust.analysis.calibration import Calibration, as_drawn, calibrate
-from jaxrobust.analysis.intervals import Allowance, allowance_for
+from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.moments import held_in, holding, length, moments_of, thickness
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxrobust.analysis import convergence, marginals
-from jaxrobust.analysis.intervals import Allowance, allowance_for
+from jaxrobust.analysis.allowance import Allowance
+from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
@@ -191,7 +192,8 @@ def _summarise(
     draws = xp.concatenate([a.reshape(*shape, -1) for a, _ in variables.values()], axis=-1)
     draws = xp.moveaxis(draws, -1, -2).astype(xp.result_type(draws, 1.0))
     labels = {
-        name: _labels(name, a.shape[len(shape) :], axes) for name, (a, axes) in variables.items()
+        name: entry_labels(name, a.shape[len(shape) :], axes)
+        for name, (a, axes) in variables.items()
     }
     # A posterior of depths has no other variable, so all the allowances have the same parts.
     allowance = jax.tree.map(lambda *parts: xp.concatenate(parts, axis=-1), *allowances)
@@ -215,7 +217,8 @@ def _summarise(
     )
 
 
-def _labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> list[str]:
+def entry_labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> list[str]:
+    """What the table calls the entries of a variable, in their order."""
     ticks = [axis.labels or map(str, range(size)) for axis, size in zip(axes, shape, strict=True)]
     return [f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*ticks)]
 

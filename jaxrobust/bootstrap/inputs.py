@@ -4,7 +4,6 @@ Nothing is known of a user's function, so its data cannot be centred. Host data 
 by being worked on in float64, which is possible only outside JAX's transformations.
 """
 
-import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 
 from jaxrobust.bootstrap.functional import Functional
 from jaxrobust.bootstrap.sample import Sample
-from jaxrobust.core import checks, rows
+from jaxrobust.core import checks, rows, tables
 from jaxrobust.core.backend import is_traced
 from jaxrobust_kernels.numerics.arrays import Array
 
@@ -40,8 +39,7 @@ class OfPytree(Functional):
 
     def read(self, data: Any, where: Array | None) -> tuple[Any, tuple[str, ...] | None]:
         """``data`` with its frames as dicts, and a frame's names."""
-        tree = jax.tree.map(_as_dict, data, is_leaf=_is_table)
-        paths, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_table)
+        paths, structure = tables.flatten("data", data)
         if not (named := {_name(path): leaf for path, leaf in paths}):
             raise ValueError("data holds no arrays; give at least one, with a row per observation.")
         checks.require_all_aligned(None, **named)
@@ -77,27 +75,11 @@ def _name(path: Any) -> str:
     return f"data{jax.tree_util.keystr(path)}"
 
 
-def _as_dict(node: Any) -> Any:
-    if not hasattr(node, "columns"):
-        return node
-    if len(set(node.columns)) < len(node.columns):
-        raise ValueError("data has repeated column names; rename or drop the copies.")
-    return collections.OrderedDict((name, node[name]) for name in node.columns)
-
-
 def _working_dtype(leaves: list[Array]) -> Any:
     floats: list[Any] = [a.dtype for a in leaves if jnp.issubdtype(a.dtype, jnp.floating)]
     return jax.dtypes.canonicalize_dtype(
         functools.reduce(jnp.promote_types, floats, np.dtype("float32")) if floats else float
     )
-
-
-def _is_table(node: Any) -> bool:
-    """Whether a list or tuple holds bare numbers, and is thus an array and not a pytree."""
-    if not isinstance(node, list | tuple) or hasattr(node, "_fields") or not node:
-        return False
-    first = node[0]
-    return np.isscalar(first) or (isinstance(node, list) and _is_table(first))
 
 
 def _leaf(name: str, value: Any, where: Array | None) -> Array:

@@ -17,6 +17,7 @@ from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
+from jaxrobust.core.callbacks import tracing
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import flagged
 from jaxrobust_kernels.minimize import LossJob, Minimum, draw_minimizers
@@ -136,7 +137,8 @@ def _parameter(path: Any, value: Any) -> Array:
 
 
 def _one_number(loss: Callable[[Any, Any], Any], params: Any, row: Any) -> jax.Array:
-    leaves = jax.tree.leaves(value := loss(params, row))
+    with tracing("loss"):
+        leaves = jax.tree.leaves(value := loss(params, row))
     if len(leaves) != 1 or jnp.size(leaves[0]) != 1:
         raise ValueError(
             f"loss must return one number for one row, not {jax.tree.map(jnp.shape, value)}; "

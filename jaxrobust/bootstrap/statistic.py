@@ -17,6 +17,7 @@ from jaxrobust.bootstrap.model import FunctionalModel
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks
+from jaxrobust.core.callbacks import tracing
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import Status, flagged
 from jaxrobust_kernels import jackknife, programs
@@ -125,7 +126,7 @@ class _Statistic(OfPytree):
 
 @programs.jit("num_draws")  # So that the statistic is traced once.
 def _evaluate(statistic: Callable[..., Any], rows: Any, weights: jax.Array, num_draws: int) -> Any:
-    with jax.default_matmul_precision("highest"):
+    with tracing("statistic"), jax.default_matmul_precision("highest"):
         value = jax.tree.map(jnp.asarray, statistic(rows, weights))
     if not (leaves := jax.tree.leaves(value)):
         raise ValueError("statistic returned no arrays; return an array or a pytree of them.")

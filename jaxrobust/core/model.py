@@ -15,6 +15,24 @@ _FEW_SHARE = 0.9
 
 
 @jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Derivation:
+    """How the ``m`` entries of a derived variable follow the ``d`` entries of their source.
+
+    Attributes:
+        source: Its posterior, cut to one draw unless its intervals need more.
+        moves: ``(2, 2, m, d)``: whether an entry can (fall, rise) as one of the source's (falls,
+            rises). None if it may do either with any.
+        curve: ``(2, stretches, m)``: minus the least, and the greatest, value of each entry as some
+            of the source's draws are stretched about their median. None if it is taken as linear.
+    """
+
+    source: Posterior
+    moves: Array | None = None
+    curve: Array | None = None
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evidence:
     """The independent samples behind a variable. Arrays have any batch axes in front.
@@ -38,6 +56,7 @@ class Evidence:
             on its greatest row.
         share: ``(samples, entries)``: for an entry that is twice a share of the rows plus a
             constant, that share.
+        derivations: For draws that ``map`` made, where each sample's came from.
     """
 
     num_observations: Array
@@ -56,6 +75,7 @@ class Evidence:
     entry_rows: Array | None = None
     entry_piles: Array | None = None
     share: Array | None = None
+    derivations: tuple[Derivation, ...] = ()
 
     @property
     def effective(self) -> Array:

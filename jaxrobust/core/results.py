@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -80,7 +81,7 @@ class Posterior:
         status: A ``Status`` code for each draw.
         model: A pytree of what was fitted, such as the sample estimate.
         num_chains: 1 for independent draws.
-        num_rows: Rows of the data.
+        num_rows: Rows of the data; 0 for ``from_draws``.
         names: The data's column names, or None.
         axes: Pairs of a variable's name and its axes, in the order that tables show them.
         markov: Whether the draws come from Markov chains, and so need R-hat and ESS.
@@ -103,6 +104,43 @@ class Posterior:
     def ok(self) -> Array:
         """Whether each draw can be trusted."""
         return rearranged(lambda status: status == Status.OK, self.status)
+
+    @staticmethod
+    def from_draws(draws: Any, *, num_chains: int = 1) -> "Posterior":
+        """Anyone's draws, for ``summary``, regions, ``infer``, plots and ``save``.
+
+        Args:
+            draws: An array, a data frame or any pytree of arrays, whose leading axis holds the
+                draws, chain after chain. The leading axes may also be ``(chain, draw)``. A NumPyro
+                ``MCMC`` that has been run brings its own chains and divergences.
+            num_chains: Static. Draws are taken as independent unless they come in several chains,
+                or with an axis of chains.
+
+        Example:
+            >>> import jaxrobust, numpy as np
+            >>> jaxrobust.Posterior.from_draws({"mu": np.zeros((4, 250, 3))}, num_chains=4)
+            Posterior(draws={'mu': (1000, 3)}, num_chains=4, num_rows=0)
+        """
+        from jaxrobust.analysis.draws import from_draws
+
+        return from_draws(draws, num_chains)
+
+    def map(self, function: Callable[[Any], Any]) -> "Posterior":
+        """The posterior of ``function(draw)``, which is any pytree of arrays.
+
+        ``function`` is written in ``jax.numpy``, and takes one draw, with the structure of
+        ``draws``. An interval that few rows leave widened or unbounded is so for all that depends
+        on it. A draw keeps its status, or has ``INVALID_INPUT`` if its result is not finite.
+
+        Example:
+            >>> import jaxrobust, numpy as np
+            >>> posterior = jaxrobust.Posterior.from_draws({"mu": np.ones((1000, 2))})
+            >>> posterior.map(lambda draw: {"ratio": draw["mu"][0] / draw["mu"][1]})
+            Posterior(draws={'ratio': (1000,)}, num_chains=1, num_rows=0)
+        """
+        from jaxrobust.analysis.derived import derived
+
+        return derived(self, function)
 
     def by_chain(self) -> Any:
         """``draws``, with the draw axis split into ``(chain, draw)``."""

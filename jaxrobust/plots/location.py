@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrobust.analysis.regions import confidence_region, credible_region
+from jaxrobust.analysis.regions import confidence_region, credible_region, variable_name
+from jaxrobust.analysis.summaries import entry_labels
 from jaxrobust.bootstrap.groups import combined_labels, take_groups
 from jaxrobust.core import checks
 from jaxrobust.core.results import Posterior
@@ -26,6 +27,7 @@ def regions(
     x: Any = None,
     groups: Any = None,
     *,
+    var: str | None = None,
     columns: Sequence[str | int] | None = None,
     level: float = 0.95,
     calibrated: bool = True,
@@ -37,21 +39,26 @@ def regions(
     column, the regions are intervals.
 
     Args:
-        posterior: From ``sample_median``, ``sample_group_medians`` or ``sample_quantile``; or a
-            dict from each group's label to its own posterior.
+        posterior: From ``sample_median``, ``sample_group_medians`` or ``sample_quantile``; any
+            other, whose entries then stand for the columns; or a dict of posteriors by label.
         x: The data, or None to leave them out.
         groups: Each row's label, or the names of the columns of ``x`` that hold them.
+        var: Which variable, if there are several.
         columns: The two to show, by name or position. The default is the first two.
         level: That of the regions.
         calibrated: Whether to show ``confidence_region``, or else ``credible_region``.
         ax: Where to draw.
     """
-    series = _series(posterior)
+    series = _series(posterior, var)
     first = next(iter(series.values()))
-    shown, titles = _chosen(columns, first.names, first.model.estimate.shape[-1])
-    rows, members = _rows(x, first), _members(x, groups, list(series))
+    places = {label: _Point.of(each, var) for label, each in series.items()}
+    noun, names, k = (point := next(iter(places.values()))).noun, point.names, len(point.centre)
+    if any((each.names, len(each.centre)) != (names, k) for each in places.values()):
+        raise ValueError("Each posterior must be of one point, and of the same columns.")
+    shown, titles = _chosen(columns, names, k)
+    rows, members = _rows(x, first.names, k), _members(x, groups, list(series))
     build = confidence_region if calibrated else credible_region
-    built = [build(each, level=level) for each in series.values()]
+    built = [build(each, level=level, var=var) for each in series.values()]
     ax, entries, outlines, unbounded = canvas.panel(ax), [], [], []
     # With one column, each group has a line of its own, about which its rows are scattered.
     heights = np.zeros(len(rows)) + np.where(members < 0, (len(series) - 1) / 2, members)
@@ -61,25 +68,24 @@ def regions(
         own = np.broadcast_to(members == i, len(rows))
         tint = "0.4" if i < 0 else canvas.colour(i)
         canvas.dots(ax, points[own, 0], points[own, 1], tint, len(rows))
-    for i, ((label, each), region) in enumerate(zip(series.items(), built, strict=True)):
-        (draws,), tint = jax.tree.leaves(each.draws), canvas.colour(i)
-        if region.unbounded[shown].any():
+    for i, ((label, place), region) in enumerate(zip(places.items(), built, strict=True)):
+        lower, upper, tint = region.lower.ravel(), region.upper.ravel(), canvas.colour(i)
+        if region.unbounded.ravel()[shown].any():
             unbounded.append(label or "the region")
-        if np.isinf(region.upper[shown]).any():
+        if np.isinf(upper[shown]).any():
             outline: Array = np.zeros((0, 2))
         elif len(shown) == 2:
-            outline = _ellipse(draws[:, shown], float(region.radius))
+            outline = _ellipse(place.draws[:, shown], float(region.radius))
             ax.fill(*outline.T, color=tint, alpha=0.25, lw=0)
         else:
-            outline = np.array([[region.lower[shown[0]], i], [region.upper[shown[0]], i]])
+            outline = np.array([[lower[shown[0]], i], [upper[shown[0]], i]])
         ax.plot(*outline.T, color=tint, lw=1.5 if len(shown) == 2 else 3)
-        centre = np.r_[each.model.estimate[shown], i][:2]
+        centre = np.r_[place.centre[shown], i][:2]
         marker = _MARKERS[i % len(_MARKERS)]
         entries.append((ax.plot(*centre, marker, color=tint, mec="black", mew=0.5, ms=5)[0], label))
         outlines += [outline, centre]
-    noun = "Quantile" if "quantile" in first.draws else "Median"
     kind = f"{'confidence' if calibrated else 'credible'} {('interval', 'region')[len(shown) - 1]}"
-    several, k = "s" * (len(series) > 1), rows.shape[1]
+    several = "s" * (len(series) > 1)
     title = f"{noun}{several} with {canvas.percent(level)} {kind}{several}"
     canvas.name(
         ax, titles[0], "".join(titles[1:]), title + f", joint over {k} columns" * (k > len(shown))
@@ -94,19 +100,43 @@ def regions(
     return ax
 
 
-def _series(given: Any) -> dict[str, Posterior]:
+class _Point(NamedTuple):
+    """A posterior's variable, flattened, with what to mark as its centre and to call it."""
+
+    draws: Array
+    centre: Array
+    names: tuple[str, ...] | None
+    noun: str
+
+    @staticmethod
+    def of(posterior: Posterior, var: str | None) -> "_Point":
+        draws, axes = posterior.variables()[name := variable_name(posterior, var)]
+        if _is_of_rows(posterior):
+            return _Point(draws, posterior.model.estimate, posterior.names, name.capitalize())
+        table, names = draws.reshape(len(draws), -1), entry_labels(name, draws.shape[1:], axes)
+        return _Point(table, table.mean(axis=0), tuple(names), "Posterior mean")
+
+
+def _is_of_rows(posterior: Posterior) -> bool:
+    """Whether the draws are medians or quantiles of a table."""
+    model = posterior.model
+    return isinstance(model, LocationModel) and isinstance(model.estimate, np.ndarray)
+
+
+def _series(given: Any, var: str | None) -> dict[str, Posterior]:
     """A posterior of one point for each group, or for each direction of quantiles."""
     if isinstance(given, Mapping) and given:
-        parts = {str(label): list(_series(each).values()) for label, each in given.items()}
-        if any(len(a) > 1 for a in parts.values()) or len({a[0].names for a in parts.values()}) > 1:
+        parts = {str(label): list(_series(each, var).values()) for label, each in given.items()}
+        if any(len(a) > 1 for a in parts.values()):
             raise ValueError("Each posterior must be of one point, and of the same columns.")
         return {label: a[0] for label, a in parts.items()}
     posterior = canvas.on_host(given)
-    (name, (draws, axes)), *_ = posterior.variables().items()
-    if not isinstance(model := posterior.model, LocationModel) or draws.ndim > 3:
-        raise TypeError("posterior must be of medians or quantiles; contours shows contours.")
-    if draws.ndim == 2:
+    draws, axes = posterior.variables()[name := variable_name(posterior, var)]
+    if not _is_of_rows(posterior) or draws.ndim == 2:
         return {"": posterior}
+    if draws.ndim > 3:
+        raise TypeError("posterior must be of medians or quantiles; contours shows contours.")
+    model = posterior.model
     series = {}
     for i in range(draws.shape[1]):
         if axes[0].name == "group":
@@ -134,11 +164,10 @@ def _chosen(columns: Any, names: tuple[str, ...] | None, k: int) -> tuple[list[i
     return shown, [names[j] for j in shown]
 
 
-def _rows(x: Any, posterior: Posterior) -> Array:
-    k = posterior.model.estimate.shape[-1]
+def _rows(x: Any, names: tuple[str, ...] | None, k: int) -> Array:
     if x is None:
         return np.zeros((0, k))
-    return np.asarray(matched_columns("x", x, posterior.names, k), np.float64)
+    return np.asarray(matched_columns("x", x, names, k), np.float64)
 
 
 def _members(x: Any, groups: Any, labels: list[str]) -> Array:
@@ -176,7 +205,7 @@ def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
     posterior, result = canvas.on_host(result.posterior), jax.device_get(result)
     if result.estimate.shape[-1] != 2:
         raise ValueError(f"Contours are drawn for two columns, not {result.estimate.shape[-1]}.")
-    rows, u = _rows(x, posterior), posterior.model.u
+    rows, u = _rows(x, posterior.names, 2), posterior.model.u
     order = np.argsort(np.arctan2(u[0, :, 1], u[0, :, 0]))
     loop = np.r_[order, order[0]]
     ax, entries, unbounded = canvas.panel(ax), [], []

@@ -1,0 +1,67 @@
+"""Find how a function of a draw follows its entries, by trying it beyond the draws.
+
+Derivatives would not do: a threshold has none, and a maximum ignores an entry that is never the
+greatest among the draws, though the data may not rule that out.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from jax import lax
+
+from jaxrobust.analysis.allowance import STRETCHES
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+
+_STEPS = np.array([0.25, 4, 1e2, 1e6])  # Of one entry, in ranges of its draws.
+_NUM_STARTS = 3
+_NUM_STRETCHED = 24  # Draws, each with its mirror image.
+_MOST_ENTRIES = 2**26  # Of all the trials, with their results.
+
+Function = Callable[[Array], Array]
+"""From ``(trials, d)`` flat draws to their ``(trials, m)`` results."""
+
+
+def is_affordable(d: int, m: int) -> bool:
+    """Whether the trials of a function from ``d`` entries to ``m`` fit in memory."""
+    trials = 2 * (len(_STEPS) * _NUM_STARTS * d + _NUM_STRETCHED * len(STRETCHES))
+    return trials * (d + m) <= _MOST_ENTRIES
+
+
+def probe(function: Function, draws: Array) -> tuple[Array, Array]:
+    """The ``moves`` and the ``curve`` of a ``Derivation``, from ``(num_draws, d)`` good draws."""
+    xp, d = namespace(draws), draws.shape[1]
+    centre = xp.median(draws, axis=0, keepdims=True)
+    starts = draws[np.arange(_NUM_STARTS) % len(draws)]
+    span = xp.ptp(draws, axis=0)
+    span = xp.where(span > 0, span, xp.maximum(abs(centre[0]), 1))
+    steps = xp.asarray(np.outer([-1, 1], _STEPS), draws.dtype)[..., None, None, None]
+    moved = starts[None, None, :, None] + steps * xp.diag(span)[None, None, None]
+    offsets = draws[:_NUM_STRETCHED] - centre
+    offsets = xp.concatenate([offsets, -offsets])
+    stretched = centre[None] + xp.asarray(STRETCHES, draws.dtype)[:, None, None] * offsets[None]
+
+    trials = starts, moved, stretched  # In one call, so that equal inputs round alike.
+    results = function(xp.concatenate([a.reshape(-1, d) for a in trials]))
+    parts = xp.split(results, np.cumsum([a.size // d for a in trials[:-1]]))
+    before, after, along = (
+        part.reshape(*a.shape[:-1], -1) for part, a in zip(parts, trials, strict=True)
+    )
+    return _moves(after - before[None, None, :, None]), _curve(along)
+
+
+def _moves(changes: Array) -> Array:
+    """From the ``(2, steps, starts, d, m)`` changes, as each entry falls and rises."""
+    xp = namespace(changes)
+    moves = xp.stack([changes < 0, changes > 0]).any(axis=(2, 3))
+    # Where the function's domain ends before any change is seen, it may go either way.
+    unknown = xp.isnan(changes).any(axis=(1, 2))[None] & ~moves.any(axis=0, keepdims=True)
+    return (moves | unknown).swapaxes(-1, -2)
+
+
+def _curve(values: Array) -> Array:
+    """From the ``(stretches, draws, m)`` values. One that leaves the domain counts as infinite."""
+    xp = namespace(values)
+    rising = (values[1] > values[0])[None]
+    values = xp.where(xp.isnan(values), xp.where(rising, xp.inf, -xp.inf), values)
+    extremes = xp.stack([-values.min(axis=1), values.max(axis=1)])
+    return np.maximum.accumulate(extremes, axis=1) if xp is np else lax.cummax(extremes, axis=1)
