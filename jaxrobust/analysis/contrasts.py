@@ -10,16 +10,18 @@ import numpy as np
 
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.analysis.regions import variable_name
+from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, Model, by_sample, model_of
 from jaxrobust.core.results import Axis, Posterior
 from jaxrobust.core.status import Status, worst
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace
 
 _SAME_TARGET = 1e-6  # Directions or levels this close differ by their rounding alone.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DifferenceModel(Evidence, Model):
     """The samples behind a difference.
@@ -220,6 +222,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
     )
 
 
+@any_mode
 @by_way_of_host
 def difference(
     posterior: Posterior,

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import (
     Array,
     Flag,
@@ -30,24 +31,28 @@ _MANY_CHAINS = 32
 _FEW_DRAWS = 200
 
 
+@any_mode
 @by_way_of_host
 def rhat(draws: Any) -> Array:
     """Split R-hat of ``(chain, draw, ...)`` draws: the larger of that of the bulk and the tails."""
     return _report("rhat", draws)
 
 
+@any_mode
 @by_way_of_host
 def ess_bulk(draws: Any) -> Array:
     """The effective number of ``(chain, draw, ...)`` draws, for centres such as the median."""
     return _report("ess_bulk", draws)
 
 
+@any_mode
 @by_way_of_host
 def ess_tail(draws: Any) -> Array:
     """The effective number of ``(chain, draw, ...)`` draws, for the 5% and 95% quantiles."""
     return _report("ess_tail", draws)
 
 
+@any_mode
 @by_way_of_host
 def nested_rhat(draws: Any, num_superchains: int = NUM_SUPERCHAINS) -> Array:
     """Nested R-hat of ``(chain, draw, ...)`` draws, which suits many short chains.

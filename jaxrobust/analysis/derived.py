@@ -12,7 +12,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrobust.analysis import failures, probes
 from jaxrobust.analysis.draws import DrawsModel, finite_draws
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import host_float64, is_traced, is_tracing, placed_like, rearranged
 from jaxrobust.core.callbacks import tracing
 from jaxrobust.core.model import Derivation, Evidence, Model, model_of
@@ -26,7 +26,7 @@ from jaxrobust_kernels.numerics.arrays import Array, each, held, namespace
 _MOST_AT_ONCE = 2**25  # Entries that the function holds, for all the draws of a batch.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DerivedModel(Model):
     """What a function of a Bayesian bootstrap's draws rests on.
@@ -131,7 +131,7 @@ class _Applied:
         leaves = [*map(jnp.asarray, jax.tree.leaves(draws))]
         most = max(1, _MOST_AT_ONCE // max(1, footprint.peak(self.program)))
 
-        def one(leaves: list[Array]) -> Any:
+        def one(leaves: list[jax.Array]) -> Any:
             return jax.core.eval_jaxpr(self.program.jaxpr, self.program.consts, *leaves)
 
         few = len(leaves[0]) <= most

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.analysis.convergence import rhat
-from jaxrobust.core import checks, tables
+from jaxrobust.core import checks, pytrees, tables
 from jaxrobust.core.backend import is_traced, placed_like, rearranged
 from jaxrobust.core.model import Evidence, Model
 from jaxrobust.core.results import Posterior, by_name
@@ -22,7 +22,7 @@ _JUDGED_LENGTH, _JUDGED_ENTRIES = 100, 256  # Shorter chains, and further entrie
 _MANY_DRAWS, _MOST_CHAINS = 100, 16  # Leading axes that look like (chain, draw).
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class DrawsModel(Model):
     """Stands for a model with a likelihood, whose draws are taken as they are."""

@@ -9,14 +9,15 @@ import numpy as np
 from jaxrobust.analysis import contrasts
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.analysis.regions import Region, build, require_order
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import Status
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class LocationTest:
     """The outcome of a test of location.
@@ -62,6 +63,7 @@ def _untested(region: Region) -> Flag:
     return region.unbounded.reshape(*region.radius.shape, -1).all(axis=-1)
 
 
+@any_mode
 @by_way_of_host
 def location_test(
     posterior: Posterior,

@@ -158,7 +158,7 @@ def _student_stretch(rows: Array, level: float) -> Array:
     """The width of Student's interval over that of the draws' own."""
     xp = namespace(rows)
     sizes, logs = (xp.asarray(a, rows.dtype) for a in _student_table(level))
-    place = xp.clip(2 * (rows - sizes[0]), 0, len(sizes) - 1.001)
+    place = xp.clip(2 * (xp.nan_to_num(rows) - sizes[0]), 0, len(sizes) - 1.001)
     low = place.astype(np.int32)
     stretch = xp.exp(logs[low] + place % 1 * (logs[low + 1] - logs[low]))
     return xp.where(rows < MANY_ROWS, stretch, 1)

@@ -58,7 +58,9 @@ def _by_stretch(draws: Array, allowance: Allowance, level: float, shortest: bool
         centre, own = quantile(ordered, 0.5), own_interval(ordered, level, shortest)
         stated = allowance.widen(ordered, *own)
         down, up = (
-            xp.where(xp.isfinite(end) & (end != drawn), abs(end - centre) / abs(drawn - centre), 1)
+            xp.where(
+                xp.isfinite(end) & (end != drawn), xp.abs((end - centre) / (drawn - centre)), 1
+            )
             for end, drawn in zip(stated, own, strict=True)
         )
         # No stretch moves an end on which half of the draws sit.

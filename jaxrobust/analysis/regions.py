@@ -15,12 +15,13 @@ from jaxrobust.analysis.calibration import Calibration, as_drawn, calibrate
 from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.moments import held_in, holding, length, moments_of, thickness
 from jaxrobust.analysis.placement import by_way_of_host
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, model_of
 from jaxrobust.core.results import STATIC, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust_kernels import programs
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics import arrays
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
@@ -28,7 +29,7 @@ MAX_ELLIPSOID = 4096
 _LEAST_OUTSIDE = 5  # Draws that must lie outside a confidence box to place its sides.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Region:
     """An ellipsoid or a box around the mean of draws with ``d`` entries each.
@@ -81,6 +82,7 @@ class Region:
         with np.errstate(over="ignore"):
             return namespace(self.log_volume).exp(self.log_volume)
 
+    @any_mode
     def distance(self, point: Any) -> Array:
         """How far points lie from the centre, on the scale of ``radius``.
 
@@ -123,6 +125,7 @@ class Region:
                 return length(z.reshape(-1, z.shape[-1]), self.whitening).reshape(both)[()]
             return length(z, lift(self.whitening))[..., 0]
 
+    @any_mode
     def contains(self, point: Any) -> Array:
         """Whether points, as for ``distance``, lie in the region. A NaN region holds none."""
         distance = self.distance(point)
@@ -159,6 +162,7 @@ def _subtract(xp: Any, point: Array, centre: Array) -> Array:
     return jax.lax.optimization_barrier(point - high) - (centre - high)
 
 
+@any_mode
 @by_way_of_host
 def credible_region(
     posterior: Posterior, *, level: float = 0.95, kind: str = "ellipsoid", var: str | None = None
@@ -185,6 +189,7 @@ def credible_region(
     return build(posterior, var, kind, level, calibrated=False)[0]
 
 
+@any_mode
 @by_way_of_host
 def confidence_region(
     posterior: Posterior, *, level: float = 0.95, kind: str = "ellipsoid", var: str | None = None

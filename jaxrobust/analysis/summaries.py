@@ -12,10 +12,11 @@ from jaxrobust.analysis import convergence, marginals
 from jaxrobust.analysis.allowance import Allowance
 from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.placement import by_way_of_host
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, Axis, Posterior, describe_failures, plain
 from jaxrobust.core.status import Status
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _DIAGNOSTICS = {"rhat": ".3f", "nested_rhat": ".3f", "ess_bulk": ".0f", "ess_tai
 _MAX_NAMED = 6  # Entries that one note below the table names.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Summary:
     """A table of a posterior, one entry for each of ``labels``. Print it to read it.
@@ -153,6 +154,7 @@ class Summary:
         return "\n".join([*lines, _footer(host.tally), *host.notes()])
 
 
+@any_mode
 @by_way_of_host
 def summary(
     posterior: Posterior, *, level: float = 0.95, interval: str = "equal-tailed"

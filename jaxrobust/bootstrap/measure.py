@@ -13,6 +13,7 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.rows import valid_weights
 from jaxrobust_kernels import programs
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, Flag, each, held, namespace
 from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.random.philox import seed_from
@@ -145,6 +146,7 @@ def in_dtype(measure: RandomMeasure, dtype: Any, size: Array | np.float64) -> Ra
     return dataclasses.replace(measure, prior=prior, size=size.astype(dtype))
 
 
+@any_mode
 @explains_lacking
 def draw_weights(
     key: jax.Array,

@@ -20,12 +20,14 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.callbacks import tracing
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import flagged
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.minimize import LossJob, Minimum, draw_minimizers
 from jaxrobust_kernels.numerics.arrays import Array
 
 MAX_PARAMETERS = 4096
 
 
+@any_mode
 def sample_minimizer(
     key: jax.Array,
     loss: Callable[[Any, Any], jax.Array],

@@ -4,8 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
-
+from jaxrobust.core import pytrees
 from jaxrobust.core.model import BootstrapModel, Evidence, notably_few
 from jaxrobust.core.results import Posterior, by_name
 from jaxrobust_kernels.numerics.arrays import Array, namespace
@@ -15,7 +14,7 @@ _EXTREME_PILE = 0.3  # A quantile whose estimate is the last row has over 1/e of
 _STRAY_PILE = 0.02  # Its other end may have this many by chance.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FunctionalModel(BootstrapModel):
     """What the posterior of a statistic or a minimizer was fitted to.

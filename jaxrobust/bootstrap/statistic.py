@@ -22,6 +22,7 @@ from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import Status, flagged
 from jaxrobust_kernels import jackknife, programs
 from jaxrobust_kernels.batching import map_batches
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.programs import STATIC
 from jaxrobust_kernels.random.measure import RandomMeasure, RandomRows
@@ -29,6 +30,7 @@ from jaxrobust_kernels.random.measure import RandomMeasure, RandomRows
 _LARGE_RESULT = 10**5  # For more entries, leverages must not cost more than the draws.
 
 
+@any_mode
 def bayesian_bootstrap(
     key: jax.Array,
     statistic: Callable[[Any, jax.Array], Any],

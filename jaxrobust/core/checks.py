@@ -40,6 +40,10 @@ def numbers(name: str, value: Any) -> Array:
             raise ValueError(f"{name} is ragged; give every row the same length.") from error
     else:
         array = value  # type: ignore[assignment]
+    if not isinstance(array.size, int):
+        raise TypeError(
+            f"{name} has a symbolic shape; fix its size, and leave rows out with where=."
+        )
     require_size(f"The number of entries of {name}", array.size)
     if array.dtype.kind in "mM":
         raise TypeError(f"{name} holds times; subtract an origin and divide by a unit of time.")

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
+from jaxrobust.core import pytrees
 from jaxrobust.core.results import STATIC, Posterior
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
@@ -14,7 +14,7 @@ NOT_A_SHARE = -1.0  # Marks an entry of ``Evidence.share`` that is smooth, as a 
 _FEW_SHARE = 0.9
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Derivation:
     """How the ``m`` entries of a derived variable follow the ``d`` entries of their source.
@@ -32,7 +32,7 @@ class Derivation:
     curve: Array | None = None
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evidence:
     """The independent samples behind a variable. Arrays have any batch axes in front.
@@ -134,7 +134,7 @@ class Model:
         return None
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BootstrapModel(Model):
     """What the models of all Bayesian bootstraps hold. The driver fills in all but the first two.

@@ -3,19 +3,19 @@
 import dataclasses
 import importlib.metadata
 import importlib.util
-import os
 import re
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxrobust.core import pytrees
 from jaxrobust.core.backend import rearranged
 from jaxrobust.core.status import Status
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.programs import STATIC as STATIC
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import xarray
 
 
+_OUR_MODULES = re.compile(r"jaxrobust(_kernels)?\.")
 _FORBIDDEN = re.compile(r"[/\x00-\x1f\ud800-\udfff]|^\.+$")
 
 
@@ -30,7 +31,7 @@ class ReliabilityWarning(UserWarning):
     """Part of a result is not ``ok``, or the data forced a change of prior."""
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Solution:
     """A median or quantiles. ``status``, ``num_steps`` and ``residual`` go by direction.
@@ -70,7 +71,7 @@ class Variable(NamedTuple):
     axes: tuple[Axis, ...]
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Posterior:
     """Posterior draws. ``vmap`` puts batch axes in front of the draw axis.
@@ -106,6 +107,7 @@ class Posterior:
         return rearranged(lambda status: status == Status.OK, self.status)
 
     @staticmethod
+    @any_mode
     def from_draws(draws: Any, *, num_chains: int = 1) -> "Posterior":
         """Anyone's draws, for ``summary``, regions, ``infer``, plots and ``save``.
 
@@ -125,6 +127,7 @@ class Posterior:
 
         return from_draws(draws, num_chains)
 
+    @any_mode
     def map(self, function: Callable[[Any], Any]) -> "Posterior":
         """The posterior of ``function(draw)``, which is any pytree of arrays.
 
@@ -245,7 +248,7 @@ def warn_of_failures(status: Array, noun: str) -> None:
 
 def warn(message: str) -> None:
     """Raise a ``ReliabilityWarning`` at the line that called the package."""
-    level, frame, package = 1, sys._getframe(), f"{Path(__file__).parents[1]}{os.sep}"
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    level, frame = 1, sys._getframe()
+    while frame.f_back and _OUR_MODULES.match(frame.f_globals.get("__name__", "")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, ReliabilityWarning, stacklevel=level)

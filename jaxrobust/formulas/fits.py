@@ -19,11 +19,13 @@ from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
 from jaxrobust.quantile_regression.posterior import sample_quantile_regression
 from jaxrobust.regression.posterior import sample_regression
+from jaxrobust_kernels.jax_modes import any_mode
 
 _LISTED = 5
 _REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
 
 
+@any_mode
 def sample_formula(
     key: jax.Array, formula: str, data: Any, *, scale: str | None = None, **options: Any
 ) -> Posterior:
@@ -60,6 +62,7 @@ def sample_formula(
     return dataclasses.replace(posterior, formula=fitted)
 
 
+@any_mode
 def sample_quantile_formula(
     key: jax.Array,
     formula: str,

@@ -13,7 +13,7 @@ from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored
 from jaxrobust.bootstrap.measure import cluster_worth, total_mass
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
-from jaxrobust.core import checks, design, rows
+from jaxrobust.core import checks, design, pytrees, rows
 from jaxrobust.core.backend import is_traced, rearranged
 from jaxrobust.core.model import BootstrapModel, Evidence
 from jaxrobust.core.precision import fits_device
@@ -22,6 +22,7 @@ from jaxrobust.core.status import flagged
 from jaxrobust.quantile_regression.conditioning import condition
 from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.restore import restore
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.quantile_regression import Fit, band_sizes, draw_fits
@@ -31,7 +32,7 @@ _SECONDS_ON_BANDS, _SETUP_ON_BANDS = 1e-9, 200
 _LEAST_COST = 1e-15  # No weights can tell a level nearer to 0 or 1 from this.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class QuantileRegressionModel(BootstrapModel):
     """What a posterior of regression quantiles was fitted to.
@@ -61,6 +62,7 @@ class QuantileRegressionModel(BootstrapModel):
         )
 
 
+@any_mode
 def sample_quantile_regression(
     key: jax.Array,
     x: Any,

@@ -35,6 +35,19 @@ def ends(band, at):
     return np.sort(vertices[vertices[:, 0] == at, 1])[[0, -1]]
 
 
+def test_pictures_of_anyones_draws():
+    rng = np.random.default_rng(0)
+    draws = {"w": rng.normal(size=(400, 1, 2)) * [1, 5], "n": rng.poisson(2, 400)}
+    posterior = jaxrobust.Posterior.from_draws(draws, num_chains=2)
+    for each in posterior, posterior.map(lambda draw: {**draw, "many": draw["n"] > 2}):
+        ax = plots.regions(each, var="w", ax=axes())
+        region = jaxrobust.credible_region(each, var="w")
+        assert_allclose(region.distance(ax.patches[0].get_xy()[:, None]), region.radius, rtol=1e-3)
+        assert (ax.get_xlabel(), ax.get_ylabel()) == ("w[0, 0]", "w[0, 1]")
+    assert "many: R-hat" in texts(plots.traces(each, var="many", ax=axes())[0])
+    assert "n\n95% HPD: 0 to" in texts(plots.marginals(each, var="n", ax=axes())[0])
+
+
 def test_an_ellipse_is_the_boundary_of_the_region():
     x = jaxrobust.datasets.iris().iloc[:50, :2].set_axis([AWKWARD, "b"], axis=1)
     posterior, ax = jaxrobust.sample_median(KEY, x), axes()

@@ -1,0 +1,151 @@
+"""Every public function that computes, as a function of a key and ``(n, 3)`` data."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+import jaxrobust as jr
+from jaxrobust import distributions, samplers
+
+OF_HOST_DATA = {
+    "compare",
+    "load",
+    "load_study",
+    "sample_formula",
+    "sample_quantile_formula",
+    "save",
+}
+FEW = {"num_draws": 100}
+CHAINS = {"num_chains": 2, "num_warmup": 20, "num_draws": 50}
+U = np.array([[0.3, 0, 0], [0, -0.2, 0.1]])
+
+
+def location(key, x):
+    counts, labels = jnp.arange(len(x)) % 3, jnp.arange(len(x)) % 2
+    prior = jr.DirichletProcess(1 + x[0, 0] ** 2, dist.Normal(jnp.zeros(3), 1).to_event(1), 5)
+    posterior = jr.sample_median(key, x, counts=counts, prior=prior, **FEW)
+    return (
+        posterior,
+        jr.sample_quantile(key, x[:, 0], [0.2], **FEW),
+        jr.draw_weights(key, len(x), [0, 3], clusters=labels),
+    )
+
+
+def estimates(key, x):
+    kept = x[:, 0] < 9
+    return jr.median(x, where=kept), jr.quantile(x, U, p=1), jr.spatial_depth(x), jr.spatial_rank(x)
+
+
+def affine(key, x):
+    return jr.median(x, affine=True, p=np.inf), jr.hr_median(x), jr.sample_hr_median(key, x, **FEW)
+
+
+def shapes(key, x):
+    contours = jr.sample_contours(key, x[:, :2], [0.3], **FEW)
+    ranks = jr.sample_rank(key, x, x[:2], **FEW), jr.sample_depth(key, x, x[:2], **FEW)
+    return contours, contours.ok, ranks, jr.summary(ranks[1]), jr.normal_limit(x).covariance
+
+
+def groups(key, x):
+    labels = jnp.arange(len(x)) % 2
+    posterior = jr.sample_group_quantiles(key, x[:, 0], labels, [0.2], num_groups=2, **FEW)
+    medians = jr.sample_group_medians(key, x[:, 0], labels, num_groups=2, **FEW)
+    return jr.difference(medians), (test := jr.location_test(posterior)), test.ok
+
+
+def analyses(key, x):
+    posterior = jr.bayesian_bootstrap(key, lambda x, w: {"mean": w @ x}, x, **FEW)
+    derived, region = posterior.map(lambda a: jnp.exp(a["mean"])), jr.confidence_region(posterior)
+    table = jr.summary(derived)
+    return (
+        jr.credible_region(derived),
+        derived,
+        region,
+        region.contains(x),
+        region.volume,
+        table,
+        table.unbounded,
+    )
+
+
+def chains(key, x):
+    posterior = jr.Posterior.from_draws(
+        jax.random.normal(key, (2, 100, 3)) + x[:2, None], num_chains=2
+    )
+    draws = posterior.by_chain()
+    sizes = jr.ess_bulk(draws), jr.ess_tail(draws)
+    return (
+        posterior,
+        jr.infer(posterior),
+        jr.rhat(draws),
+        jr.nested_rhat(draws.reshape(4, -1), 2),
+        sizes,
+    )
+
+
+def minimizer(key, x):
+    return jr.sample_minimizer(key, lambda t, row: ((t - row) ** 2).sum(), jnp.zeros(3), x, **FEW)
+
+
+def quantile_regression(key, x):
+    return jr.sample_quantile_regression(key, x[:, 1:], x[:, 0], [0.3, 0.5], **FEW)
+
+
+def regression(key, x):
+    data = x[:, 1:], x[:, 0]
+    posterior = jr.sample_regression(key, *data, **CHAINS)
+    after = jr.log_likelihood(posterior, *data), jr.outlier_weights(posterior, *data)
+    return (
+        posterior,
+        jr.predict(key, posterior, data[0]),
+        after,
+        (loo := jr.loo(posterior, *data)),
+        loo.se,
+    )
+
+
+def likelihood(key, x):
+    fit = jr.fit_regression(x[:, 1:], x[:, 0], family=jr.ExponentialPower())
+    family = jr.StudentT(5 + x[0, 0] ** 2)
+    theory = jr.influence(family, x), jr.kurtosis(family), jr.fisher_information(family, 2.0)
+    return (
+        fit,
+        fit.interval(0.9),
+        theory,
+        jr.mixture_influence(x, 0.9, 3.0),
+        jr.convert_scale(x**2, 1.5, "moment"),
+    )
+
+
+def steps(key, x):
+    problem, results = jr.prepare_regression(x[:, 1:], x[:, 0]), []
+    for sampler in samplers.gibbs, samplers.mixture:
+        state, info = sampler.step(key, sampler.init(key, problem.target), problem.target)
+        results += [problem.draws(state.parameters), info]
+    return results
+
+
+def laws(key, x):
+    t, ep = distributions.SafeStudentT(3.0, x[0]), distributions.SafeExponentialPower(1.5, x[0])
+    return [(law.sample(key), law.log_prob(x[1])) for law in (t, ep)]
+
+
+def study(key, x):
+    def simulate(key):
+        return jax.random.normal(key, (20, 2)), jnp.zeros(2)
+
+    def fit(key, x):
+        return jr.bayesian_bootstrap(key, lambda x, w: w @ x, x, **FEW)
+
+    found = jr.coverage_study(key, simulate, fit, num_replicates=8)
+    return found, found.coverage_lower, found.size, found.relative_rmse
+
+
+CALLS = {
+    call.__name__: call
+    for call in (
+        *(location, estimates, affine, shapes, groups, analyses, chains, minimizer),
+        *(quantile_regression, regression, likelihood, steps, laws, study),
+    )
+}
