@@ -15,6 +15,7 @@ from numpyro.infer import MCMC, NUTS
 
 import jaxrobust
 from jaxrobust.distributions import JeffreysDf, JeffreysPower
+from jaxrobust.samplers import gibbs
 from measure import announce, in_fresh_process, peak_gigabytes, verdict
 
 # (n, coefficients): chain counts on CPU, on GPU, and the targets over NumPyro on CPU
@@ -26,6 +27,7 @@ SIZES = {
 FAMILIES = {"t": jaxrobust.StudentT(), "EP": jaxrobust.ExponentialPower()}
 GPU_TARGET, MAX_COLD_SECONDS, MAX_GIGABYTES, MAX_STANDARD_ERRORS = 20, 10, 2, 0.2
 OVER_BASELINE = 10  # At n = 100,000, over release 0.1.0.
+MAX_RESPONSE_COST = 1.5
 SCHOOL = """
 import jax, jaxrobust
 school = jaxrobust.datasets.school().dropna()
@@ -104,6 +106,34 @@ def compare(n, k, name, repeats):
     )
 
 
+def response_cost(n, k, name, num_chains, repeats):
+    """The time of a loop that changes the response before each step, over that of a plain one."""
+    x, y = data(n, k, name)
+    problem = jaxrobust.prepare_regression(x, y, family=FAMILIES[name])
+    shifts = 0.01 * np.random.default_rng(1).normal(size=n)
+
+    def chain(changes, key):
+        def advance(carry, key):
+            own, state = problem, carry[0]
+            if changes:
+                own, state = problem.with_response(y + state.parameters.log_scale * shifts, state)
+            return (gibbs.step(key, state, own.target)[0], jnp.maximum(carry[1], own.status)), None
+
+        first = gibbs.init(key, problem.target, 300), problem.status
+        return jax.lax.scan(advance, first, jax.random.split(key, 2000))[0]
+
+    def seconds(loop):
+        start = time.perf_counter()
+        assert not loop(keys)[1].any()
+        return time.perf_counter() - start
+
+    keys = jax.random.split(jax.random.key(0), num_chains)
+    loops = [jax.jit(jax.vmap(functools.partial(chain, changes))) for changes in (True, False)]
+    changed, fixed = np.median([list(map(seconds, loops)) for _ in range(repeats + 1)][1:], axis=0)
+    label = f"{name}, n = {n}: a step with a new response, in steps"
+    return verdict(label, changed / fixed, MAX_RESPONSE_COST)
+
+
 def large_run(name):
     """Print the time, memory and distance from a float64 maximum of a default fit of many rows."""
     x, y = data(10**5, 20, name)
@@ -152,6 +182,8 @@ def main():
     announce()
     met = [fresh_processes(arguments.baseline)]
     met += [compare(n, k, name, arguments.repeats) for n, k in SIZES for name in FAMILIES]
+    print("\nIn a loop of one's own, 4 chains")
+    met += [response_cost(n, k, name, 4, arguments.repeats) for n, k in SIZES for name in FAMILIES]
     return 0 if all(met) else "\nSome targets were missed."
 
 

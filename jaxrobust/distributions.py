@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution, SoftLaplace, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
 from jaxrobust.core import checks
 from jaxrobust_kernels.random.philox import seed_from
-from jaxrobust_kernels.regression import Noise, Slot, densities
+from jaxrobust_kernels.regression import Noise, Slot, densities, tails
 
 __all__ = ["JeffreysDf", "JeffreysPower", "SafeExponentialPower", "SafeStudentT"]
 
@@ -24,8 +24,12 @@ def _floats(*values: Any) -> list[jax.Array]:
     return promote_shapes(*(jnp.asarray(value, dtype) for value in values))
 
 
-class _ErrorLaw(Distribution):  # type: ignore[misc]
-    """A symmetric law with a shape, a location and a scale."""
+class _ErrorLaw(SoftLaplace):  # type: ignore[misc]
+    """A symmetric law with a shape, a location and a scale.
+
+    NumPyro truncates only instances of six symmetric classes. This base is the one to which it
+    attaches no other formula, and all of its methods are replaced.
+    """
 
     support = constraints.real
     _law: ClassVar[str]
@@ -35,7 +39,7 @@ class _ErrorLaw(Distribution):  # type: ignore[misc]
         shape, self.loc, self.scale = _floats(shape, loc, scale)
         setattr(self, self._shape_name, shape)
         batch_shape = lax.broadcast_shapes(shape.shape, self.loc.shape, self.scale.shape)
-        super().__init__(batch_shape, validate_args=validate_args)
+        Distribution.__init__(self, batch_shape, validate_args=validate_args)
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         noise = Noise(seed_from(checks.key(key)), self.loc.dtype)
@@ -44,22 +48,47 @@ class _ErrorLaw(Distribution):  # type: ignore[misc]
         errors, loc, scale = _floats(errors, self.loc, self.scale)
         return loc + scale * errors
 
+    def _with_parameters(self, value: Any) -> list[jax.Array]:
+        return _floats(value, getattr(self, self._shape_name), self.loc, self.scale)
+
     @validate_sample  # type: ignore[untyped-decorator]
     def log_prob(self, value: Any) -> jax.Array:
-        value, shape, loc, scale = _floats(
-            value, getattr(self, self._shape_name), self.loc, self.scale
-        )
-        # The logarithm's derivatives overflow near zero, where z ** 2 stands in for its powers.
-        r = value - loc
-        central = jnp.abs(r) < jnp.finfo(r.dtype).eps ** 2 * scale
-        log_z = jnp.where(
-            central, -1e4, jnp.log(jnp.abs(jnp.where(central, scale, r))) - jnp.log(scale)
-        )
-        z = jnp.where(log_z < 40, r, 0) / scale
+        value, shape, loc, scale = self._with_parameters(value)
+        log_z, z, central = densities.standardised(value - loc, scale)
         if self._law == "t":
             return densities.t_log_density(log_z, 1 / shape, z) - jnp.log(scale)
         peak = jnp.where(central & (shape == 2), z, 0) ** 2 / 2
         return densities.ep_log_density(log_z, shape) - peak - jnp.log(scale)
+
+    def cdf(self, value: Any) -> jax.Array:
+        """The probability below ``value``, with all its digits in the lower tail."""
+        return jnp.exp(self.logcdf(value))
+
+    # Not "log_cdf". Given that method, NumPyro's two-sided truncation subtracts logs of nearly one
+    # in the upper tail. Without it, it reflects the interval into the lower tail.
+    def logcdf(self, value: Any) -> jax.Array:
+        """The log of ``cdf``, which holds where that underflows."""
+        value, shape, loc, scale = self._with_parameters(value)
+        return tails.log_below(value - loc, scale, shape, law=self._law)
+
+    def logsf(self, value: Any) -> jax.Array:
+        """The log probability above ``value``, which holds where ``cdf`` rounds to one."""
+        value, shape, loc, scale = self._with_parameters(value)
+        return tails.log_below(loc - value, scale, shape, law=self._law)
+
+    def icdf(self, q: Any) -> jax.Array:
+        """The quantile: infinite at 0 and 1, and NaN beyond them."""
+        q, shape, loc, scale = self._with_parameters(q)
+        return loc + tails.quantile(q, scale, shape, law=self._law)
+
+    def entropy(self) -> jax.Array:
+        """The differential entropy, in nats."""
+        shape = getattr(self, self._shape_name)
+        if self._law == "t":
+            standard = densities.t_entropy(1 / shape)
+        else:
+            standard = 1 / shape - tails.ep_log_peak(shape)
+        return jnp.broadcast_to(standard + jnp.log(self.scale), self.batch_shape)
 
 
 class SafeStudentT(_ErrorLaw):
@@ -94,6 +123,7 @@ class SafeExponentialPower(_ErrorLaw):
     """The law with density proportional to ``exp(-|(y - loc) / scale| ** power / power)``.
 
     Its gradients are finite at ``loc``, and its density does not overflow on the way to its log.
+    Below a power of 0.01, its distribution function and quantiles are NaN.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {

@@ -4,6 +4,7 @@ A first step removes offsets and units. The second centres on the pilot fit, and
 predictors under the pilot's weights, so that outliers use up no digits.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +38,12 @@ from jaxrobust_kernels.regression import (
 REACH = 1e12
 """Rows further than this many scales from the pilot fit are shortened along their direction."""
 
+MOST_LOG_SCALE = math.log(REACH / 1e4)
+"""Beyond this conditioned log scale, shortened rows are no longer remote."""
+
+LEAST_LOG_SCALE = math.log(1e-5)
+"""Below this one, a chain has collapsed."""
+
 
 class Standardised(NamedTuple):
     """Data without offsets and units, and the way back.
@@ -67,6 +74,26 @@ class Units(NamedTuple):
     scale: Array
     scale_coef: Array
     rotation: Array
+
+
+class Baseline(NamedTuple):
+    """The pilot fit of each row, from which other responses can be conditioned as these were.
+
+    Attributes:
+        fitted: ``(n,)``, in the data's units.
+        scales: ``(n,)``, in the data's units.
+        offset: The median size of ``fitted``, in scales.
+        w: The target's predictors with no row shortened, or None if none was.
+        where: The mask, if there is one.
+        positions: Then each row's number among those given.
+    """
+
+    fitted: Array
+    scales: Array
+    offset: Array
+    w: Array | None
+    where: Array | None = None
+    positions: Array | None = None
 
 
 def standardise(data: Observations, family: Family, intercept: bool) -> Standardised:
@@ -176,8 +203,10 @@ def _scale_predictors(z: Array, num_present: Array | None) -> tuple[Array, Array
 
 
 @anywhere()
-def around(standardised: Standardised, found: Modes) -> tuple[dict[str, Any], Units, Array]:
-    """The arrays of a ``Target`` centred on the best mode, the way back, and if that collapsed.
+def around(
+    standardised: Standardised, found: Modes
+) -> tuple[dict[str, Any], Units, Baseline, Array]:
+    """A ``Target``'s arrays around the best mode; the way back; that fit; and if it collapsed.
 
     The array ``half`` is for a rounding step of one.
     """
@@ -187,7 +216,8 @@ def around(standardised: Standardised, found: Modes) -> tuple[dict[str, Any], Un
     roots, _, logs = root_weights(rows, best)
     factor = rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
     inverse, scale = linalg(xp).inv(factor), xp.exp(best.log_scale)
-    residuals, scales = rows.y - matmul(rows.x, best.coef), scale * xp.exp(logs)
+    fitted, scales = matmul(rows.x, best.coef), scale * xp.exp(logs)
+    residuals = rows.y - fitted
     excess = xp.maximum(0, xp.log(abs(residuals) / REACH) - xp.log(scales))
     divisors = scales * xp.exp(excess)
     starts = Parameters(
@@ -196,8 +226,12 @@ def around(standardised: Standardised, found: Modes) -> tuple[dict[str, Any], Un
         operand(modes.log_scale - best.log_scale),
         operand(modes.shape),
     )
+
+    def whitened(divisors: Array) -> Array:
+        return matmul(inverse.T, rows.x.T * rows.kept(scale / divisors)[None])
+
     data = {
-        "w": matmul(inverse.T, rows.x.T * rows.kept(scale / divisors)[None]),
+        "w": whitened(divisors),
         "y": rows.kept(residuals / divisors),
         "z": rows.z.T,
         "scale_coef_mean": -best.scale_coef,
@@ -214,4 +248,12 @@ def around(standardised: Standardised, found: Modes) -> tuple[dict[str, Any], Un
         best.scale_coef,
         standardised.rotation,
     )
-    return data, units, ((scales < rows.tolerance(best.coef) / 4) & (roots > 0.5)).any()
+    fitted = standardised.centre + size * fitted
+    baseline = Baseline(
+        fitted,
+        size * scales,
+        lower_median(absolute(fitted), padding.present(fitted, rows.num_present)) / units.scale,
+        None if xp is np and not excess.any() else whitened(scales),
+    )
+    collapsed = ((scales < rows.tolerance(best.coef) / 4) & (roots > 0.5)).any()
+    return data, units, baseline, collapsed

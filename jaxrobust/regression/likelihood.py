@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_tracing
+from jaxrobust.core.backend import is_traced, is_tracing
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.precision import is_coarse
 from jaxrobust.core.results import STATIC, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression import families, theory
-from jaxrobust.regression.bounds import likelihood_bounds
+from jaxrobust.regression.bounds import likelihood_bounds, shape_bounds
+from jaxrobust.regression.derivative import following
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import in_dtype, in_size_class, prepare_regression
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.batching import constant_unless
+from jaxrobust_kernels.numerics.arrays import Array, held, namespace
 from jaxrobust_kernels.numerics.linalg import invert, matmul
 from jaxrobust_kernels.regression import Profile, Target, maximise
 
@@ -71,6 +73,8 @@ def fit_regression(
 ) -> RegressionFit:
     """Maximise the likelihood of the model that ``sample_regression`` describes.
 
+    Every number of the result is differentiable in ``x``, ``y`` and a fixed df or power.
+
     Args:
         x: ``(n, k)`` predictors, or None.
         y: ``(n,)`` responses.
@@ -88,18 +92,25 @@ def fit_regression(
         raise ValueError(f"shape_max must be above 1 and at most 10000, not {shape_max}.")
     checks.require_choice("scale_form", scale_form, theory.SCALE_FORMS)
     family = families.changed(family, prior=type(family).prior)
-    problem = prepare_regression(x, y, family=family, intercept=intercept, where=where)
+    fixed_x, fixed_y, fixed_family = (held(a) if is_traced(a) else a for a in (x, y, family))
+    problem = prepare_regression(
+        fixed_x, fixed_y, family=fixed_family, intercept=intercept, where=where
+    )
     target, n, dtype = problem.target, problem.target.num_rows, problem.target.y.dtype
-    eager = not is_tracing(problem)
+    eager = not is_tracing(problem, x, y, family)
     to_device = eager and problem.on_device
     if eager:
         problem = jax.device_get(problem)
         target = in_size_class(target, _SECONDS_PER_ENTRY * len(target.w))
-    model = problem.model
-    bounds = likelihood_bounds(
-        family, n, model.num_ties, model.shape_min, model.shape_max, shape_max
-    )
+    model, good = problem.model, problem.status == Status.OK
+    least, most = model.shape_min, model.shape_max
+    if is_traced(family):  # The same numbers, with their derivatives.
+        moving = constant_unless(good, family)
+        least, most, _ = shape_bounds(moving, n, len(target.w), model.num_ties, None)
+    bounds = likelihood_bounds(family, n, model.num_ties, least, most, shape_max)
+    bounds = constant_unless(bounds.valid, bounds)
     lower, upper = in_dtype(bounds.coordinates(family.law), dtype)
+    target = following(target, problem, x, y, good & bounds.valid)
     target = dataclasses.replace(target, lower=lower, upper=upper)
     found = _fit(target, scale_form if family.law == "ep" else "moment")
     fit, root, errors = jax.device_get(found) if eager else found

@@ -54,6 +54,7 @@ class Observations(NamedTuple):
         num_given: The number of rows before any was left out.
         num_kept: The number that ``where`` keeps, or None without it.
         positions: Each row's number among those given.
+        where: The mask, or None.
     """
 
     x: Argument
@@ -64,6 +65,7 @@ class Observations(NamedTuple):
     num_given: int
     num_kept: Array | None
     positions: Array
+    where: Array | None
 
 
 def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observations:
@@ -79,7 +81,7 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
     y = design.response(y, where)
     x, names = design.predictors("x", x, len(y), where)
     z, scale_names = design.predictors("scale_x", z, len(y), where)
-    x, y, z = refuse_derivatives("A regression fit", (x, y, z))
+    x, y, z = refuse_derivatives("A regression's posterior", (x, y, z))
     arrays = [a for a in (*given, x, y, z) if isinstance(a, jax.Array)]
     floats = [a.dtype for a in arrays if a.dtype.kind not in "biu"]
     dtype = jnp.result_type(jnp.float32, *floats) if floats else jnp.result_type(float)
@@ -105,4 +107,4 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
         positions = np.flatnonzero(where)
     x, responses, z = map(kept, parts, (intercept, intercept, True))
     on_device = bool(arrays) or is_traced(where)
-    return Observations(x, responses, z, dtype, on_device, len(y), num_kept, positions)
+    return Observations(x, responses, z, dtype, on_device, len(y), num_kept, positions, where)

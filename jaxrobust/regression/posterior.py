@@ -1,7 +1,6 @@
 """Posteriors of regressions, by Markov chains."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from jaxrobust.core.precision import MIN_DRAWS, SD_PER_DEVIATION, is_coarse
 from jaxrobust.core.results import Axis, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.core.threads import blas_for
-from jaxrobust.regression.conditioning import REACH
+from jaxrobust.regression.conditioning import LEAST_LOG_SCALE, MOST_LOG_SCALE
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import (
     RegressionProblem,
@@ -28,7 +27,6 @@ from jaxrobust.regression.running import Lengths, run_chains
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
 from jaxrobust_kernels.regression import SAMPLERS, Draws
 
-_COLLAPSE = math.log(1e-5)
 _COLLAPSED_SHARE = 0.01  # Of a chain's draws.
 _MOST_FETCHED = 2**23  # Entries of the draws. More are judged on the device, if the data are there.
 
@@ -149,11 +147,11 @@ def _judge(
     coarse |= target.num_rows * xp.finfo(target.y.dtype).eps > 0.5
     extents = xp.abs(target.z).max(axis=1)[None, None]
     reach = (xp.abs(parameters.scale_coef) * extents).max(-1, initial=0)
-    fallen = (parameters.log_scale < _COLLAPSE) | (reach > -2 * _COLLAPSE)
+    fallen = (parameters.log_scale < LEAST_LOG_SCALE) | (reach > -2 * LEAST_LOG_SCALE)
     faults = {
         Status.NOT_MIXED: ~have_mixed(table.reshape(-1, *shape)),
         Status.LOW_PRECISION: coarse | ~xp.isfinite(table).all(axis=0).reshape(shape),
-        Status.OUT_OF_RANGE: (target.excess > 0) & (parameters.log_scale > math.log(REACH / 1e4)),
+        Status.OUT_OF_RANGE: (target.excess > 0) & (parameters.log_scale > MOST_LOG_SCALE),
         Status.COLLAPSED: fallen.mean(axis=1, keepdims=True) > _COLLAPSED_SHARE,
         Status.DIVERGED: diverging,
     }

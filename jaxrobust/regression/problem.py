@@ -12,16 +12,17 @@ from jaxrobust.core import checks, design
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, Model, by_sample
 from jaxrobust.core.options import explains_lacking
-from jaxrobust.core.results import STATIC, Posterior, warn
+from jaxrobust.core.results import STATIC, Posterior, warn, warn_of_failures
 from jaxrobust.core.sizes import padded_rows
 from jaxrobust.core.status import Status
 from jaxrobust.core.threads import blas_for
-from jaxrobust.regression import conditioning, families
+from jaxrobust.regression import conditioning, families, responses
 from jaxrobust.regression.bounds import Bounds, Count, shape_bounds, ties_raise_df_min
-from jaxrobust.regression.conditioning import Standardised, Units
+from jaxrobust.regression.conditioning import Baseline, Standardised, Units
 from jaxrobust.regression.families import Family, StudentT, rounding_step
 from jaxrobust.regression.fingerprint import Fingerprint, fingerprint
 from jaxrobust.regression.observations import Observations, observe
+from jaxrobust.regression.responses import ChainState
 from jaxrobust.regression.ties import Ties, fits_all_cells
 from jaxrobust_kernels.numerics.arrays import Array, namespace, operand
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -97,6 +98,7 @@ class RegressionProblem:
 
     target: Target
     units: Units
+    baseline: Baseline
     model: RegressionModel
     status: Array
     num_rows: int = dataclasses.field(metadata=STATIC)
@@ -128,6 +130,25 @@ class RegressionProblem:
             draws["scale_slope"] = matmul(scale_coef, units.rotation.T / self.model.scale_sd[None])
         invalid = self.status == Status.INVALID_INPUT
         return {name: xp.where(invalid, xp.nan, a) for name, a in draws.items()}
+
+    def with_response(self, y: Any, state: ChainState) -> tuple["RegressionProblem", ChainState]:
+        """This problem with other responses, and one chain's state made ready for its target.
+
+        The chain keeps its parameters and its tuning. The predictors, the mask, the units and the
+        prior, with its range of df, stay as they were prepared.
+
+        Args:
+            y: ``(num_rows,)`` responses, in the data's units.
+            state: From any sampler's ``init`` or ``step``. ``vmap`` serves many chains.
+
+        Returns:
+            The problem and the state. Traced responses that are not finite give
+            ``INVALID_INPUT``, and a chain that is NaN from then on.
+        """
+        y = responses.checked(y, state, self.target, self.baseline, self.num_rows)
+        target, state, status = responses.replace(y, state, self.target, self.baseline, self.status)
+        warn_of_failures(status, "chains")
+        return dataclasses.replace(self, target=target, status=status), state
 
 
 @explains_lacking
@@ -174,7 +195,7 @@ def _prepare(
             family, standardised = _with_rounding(family, standardised, ties, found)
     binding = ties if rounding_step(family) is None else untied
     bounds, modes = _survey(standardised, family, starts, binding, found)
-    arrays, units, collapsed = conditioning.around(standardised, modes)
+    arrays, units, baseline, collapsed = conditioning.around(standardised, modes)
     if not is_traced(collapsed):
         _require_resolved(arrays, collapsed, bool(data.z.values.size))
 
@@ -189,7 +210,10 @@ def _prepare(
     valid &= xp.isfinite(arrays["y"]).all() & xp.isfinite(arrays["w"]).all()
     status = xp.where(valid, xp.where(collapsed, Status.COLLAPSED, Status.OK), Status.INVALID_INPUT)
     target = _target(arrays, data, family, bounds)
-    return RegressionProblem(target, units, model, status.astype("int32"), data.num_given)
+    baseline = baseline._replace(w=in_dtype(baseline.w, data.dtype))
+    if data.where is not None:
+        baseline = baseline._replace(where=data.where, positions=data.positions)
+    return RegressionProblem(target, units, baseline, model, status.astype("int32"), data.num_given)
 
 
 def in_dtype(tree: Any, dtype: DTypeLike) -> Any:

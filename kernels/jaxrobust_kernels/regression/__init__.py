@@ -4,7 +4,7 @@ Shapes are held in coordinates where the light-tailed limit is zero: ``x = 1 / d
 and ``v = power ** -0.5`` for the exponential-power (EP) law.
 """
 
-from jaxrobust_kernels.regression import densities, gibbs, mixture, nuts, padding
+from jaxrobust_kernels.regression import densities, gibbs, mixture, nuts, padding, tails
 from jaxrobust_kernels.regression.adaptation import schedule
 from jaxrobust_kernels.regression.cells import mean_precision
 from jaxrobust_kernels.regression.chains import NUM_SUPERCHAINS, SAMPLERS, Draws, run, start
@@ -17,6 +17,7 @@ from jaxrobust_kernels.regression.pilot import (
     robust_starts,
 )
 from jaxrobust_kernels.regression.smoothing import leave_out
+from jaxrobust_kernels.regression.state import State, refresh
 from jaxrobust_kernels.regression.target import Parameters, Target
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Profile",
     "ScaledRows",
     "Slot",
+    "State",
     "Target",
     "densities",
     "gibbs",
@@ -41,10 +43,12 @@ __all__ = [
     "normal",
     "nuts",
     "padding",
+    "refresh",
     "robust_starts",
     "root_weights",
     "run",
     "schedule",
     "search",
     "start",
+    "tails",
 ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -54,8 +55,8 @@ def log_size(r: Array) -> Array:
     return jnp.log(jnp.maximum(jnp.abs(r), jnp.finfo(r.dtype).tiny ** 0.9))
 
 
-def t_log_density(log_z: Array, x: Array, z: Array | None = None) -> Array:
-    """The standard Student-t log density at ``exp(log_z)``; ``x = 0`` is the normal law.
+def t_deviance(log_z: Array, x: Array, z: Array | None = None) -> Array:
+    """``log1p(x * z ** 2) / x`` at ``z = exp(log_z)``, which is ``z ** 2`` at ``x = 0``.
 
     Given ``z`` itself as well, second derivatives hold at zero.
     """
@@ -66,7 +67,29 @@ def t_log_density(log_z: Array, x: Array, z: Array | None = None) -> Array:
     u = jnp.where(small, x * square, 0)
     near = square * jnp.polyval(jnp.array(_LOG1P_RATIO, u.dtype), u)
     far = jnp.logaddexp(0, log_u) / jnp.where(small, 1, x)
-    return t_constant(x) - (1 + x) / 2 * jnp.where(small, near, far)
+    return jnp.where(small, near, far)
+
+
+def t_log_density(log_z: Array, x: Array, z: Array | None = None) -> Array:
+    """The standard Student-t log density, for the arguments of ``t_deviance``."""
+    return t_constant(x) - (1 + x) / 2 * t_deviance(log_z, x, z)
+
+
+def t_entropy(x: Array) -> Array:
+    """That of the standard law. The usual digammas, which cancel, are the constant's slope."""
+    constant, slope = jax.jvp(t_constant, (x,), (x,))
+    return (1 + x) * (0.5 - slope) - constant
+
+
+def standardised(r: Array, scale: Array | float) -> tuple[Array, Array, Array]:
+    """``log |z|`` and ``z``, for ``z = r / scale``; and where only the second is of use.
+
+    The logarithm's derivatives overflow near zero, and ``z`` is zero where it would overflow.
+    """
+    central = jnp.abs(r) < jnp.finfo(r.dtype).eps ** 2 * scale
+    log_z = jnp.log(jnp.abs(jnp.where(central, scale, r))) - jnp.log(scale)
+    log_z = jnp.where(central, -1e4, log_z)
+    return log_z, jnp.where(log_z < 40, r, 0) / scale, central
 
 
 def t_log_mass(z: Array, log_z: Array, half: Array, x: Array) -> Array:

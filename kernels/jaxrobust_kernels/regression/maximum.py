@@ -8,8 +8,9 @@ from jax import Array, lax
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import select
+from jaxrobust_kernels.numerics.arrays import held
 from jaxrobust_kernels.numerics.linalg import invert, matmul
-from jaxrobust_kernels.regression import densities
+from jaxrobust_kernels.regression import densities, optimality
 from jaxrobust_kernels.regression.target import Parameters, Target
 
 _GRID = 12
@@ -65,7 +66,7 @@ def _t_step(target: Target, at: Parameters, number: Array) -> tuple[Parameters, 
 def _ep_step(target: Target, at: Parameters, number: Array) -> tuple[Parameters, Array]:
     """A Newton step on a p-norm whose kinks are smoothed ever less, and its gain in likelihood."""
     r, p, n = target.residuals(at.coef), at.shape**-2, target.num_rows
-    least = jnp.finfo(r.dtype).eps ** 0.6
+    least = optimality.least_smoothing(r.dtype)
     smoothing = jnp.maximum(_FIRST_SMOOTHING * _SMOOTHING_DECAY ** number.astype(r.dtype), least)
     width = smoothing * jnp.abs(r).sum() / n
 
@@ -117,8 +118,21 @@ def _profile(target: Target, at: Parameters) -> Profile:
 
 @programs.jit()
 def maximise(target: Target) -> Profile:
-    """The maximum over the target's range of shapes. Its prior and ``z`` play no part."""
+    """The maximum over the target's range of shapes. Its prior and ``z`` play no part.
+
+    The parameters and the log likelihood have derivatives in ``w``, ``y`` and that range.
+    """
     target.assert_shapes()
+    fixed = held(target)
+    fit = _search(fixed)
+    found = fit.parameters, fit.log_likelihood
+    if target.y.dtype == jnp.float64:
+        found = optimality.polish(fixed, *found)
+    at, log_likelihood = optimality.attach(target, *found)
+    return fit._replace(parameters=at, log_likelihood=log_likelihood)
+
+
+def _search(target: Target) -> Profile:
     origin = jax.tree.map(lambda a: a[0], target.starts)._replace(shape=target.upper)
     if not target.free:
         return _profile(target, origin)

@@ -174,7 +174,7 @@ def move_coordinates(
         change = steps[j] * normal(u_step)
         position = point.position + jnp.where(jnp.arange(len(steps)) == j, change, 0)
         if first < k:
-            residuals -= jnp.where(j < k, change, 0) * target.w[jnp.minimum(j, k - 1)]
+            residuals -= jnp.where(j < k, change, 0) * jnp.asarray(target.w)[jnp.minimum(j, k - 1)]
         proposal = target.evaluate(position, residuals)
         accepted = accepts(u_accept, point, proposal)
         return select(accepted, (proposal, residuals), carry), accepted

@@ -38,6 +38,10 @@ def _position(target: Target, scaled: Array) -> Array:
     return (scaled * _units(target, scaled)).astype(target.y.dtype)
 
 
+def _potential(target: Target, scaled: Array) -> Array:
+    return -target.evaluate(_position(target, scaled)).log_density.astype(float)
+
+
 def _build(
     key: Array, target: Target, scaled: Array, num_warmup: int
 ) -> tuple[Any, Callable[[Any], Any]]:
@@ -46,7 +50,7 @@ def _build(
 
     if target.half is not None:
         raise ValueError('NUTS cannot fit rounded responses; use sampler="gibbs".')
-    begin, advance = hmc(lambda z: -target.evaluate(_position(target, z)).log_density.astype(float))
+    begin, advance = hmc(lambda z: _potential(target, z))
     with jax.default_matmul_precision("highest"):
         inner = begin(
             scaled, num_warmup, step_size=_FIRST_STEP, target_accept_prob=_ACCEPTANCE, rng_key=key
@@ -64,6 +68,13 @@ def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int =
     scaled = (position / _units(target, position)).astype(float)
     inner, _ = _build(key, target, scaled, num_warmup)
     return State(target.split(position), _keyless(inner), num_warmup)
+
+
+def refresh(state: State, target: Target) -> State:
+    """The chain in the same place, with the energy and the gradient of another target."""
+    energy, gradient = jax.value_and_grad(_potential, 1)(target, state.inner.z)
+    inner = state.inner._replace(potential_energy=energy, z_grad=gradient)
+    return dataclasses.replace(state, inner=inner)
 
 
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:

@@ -69,6 +69,11 @@ def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int =
     )
 
 
+def refresh(state: State, target: Target, residuals: Array) -> State:
+    """The chain in the same place, where another target has these ``residuals``."""
+    return state._replace(point=target.evaluate(state.point.position, residuals))
+
+
 def redraw_offsets(noise: Noise, target: Target, at: Parameters, offsets: Array) -> Array:
     """Move each unrounded response within its cell."""
     return cell_offsets(noise, dataclasses.replace(target, y=target.y + offsets), at, offsets)
