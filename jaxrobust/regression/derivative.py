@@ -5,6 +5,7 @@ target is then linear in the data.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.regression.conditioning import Units
 from jaxrobust.regression.problem import RegressionProblem, in_dtype
 from jaxrobust_kernels.batching import constant_unless
-from jaxrobust_kernels.numerics.arrays import Array, Flag
+from jaxrobust_kernels.numerics.arrays import Array, Flag, operand
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import Target, padding
 
@@ -26,7 +27,7 @@ def following(target: Target, problem: RegressionProblem, x: Any, y: Any, good: 
     dtype, positions = target.y.dtype, problem.baseline.positions
 
     def rows(name: str, given: Any) -> Array | None:
-        if not is_traced(given):
+        if not is_traced(given) or isinstance(given, Mapping):  # That can only hold the mask.
             return None
         table = checks.numbers(name, given).astype(dtype).reshape(problem.num_rows, -1)
         table = table if positions is None else padding.kept(table[positions], target.num_present)
@@ -34,7 +35,7 @@ def following(target: Target, problem: RegressionProblem, x: Any, y: Any, good: 
 
     maps = _Maps.of(problem.units, problem.model.intercept, dtype)
     w, y = _follow(target.w, target.y, rows("x", x), rows("y", y), maps)
-    return dataclasses.replace(target, w=w, y=y)
+    return dataclasses.replace(target, w=operand(w), y=operand(y))
 
 
 class _Maps(NamedTuple):

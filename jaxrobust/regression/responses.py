@@ -62,11 +62,15 @@ def replace(
     y: Array, state: ChainState, target: Target, baseline: Baseline, status: Array
 ) -> tuple[Target, ChainState, Array]:
     """The target, the state and the status with the responses ``y``."""
-    offset = 0.0 if namespace(y, baseline.fitted) is not jnp else baseline.offset
+    rounded = namespace(y, baseline.fitted) is jnp
     y, excess = _conditioned(y, baseline.fitted, baseline.scales, target.num_present)
-    w = target.w if baseline.w is None else baseline.w
-    target = dataclasses.replace(target, w=w, y=y.astype(w.dtype), excess=excess.astype(w.dtype))
-    return target, *_resume(state, target, offset, status)
+    arrays = {"w": target.w if baseline.w is None else baseline.w, "y": y, "excess": excess}
+    fields: dict[str, Any] = {
+        name: a.astype(target.y.dtype, copy=False) for name, a in arrays.items()
+    }
+    target = dataclasses.replace(target, **fields)
+    state, status = _resume(state, target, baseline.offset if rounded else 0.0, status)
+    return target, state, status
 
 
 @anywhere()

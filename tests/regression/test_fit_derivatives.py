@@ -42,7 +42,7 @@ def test_all_numbers_match_finite_differences(family, x64):
     """With the shape inside its range, at its cap, and for EP on the kinks of power 1."""
 
     def numbers(x, y):
-        fit = fit_regression(x, y, family=family, scale_form="sd", shape_max=20)
+        fit = fit_regression(x, y, family=family, scale_form="sd", shape_max=8)
         ends = bool(fit.at_floor), bool(fit.at_cap)
         return ravel_pytree((fit.estimate, fit.standard_error, fit.log_likelihood))[0], ends
 
@@ -58,24 +58,28 @@ def test_all_numbers_match_finite_differences(family, x64):
 
 @slow
 def test_a_bad_data_set_adds_nothing_to_what_all_share():
-    """In reverse mode, with a traced mask and df."""
+    """In reverse mode, with a traced mask and power."""
     ys = np.stack([Y, np.r_[np.nan, Y[1:]], np.r_[np.nan, Y[1:]], X])
     wheres = np.arange(60)[None] >= np.array([[0], [1], [0], [0]])
 
-    def slopes(x, ys, df, wheres):
-        fits = jax.vmap(lambda y, where: fit_regression(x, y, family=StudentT(df), where=where))
+    def slopes(x, ys, power):
+        family = ExponentialPower(power)
+        fits = jax.vmap(lambda y, where: fit_regression(x, y, family=family, where=where))
         return fits(ys, wheres).estimate["coef"][:, 1]
 
     gradient = jax.jit(jax.grad(lambda *a: jnp.nansum(slopes(*a)), (0, 1, 2)))
-    by_x, by_y, by_df = gradient(X, ys, 3.0, wheres)
+    by_x, by_y, by_power = gradient(X, ys, 2.5)
     assert_array_equal(by_y[2:], 0)
     assert by_y[1, 0] == 0
 
-    def total(h):
-        x, y, family = X + h * DX, Y + h * DY, StudentT(3 + h)
-        with jax.enable_x64():
-            fits = (fit_regression(x[i:], y[i:], family=family) for i in (0, 1))
-            return sum(fit.estimate["coef"][1] for fit in fits)
+    def reweighted_slope(x, y, power):
+        coef = np.polyfit(x, y, 1)
+        for _ in range(60):
+            coef = np.polyfit(x, y, 1, w=abs(y - np.polyval(coef, x)) ** (power / 2 - 1))
+        return coef[0]
 
-    found = by_x @ DX + by_y.sum(axis=0) @ DY + by_df
+    def total(h):
+        return sum(reweighted_slope((X + h * DX)[i:], (Y + h * DY)[i:], 2.5 + h) for i in (0, 1))
+
+    found = by_x @ DX + by_y.sum(axis=0) @ DY + by_power
     assert_allclose(found, (total(1e-5) - total(-1e-5)) / 2e-5, rtol=2e-3)

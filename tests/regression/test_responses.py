@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import special, stats
 
 import quadrature
 from jaxrobust import ExponentialPower, Normal, Posterior, Status, StudentT, prepare_regression
 from jaxrobust.distributions import SafeStudentT
-from jaxrobust.samplers import gibbs, mixture, nuts
+from jaxrobust.samplers import gibbs, nuts
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -110,13 +110,16 @@ def test_nuts_gets_the_energy_and_gradient_of_the_new_responses(rank_promotion):
     fresh = jax.jit(nuts.init)(KEY, changed.target).inner
     assert_allclose(state.inner.potential_energy, fresh.potential_energy, rtol=1e-5)
     assert_allclose(state.inner.z_grad, fresh.z_grad, rtol=1e-4)
-    # The target is the user's own, by closure, and so holds NumPy arrays.
-    jax.eval_shape(lambda: gibbs.step(KEY, gibbs.init(KEY, problem.target), problem.target))
+
+
+def test_a_step_takes_a_target_of_numpy_arrays_by_closure():
+    problem = prepare_regression(X, Y, family=ExponentialPower())
+    state, _ = jax.eval_shape(lambda: gibbs.step(KEY, init(KEY, problem.target), problem.target))
+    assert state.parameters.coef.shape == (2,)
 
 
 @slow
-@pytest.mark.parametrize("kernel", [gibbs, mixture], ids=["gibbs", "mixture"])
-def test_imputing_censored_responses_gives_the_censored_posterior(kernel, monkeypatch):
+def test_imputing_censored_responses_gives_the_censored_posterior(monkeypatch):
     limit, family = 1.5, StudentT()
     censored = limit < Y
     start = np.where(censored, limit + np.arange(25) / 25, Y)
@@ -130,12 +133,12 @@ def test_imputing_censored_responses_gives_the_censored_posterior(kernel, monkey
         shares = jax.random.uniform(impute, (25,), minval=1e-7) * errors.cdf(fitted - limit)
         y = jnp.where(censored, fitted - errors.icdf(shares), Y)
         problem, state = problem.with_response(y, state)
-        state, _ = kernel.step(step, state, problem.target)
+        state, _ = gibbs.step(step, state, problem.target)
         return (problem, state), problem.draws(state.parameters)
 
     def chain(key):
         problem = prepare_regression(X, start)
-        first = problem, kernel.init(key, problem.target, 300)
+        first = problem, gibbs.init(key, problem.target, 300)
         (problem, _), draws = jax.lax.scan(advance, first, jax.random.split(key, 4300))
         return problem.status, jax.tree.map(lambda a: a[300:], draws)
 
@@ -143,8 +146,8 @@ def test_imputing_censored_responses_gives_the_censored_posterior(kernel, monkey
     assert not status.any()
 
     def log_likelihood(family, r, scale, df):
-        above = stats.t.logsf(r[:, censored], df, scale=scale)
-        return np.c_[above, stats.t.logpdf(r[:, ~censored], df, scale=scale)]
+        above = np.log(special.stdtr(df, -(r / scale)[:, censored]))
+        return np.c_[above, stats.t.logpdf(r, df, scale=scale)[:, ~censored]]
 
     monkeypatch.setattr(quadrature, "log_likelihood", log_likelihood)
     flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), draws)

@@ -99,7 +99,9 @@ def test_numpyro_truncates_and_censors_them(ours, theirs, far, rank_promotion):
         return np.array([density - np.log(mass), density - law.logsf(value - 1), *sides])
 
     at, direction = np.array([1.75, 1, 2]), np.array([1, -0.5, 0.25])
-    found, gradient = jax.jit(lambda a: (logs(a), jax.grad(lambda a: logs(a).sum())(a)))(at)
+    gradient, found = jax.jit(jax.grad(lambda a: ((found := logs(a)).sum(), found), has_aux=True))(
+        at
+    )
     assert_allclose(found, exact(at), atol=2e-4)
     change = exact(at + 1e-6 * direction) - exact(at - 1e-6 * direction)
     assert_allclose(gradient @ direction, change.sum() / 2e-6, rtol=1e-3)

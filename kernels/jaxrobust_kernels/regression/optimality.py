@@ -54,17 +54,24 @@ def _normal(z: Array) -> Array:
     return -(z**2 + math.log(2 * math.pi)) / 2
 
 
-_score = jax.grad(_log_likelihood)
-
-
 def _is_interior(shape: Array, target: Target) -> Array:
     return target.free & (target.lower < shape) & (shape < target.upper)
 
 
-def _newton_step(vector: Array, target: Target, score: Array) -> Array:
+def _expansion(vector: Array, target: Target) -> tuple[Array, Array, Array]:
+    """The log likelihood, the score and the observed information, from one trace."""
+
+    def score(vector: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, gradient = jax.value_and_grad(_log_likelihood)(vector, target)
+        return gradient, (value, gradient)
+
+    hessian, (value, gradient) = jax.jacfwd(score, has_aux=True)(vector)
+    return value, gradient, -hessian
+
+
+def _newton_step(vector: Array, target: Target, score: Array, information: Array) -> Array:
     """The change in the vector that offsets a ``score``."""
     moves = (jnp.arange(len(vector)) < len(vector) - 1) | _is_interior(vector[-1], target)
-    information = -jax.jacfwd(_score)(vector, target)
     identity = jnp.eye(len(vector), dtype=vector.dtype)
     inverse = invert(jnp.where(moves[:, None] & moves[None], information, identity))
     return matmul(inverse, jnp.where(moves, score, 0))
@@ -76,10 +83,10 @@ def polish(target: Target, at: Parameters, value: Array) -> tuple[Parameters, Ar
 
     def advance(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         best, highest, trial = carry
-        value, score = jax.value_and_grad(_log_likelihood)(trial, target)
+        value, score, information = _expansion(trial, target)
         allowed = _is_interior(trial[-1], target) | (trial[-1] == best[-1])
         kept = select(allowed & (value > highest - rounding), (trial, value), (best, highest))
-        return *kept, trial + _newton_step(trial, target, score)
+        return *kept, trial + _newton_step(trial, target, score, information)
 
     first = _vector(at), jnp.full_like(value, -jnp.inf), _vector(at)
     best, highest, _ = lax.fori_loop(0, _NUM_NEWTON_STEPS + 1, advance, first)
@@ -105,5 +112,5 @@ def _attach_jvp(inputs: Any, changes: Any) -> tuple[Any, Any]:
         return jax.value_and_grad(_log_likelihood)(vector, dataclasses.replace(target, w=w, y=y))
 
     gain, score = jax.jvp(equations, (vector, target.w, target.y), (forced, change.w, change.y))[1]
-    moved = forced + _newton_step(vector, target, score)
+    moved = forced + _newton_step(vector, target, score, _expansion(vector, target)[2])
     return (at, value), (_parameters(moved, changes[1]), gain)

@@ -154,7 +154,7 @@ def _log_outside(law: str, z: Array, shape: Array) -> Array:
 
 @functools.partial(_log_outside.defjvp, symbolic_zeros=True)
 def _log_outside_jvp(law: str, inputs: Any, changes: Any) -> tuple[Array, Array]:
-    tail, moved = _partials(law, *inputs, changes[1])
+    tail, moved = _partials(law, inputs[0], inputs[1], changes[1])
     if not isinstance(changes[0], SymbolicZero):
         moved -= tail.hazard * changes[0]
     return tail.log_outside, jnp.broadcast_to(moved, tail.hazard.shape).astype(tail.hazard.dtype)
