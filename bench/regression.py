@@ -129,9 +129,9 @@ def response_cost(n, k, name, num_chains, repeats):
 
     keys = jax.random.split(jax.random.key(0), num_chains)
     loops = [jax.jit(jax.vmap(functools.partial(chain, changes))) for changes in (True, False)]
-    changed, fixed = np.median([list(map(seconds, loops)) for _ in range(repeats + 1)][1:], axis=0)
+    ratios = [seconds(loops[0]) / seconds(loops[1]) for _ in range(repeats + 1)]
     label = f"{name}, n = {n}: a step with a new response, in steps"
-    return verdict(label, changed / fixed, MAX_RESPONSE_COST)
+    return verdict(label, np.median(ratios[1:]), MAX_RESPONSE_COST)
 
 
 def large_run(name):

@@ -14,11 +14,12 @@ from jaxrobust.core import checks, design
 from jaxrobust.core.backend import refuse_derivatives
 from jaxrobust.core.precision import is_coarse
 from jaxrobust.core.rows import take
-from jaxrobust.core.status import Status, flagged
+from jaxrobust.core.status import Status
 from jaxrobust.regression.conditioning import LEAST_LOG_SCALE, MOST_LOG_SCALE, REACH, Baseline
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.reductions import some
 from jaxrobust_kernels.regression import State, Target, nuts, padding, refresh
 
 ChainState = TypeVar("ChainState", State, nuts.State)
@@ -63,7 +64,7 @@ def replace(
 ) -> tuple[Target, ChainState, Array]:
     """The target, the state and the status with the responses ``y``."""
     rounded = namespace(y, baseline.fitted) is jnp
-    y, excess = _conditioned(y, baseline.fitted, baseline.scales, target.num_present)
+    y, excess = _conditioned(y, baseline.fitted, baseline.scales, target.num_present, target.law)
     arrays = {"w": target.w if baseline.w is None else baseline.w, "y": y, "excess": excess}
     fields: dict[str, Any] = {
         name: a.astype(target.y.dtype, copy=False) for name, a in arrays.items()
@@ -73,15 +74,18 @@ def replace(
     return target, state, status
 
 
-@anywhere()
+@anywhere("law")
 def _conditioned(
-    y: Array, fitted: Array, scales: Array, num_present: Array | None
+    y: Array, fitted: Array, scales: Array, num_present: Array | None, law: str
 ) -> tuple[Array, Array]:
-    """A target's ``y`` and ``excess``. The second is not finite unless the responses are."""
+    """A target's ``y``, which is NaN where the response is not finite, and its ``excess``."""
     xp = namespace(y, fitted)
     residuals = padding.kept(y - fitted, num_present)
-    excess = xp.log(xp.maximum(xp.abs(residuals) / (REACH * scales), 1)).sum()
-    return xp.clip(residuals / scales, -REACH, REACH), excess
+    excess = xp.zeros((), residuals.dtype)
+    if law == "t":
+        excess = xp.log(xp.maximum(xp.abs(residuals) / (REACH * scales), 1)).sum()
+    clipped = xp.clip(residuals / scales, -REACH, REACH)
+    return xp.where(xp.isfinite(residuals), clipped, xp.nan), excess
 
 
 @programs.jit()
@@ -91,17 +95,21 @@ def _resume(
     """The state at a new target, and its status. ``offset`` is that of responses in JAX's float."""
     coef, _, log_scale, _ = state.parameters
     fitted = matmul(coef, target.w)
-    remote = jnp.abs(target.y) >= REACH
-    # Only a t law sets remote rows aside, and no row can be fitted from that far away.
-    reached = (jnp.abs(fitted) > _MOST_FITTED) | (log_scale > MOST_LOG_SCALE) | (target.law != "t")
-    invalid = ~jnp.isfinite(target.excess + log_scale + target.y.sum())
-    status = jnp.where(invalid & jnp.isfinite(log_scale), Status.INVALID_INPUT, status)
-    status = flagged(status, (remote & reached).any(), Status.OUT_OF_RANGE)
-    status = flagged(status, invalid, Status.INVALID_INPUT)
-    lost = (status == Status.INVALID_INPUT) | (status == Status.OUT_OF_RANGE)
-    status = flagged(status, log_scale < LEAST_LOG_SCALE, Status.COLLAPSED)
+    remote = (jnp.abs(target.y) >= REACH) | ~(jnp.abs(fitted) < REACH)
+    # Only a t law sets remote rows aside, and only while the chain stays far from them.
+    aside = (jnp.abs(fitted) < _MOST_FITTED) & (log_scale < MOST_LOG_SCALE) & (target.law == "t")
     size = jnp.asarray(offset, coef.dtype) + jnp.abs(coef).max()
-    status = flagged(status, is_coarse(size, jnp.exp(log_scale) / target.num_rows**0.5))
+    spoilt = jnp.isnan(log_scale) & (status != Status.OUT_OF_RANGE)
+    faults = {  # Each outranks those before it.
+        Status.LOW_PRECISION: is_coarse(size, jnp.exp(log_scale) / target.num_rows**0.5),
+        Status.COLLAPSED: log_scale < LEAST_LOG_SCALE,
+        Status.OUT_OF_RANGE: some(remote & ~aside),
+        Status.INVALID_INPUT: some(jnp.isnan(target.y)) | ~jnp.isfinite(target.excess) | spoilt,
+    }
+    earlier, status = status, jnp.int32(Status.OK)
+    for fault, found in faults.items():
+        status = jnp.where(found | (earlier == fault), fault, status)
+    lost = (status == Status.INVALID_INPUT) | (status == Status.OUT_OF_RANGE)
     if isinstance(state, nuts.State):
         state = nuts.refresh(state, target)
     else:
