@@ -47,10 +47,8 @@ def checked(y: Any, state: Any, target: Target, baseline: Baseline, num_rows: in
             f"state must be one chain of this problem, with coef of shape ({len(target.w)},), not "
             f"{shape}; jax.vmap maps over chains."
         )
-    if y is not None and (shape := checks.numbers("y", y).shape) not in [
-        (num_rows,),
-        (num_rows, 1),
-    ]:
+    shape = () if y is None else checks.numbers("y", y).shape
+    if shape not in [(num_rows,), (num_rows, 1)]:
         raise ValueError(
             f"y must have shape ({num_rows},), as when the problem was prepared, not {shape}; "
             "jax.vmap maps over chains."
@@ -63,14 +61,14 @@ def replace(
     y: Array, state: ChainState, target: Target, baseline: Baseline, status: Array
 ) -> tuple[Target, ChainState, Array]:
     """The target, the state and the status with the responses ``y``."""
-    rounded = namespace(y, baseline.fitted) is jnp
+    in_jax = namespace(y, baseline.fitted) is jnp
     y, excess = _conditioned(y, baseline.fitted, baseline.scales, target.num_present, target.law)
     arrays = {"w": target.w if baseline.w is None else baseline.w, "y": y, "excess": excess}
     fields: dict[str, Any] = {
         name: a.astype(target.y.dtype, copy=False) for name, a in arrays.items()
     }
     target = dataclasses.replace(target, **fields)
-    state, status = _resume(state, target, baseline.offset if rounded else 0.0, status)
+    state, status = _resume(state, target, baseline.offset if in_jax else 0.0, status)
     return target, state, status
 
 
