@@ -63,7 +63,13 @@ from .regression.theory import mixture_influence as mixture_influence
 from .regression.validation import Loo as Loo
 from .regression.validation import compare as compare
 from .regression.validation import loo as loo
-from .study.runner import coverage_study as coverage_study
+from .study.coverage import coverage_study as coverage_study
+from .study.paired import PairedStudy as PairedStudy
+from .study.power import PowerCurve as PowerCurve
+from .study.power import power_curve as power_curve
+from .study.ranks import Calibration as Calibration
+from .study.ranks import simulation_based_calibration as simulation_based_calibration
+from .study.runner import replicate_keys as replicate_keys
 from .study.scoring import Inference as Inference
 from .study.scoring import infer as infer
 from .study.store import load_study as load_study

@@ -251,12 +251,15 @@ def study(
     num_processes: Annotated[int | None, typer.Option(min=1, help="With --coordinator.")] = None,
     process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator.")] = None,
 ) -> None:
-    """Run a grid of coverage studies, and write results.csv and coverage.png."""
+    """Run a grid of coverage studies, and write results.csv and coverage.png.
+
+    A config that names its own simulate and fit runs that code; use only configs that you trust.
+    """
     with guarded(reword=False):
         from jaxrobust.cli.study import join, run
         from jaxrobust.study.cells import read
 
-        settings = read(config)
+        # The code that a config names may start JAX, after which it is too late to join.
         if distributed or (coordinator, num_processes, process_id) != (None, None, None):
             join(coordinator, num_processes, process_id)
-        run(settings, out)
+        run(read(config), out)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -85,10 +86,16 @@ class Output:
             note(f"Wrote {self.plot}.")
 
 
+def as_text(cell: str) -> str:
+    """For a CSV file, since a spreadsheet would run a cell that starts like a formula."""
+    from jaxrobust.core.results import plain
+
+    return re.sub(r"^(\s*[-+=@])", r"'\1", plain(cell))
+
+
 def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> None:
     import pandas
 
-    from jaxrobust.core.results import plain
     from jaxrobust.io.saving import save
 
     if path.suffix.lower() == ".nc":
@@ -97,8 +104,7 @@ def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> N
         frame = pandas.DataFrame({"name": table.labels, **_statistics(table)})
         if any(reasons := table.reasons()):
             frame["note"] = reasons
-        # A spreadsheet would run a cell that starts like a formula.
-        frame["name"] = frame["name"].map(plain).str.replace(r"^(\s*[-+=@])", r"'\1", regex=True)
+        frame["name"] = frame["name"].map(as_text)
         text = frame.to_csv(index=False, lineterminator="\n")
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")

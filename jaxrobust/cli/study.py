@@ -2,16 +2,22 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
+from jaxrobust.cli.output import as_text
 from jaxrobust.cli.running import SECONDS_BETWEEN_LINES, interruptible, note
 from jaxrobust.core import progress
 from jaxrobust.core.files import replacing
+from jaxrobust.core.results import plain
 from jaxrobust.study import cells, grid, plot, store
+from jaxrobust.study.custom import CustomCell
+
+if TYPE_CHECKING:
+    import pandas
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -66,21 +72,37 @@ def _work(config: cells.Config, number: int, first: int) -> float:
     """A block's rough cost, in seconds on two cores. Only ratios matter."""
     cell = config.cells[number]
     count = min(config.block_size, cell.num_replicates - first)
+    if isinstance(cell, CustomCell):  # As if it were a bootstrap of a thousand draws.
+        return count * (2e-3 + 1e-6 * config.replicates[cell].traced.data_size) + 2 * (first == 0)
     steps = (cell.num_chains or 1) * ((cell.num_draws or 1) + (cell.num_warmup or 0))
     return count * steps * (2e-6 + 1e-9 * cell.n * cell.k) + 2 * (first == 0)
+
+
+def _with_text(table: "pandas.DataFrame", spell: Callable[[str], str]) -> "pandas.DataFrame":
+    """The table with all its text, much of which is the user's own, spelt safely."""
+    table = table.copy()
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(lambda a: spell(a) if isinstance(a, str) else a)
+    return table
 
 
 def _report(folder: Path) -> None:
     table = store.load_study(folder)
     with replacing(folder / store.TABLE) as path:
-        table.to_csv(path, index=False)
+        _with_text(table, as_text).rename(columns=as_text).to_csv(path, index=False)
     with replacing(folder / store.PLOT) as path:
         plot.coverage_figure(table).savefig(path, dpi=120)
-    shown = plot.headline(table).assign(settings=plot.cell_labels)
+    shown = _with_text(plot.headline(table), plain).assign(settings=plot.cell_labels)
     columns = ["settings", "quantity", "region", "coverage", "size", "rmse", "num_failed"]
+    if "power_lower" in shown:
+        columns.insert(columns.index("coverage"), "power")
     if shown.share_infinite.any():
         columns.insert(columns.index("size") + 1, "share_infinite")
-    print(shown[columns].to_string(index=False, float_format="{:.3g}".format, max_rows=200))
+    print(
+        shown[columns].to_string(
+            index=False, float_format="{:.3g}".format, na_rep="-", max_rows=200
+        )
+    )
     cell_rows = table.drop_duplicates("cell")
     print(
         f"{cell_rows.num_failed.sum()} of {cell_rows.num_replicates.sum()} replicates failed. "

@@ -5,6 +5,7 @@ from jaxrobust.plots.draws import marginals, traces
 from jaxrobust.plots.errors import likelihood, outlier_weights, residuals
 from jaxrobust.plots.laws import influence, priors
 from jaxrobust.plots.location import contours, regions
+from jaxrobust.plots.studies import power, ranks
 
 __all__ = [
     "contours",
@@ -13,7 +14,9 @@ __all__ = [
     "likelihood",
     "marginals",
     "outlier_weights",
+    "power",
     "priors",
+    "ranks",
     "regions",
     "residuals",
     "traces",

@@ -18,7 +18,7 @@ Axes = Any
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
-MAX_LEGEND = 14
+MAX_LEGEND, MAX_PANELS = 14, 24
 TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -42,6 +42,15 @@ def panels(ax: Axes, count: int, size: tuple[float, float], columns: int = 3) ->
     for axes in made:
         axes.spines[["top", "right"]].set_visible(False)
     return np.array(made, object)
+
+
+def first_panels(ax: Axes, count: int, size: tuple[float, float], columns: int) -> Axes:
+    """The same for ``count`` quantities, of which a new figure shows only the first."""
+    if ax is not None or count <= MAX_PANELS:
+        return panels(ax, count, size, columns)
+    axes = panels(None, MAX_PANELS, size, columns)
+    axes[0].figure.suptitle(f"The first {MAX_PANELS} of {count} quantities")
+    return axes
 
 
 def panel(ax: Axes) -> Axes:
@@ -137,6 +146,11 @@ def caveats(
         notes.append(f"{hidden} remote {'row is' if hidden == 1 else 'rows are'} out of view")
     if unbounded:
         notes.append(f"too few rows to bound {short(', '.join(unbounded), 60)}")
+    remark(ax, notes)
+
+
+def remark(ax: Axes, notes: Sequence[str]) -> None:
+    """Write ``notes`` in red above the axes."""
     if notes:
         lift = 8 + 13 * len(ax.get_title("left").splitlines())
         place = {"xycoords": "axes fraction", "textcoords": "offset points"}

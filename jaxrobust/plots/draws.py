@@ -11,7 +11,6 @@ from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
 from jaxrobust_kernels.numerics.arrays import Array
 
-MAX_PANELS = 24
 _MAX_CHAINS = 7
 
 
@@ -41,14 +40,6 @@ def _quantities(
     ]
 
 
-def _panels(ax: Axes, count: int, size: tuple[float, float], columns: int) -> Axes:
-    if ax is not None or count <= MAX_PANELS:
-        return canvas.panels(ax, count, size, columns)
-    axes = canvas.panels(None, MAX_PANELS, size, columns)
-    axes[0].figure.suptitle(f"The first {MAX_PANELS} of {count} quantities")
-    return axes
-
-
 def marginals(
     posterior: Posterior,
     *,
@@ -68,7 +59,7 @@ def marginals(
     posterior = canvas.on_host(posterior)
     table = summary(posterior, level=level, interval="hpd")
     quantities = _quantities(posterior, table, var)
-    axes, tint = _panels(ax, len(quantities), (3.3, 2.5), 3), canvas.colour(0)
+    axes, tint = canvas.first_panels(ax, len(quantities), (3.3, 2.5), 3), canvas.colour(0)
     for panel, (i, draws, _) in zip(axes, quantities, strict=False):
         lower, upper = float(table.lower[i]), float(table.upper[i])
         stated = lower, upper
@@ -107,7 +98,7 @@ def traces(
     posterior = canvas.on_host(posterior)
     table = summary(posterior)
     quantities = _quantities(posterior, table, var)
-    axes = _panels(ax, len(quantities), (4.8, 2.1), 2)
+    axes = canvas.first_panels(ax, len(quantities), (4.8, 2.1), 2)
     for panel, (i, draws, long_tailed) in zip(axes, quantities, strict=False):
         for c, chain in enumerate(draws.reshape(posterior.num_chains, -1)[:_MAX_CHAINS]):
             panel.plot(chain, color=canvas.colour(c), lw=0.5, alpha=0.6)

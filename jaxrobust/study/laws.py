@@ -19,8 +19,6 @@ from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression import Noise, Slot, normal
 
 _NUM_SAMPLES = 16
-_LAW_NUMBERS = "df", "power", "contamination", "inflation", "correlation"
-_DATA_SETTINGS = "model", "distribution", "n", "k", *_LAW_NUMBERS
 
 
 class _Law(NamedTuple):
@@ -31,11 +29,6 @@ class _Law(NamedTuple):
     contamination: float
     inflation: float
     correlation: float
-
-
-def data_settings(cell: Cell) -> dict[str, Any]:
-    """The settings that decide the data. Cells that agree in them fit the same data sets."""
-    return {name: value for name, value in cell.settings().items() if name in _DATA_SETTINGS}
 
 
 def _rows(key: jax.Array, law: _Law, n: int, k: int) -> jax.Array:

@@ -19,7 +19,6 @@ from jaxrobust.regression.families import ExponentialPower, Family, Normal, Stud
 from jaxrobust.regression.likelihood import fit_regression
 from jaxrobust.regression.posterior import sample_regression
 from jaxrobust.regression.theory import convert_scale
-from jaxrobust.study.laws import data_settings
 from jaxrobust.study.scoring import REGIONS, Inference, infer
 from jaxrobust.study.settings import Cell
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -29,7 +28,7 @@ Setting = TypeVar("Setting")
 
 def method(cell: Cell) -> Partial:
     """The cell's ``fit``. It is the same for all laws, which therefore share its program."""
-    used = cell.settings().keys() - {*data_settings(cell), "num_replicates"}
+    used = cell.settings().keys() - {*cell.data_settings(), "num_replicates"}
     fit = _mean if cell.method == "mean" else _location if cell.model == "location" else _regression
     return Partial(fit, cell.only(*used))
 

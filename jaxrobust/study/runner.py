@@ -1,15 +1,8 @@
-"""Run replicates on the device, a block at a time."""
+"""Cut a study into blocks that suit the device, and add up what they give."""
 
-import collections
 import contextlib
-import functools
-import math
-import os
-import re
-import threading
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,125 +14,75 @@ from jax.tree_util import Partial
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced, on_mesh
 from jaxrobust.core.progress import steps
-from jaxrobust.core.results import warn
-from jaxrobust.study.experiments import Traced, trace
-from jaxrobust.study.scoring import Scores
-from jaxrobust.study.totals import Study, total
-from jaxrobust_kernels import programs
-from jaxrobust_kernels.batching import even_size, map_side_by_side, share_out
+from jaxrobust.study.blocks import Layout, concurrently, default_batch_size, run_block
+from jaxrobust.study.experiments import Traced, keys_of
+from jaxrobust_kernels.batching import even_size
 from jaxrobust_kernels.numerics.arrays import Array
-from jaxrobust_kernels.numerics.linalg import BATCHES_CAN_DEADLOCK
-from jaxrobust_kernels.plan import Kernel, Plan, choose, copied_to, device_for
-from jaxrobust_kernels.random.philox import key_from, seed_from
+from jaxrobust_kernels.plan import Plan, choose, copied_to, device_for
+from jaxrobust_kernels.random.philox import seed_from
 
 MAX_REPLICATES = 10**9
-_MAX_THREADS = 8
 # Replicates on a device between visits to the host.
 _LEAST_BLOCK, _ACCELERATOR_BLOCK, _MOST_BLOCK = 64, 2**12, 2**14
 _LEAST_NUM_BLOCKS = 16  # Blocks grow only while the threads and the progress bar have enough.
+_MOST_BLOCK_ENTRIES = 2**23  # Nor do they beyond so many scores, counted once for each method.
 _REPLICATES_PER_EQUATION = 10  # With fewer, a batch takes longer to compile than it saves.
-_TURN = threading.Lock()  # Held by a block that must not run beside another like it.
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 
-class Layout(NamedTuple):
-    """How the replicates of a block are laid out on devices."""
+class Options(NamedTuple):
+    """The checked arguments that all studies have."""
 
-    block_size: int
+    seed: Array
+    num_replicates: int
     batch_size: int | None
     mesh: Mesh | None
-    plan: Plan
+    keep: bool
 
 
-def default_batch_size(plan: Plan, entries: int | None) -> int | None:
-    """How many replicates to fit at once on a device, or None for as many as its memory holds.
+def read_options(key: Any, num_replicates: Any, batch_size: Any, mesh: Any, keep: Any) -> Options:
+    """Refuse what is wrong in these, before the user's functions are traced."""
+    seed = seed_from(checks.key(key))
+    count = checks.positive_integer("num_replicates", num_replicates)
+    checks.require_size("num_replicates", count, MAX_REPLICATES)
+    checks.require_choice("keep", keep, (True, False))
+    on_mesh(mesh, ())
+    if batch_size is not None:
+        batch_size = checks.positive_integer("batch_size", batch_size)
+    return Options(seed, count, batch_size, mesh, bool(keep))
 
-    Without ``entries`` a CPU takes one at a time, as suits independent draws, which fill its cache.
+
+def replicate_keys(key: jax.Array, number: Any) -> tuple[jax.Array, jax.Array]:
+    """The keys that ``simulate`` and every ``fit`` got in one replicate, to run it again alone.
+
+    Args:
+        key: The one that the study was given.
+        number: The replicate's, from 0, as in the column ``replicate`` of ``replicates``.
     """
-    if plan.accelerator:
-        return None
-    return plan.batch_size(Kernel.REPLICATES, entries) if entries else 1
+    if not is_traced(number):
+        number = checks.positive_integer("number", number, 0)
+        checks.require_size("number", number, MAX_REPLICATES)
+    return keys_of(seed_from(checks.key(key)), number)[:2]
 
 
-@programs.jit("layout")
-def _block(seed: jax.Array, first: jax.Array, replicate: Partial, layout: Layout) -> Scores:
-    def run(inputs: tuple[Any, ...], offset: jax.Array, count: int) -> tuple[Scores, None]:
-        seed, first, replicate = inputs
-
-        def one(number: jax.Array) -> Scores:
-            return replicate(jax.random.fold_in(key_from(seed), first + offset + number))
-
-        plan, size = layout.plan, layout.batch_size
-        size = size or plan.batch_size(Kernel.REPLICATES, plan.entries(one, offset))
-        return map_side_by_side(one, jnp.arange(count), size), None
-
-    # A fit sees only tracers, and so takes its plan from the default device.
-    with jax.default_device(device_for(mesh=layout.mesh)):
-        return share_out(run, (seed, first, replicate), layout.block_size, layout.mesh)[0]
-
-
-def run_block(seed: Array, replicate: Partial, first: Any, end: int, layout: Layout) -> Study:
-    """The block of replicates that starts at number ``first``, without any from ``end`` on.
-
-    ``replicate`` takes a key and gives ``Scores``. Its arrays can change without recompiling.
-    """
-    inputs, turn = (seed, first, replicate), False
-    if not is_traced(inputs):
-        if layout.mesh is not None:  # Host values count as the same on every process.
-            inputs = jax.device_get(inputs)
-        leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: inputs))
-        turn = BATCHES_CAN_DEADLOCK and _has_large_batches(structure, tuple(leaves), layout)
-    with _TURN if turn else contextlib.nullcontext():
-        scores = _block(*inputs, layout)
-        scores = scores if is_traced(scores) else jax.device_get(scores)
-    return total(scores, first + np.arange(layout.block_size) < end)
-
-
-@functools.lru_cache(64)
-def _has_large_batches(structure: Any, leaves: tuple[Any, ...], layout: Layout) -> bool:
-    """Whether a block has a batch of LAPACK calls that JAX would spread over its threads."""
-    text = _block.lower(*jax.tree.unflatten(structure, leaves), layout).as_text()
-    for shape in re.findall(r"@lapack_.* : \(tensor<([\dx]+)x[fc]", text):
-        *batch, rows, columns = map(int, shape.split("x"))
-        if math.prod(batch) > 1 and math.prod(batch) * rows * columns**2 > 20_000:
-            return True
-    return False
-
-
-def concurrently(
-    function: Callable[[Job], Result], jobs: Iterable[Job], mesh: Mesh | None
-) -> Generator[Result, None, None]:
-    """Map in order. On one CPU device, which a small fit cannot fill, jobs share the cores."""
-    if mesh is not None or choose().accelerator:
-        yield from map(function, jobs)
-        return
-    x64, device = (jax.config.values[name] for name in ("jax_enable_x64", "jax_default_device"))
-
-    def work(job: Job) -> Result:
-        with jax.enable_x64(x64), jax.default_device(device):  # These settings are a thread's own.
-            return function(job)
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MAX_THREADS)
-    running: collections.deque[Future[Result]] = collections.deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for job in jobs:
-            running.append(pool.submit(work, job))
-            if len(running) > threads:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for running jobs.
-
-
-def _entries(traced: Traced, count: int) -> int | None:
-    """What one of ``count`` replicates counts for in a batch, or None if batches would not pay."""
+def suited_batch_size(traced: Traced, count: int, plan: Plan) -> int | None:
+    """The default for a program that will run ``count`` replicates in all."""
     if traced.iterative:
-        return traced.data_size
-    return traced.largest if count >= _REPLICATES_PER_EQUATION * traced.num_equations else None
+        return default_batch_size(plan, traced.data_size)
+    pays = count >= _REPLICATES_PER_EQUATION * traced.num_equations
+    return default_batch_size(plan, traced.largest if pays else None)
+
+
+def lay_out(traced: Traced, options: Options, num_settings: int = 1) -> Layout:
+    """Blocks and batches for a study that is run at so many settings."""
+    _, count, batch_size, mesh, keep = options
+    plan, devices = choose(mesh=mesh), 1 if mesh is None else mesh.size
+    entries = sum(a.size for a in jax.tree.leaves(traced.shapes))
+    if keep:
+        checks.require_size("With keep=True, the number of scores", count * num_settings * entries)
+    batch_size = batch_size or suited_batch_size(traced, count * num_settings, plan)
+    share = _share(count // devices, batch_size, traced.iterative)
+    share = min(share, max(_MOST_BLOCK_ENTRIES // (entries * len(traced.shapes)), batch_size or 1))
+    return Layout(even_size(count, devices * share), batch_size, mesh, plan)
 
 
 def _share(count: int, batch_size: int | None, iterative: bool) -> int:
@@ -151,69 +94,36 @@ def _share(count: int, batch_size: int | None, iterative: bool) -> int:
     return max(batch_size, _LEAST_BLOCK, min(most, count // _LEAST_NUM_BLOCKS))
 
 
-def coverage_study(
-    key: jax.Array,
-    simulate: Callable[[jax.Array], tuple[Any, Any]],
-    fit: Callable[[jax.Array, Any], Any],
-    *,
-    num_replicates: int = 1000,
-    level: float = 0.95,
-    batch_size: int | None = None,
-    mesh: Mesh | None = None,
-) -> Study:
-    """Fit many simulated data sets, and measure coverage, size, bias and RMSE.
+def run(
+    replicate: Partial, total: Callable[[Any, Array], Any], options: Options, layout: Layout
+) -> tuple[Any, Any]:
+    """The sum of all blocks' totals, and every replicate's result if they are kept, or None.
 
-    Replicate ``i`` depends on ``key`` and ``i`` alone. Its draws are reduced where they are made,
-    so memory does not grow with ``num_replicates``.
-
-    Args:
-        key: A JAX PRNG key.
-        simulate: Takes a key, and returns data and the truth: an array, or a dict by variable.
-        fit: Takes a key and those data, and returns a ``Posterior``, a ``RegressionFit``, or an
-            ``Inference`` such as ``infer`` makes. Both functions must work under ``jit``.
-        num_replicates: Static.
-        level: Of the intervals and regions, unless ``fit`` makes its own.
-        batch_size: Replicates in memory at once on a device. The default suits the device.
-        mesh: Devices among which to share the replicates.
+    ``total`` takes a block's stacked results and which of them count. Its own add up with ``+``.
     """
-    key, level = checks.key(key), checks.level(level)
-    count = checks.positive_integer("num_replicates", num_replicates)
-    checks.require_size("num_replicates", count, MAX_REPLICATES)
-    on_mesh(mesh, ())
-    if not (callable(simulate) and callable(fit)):
-        raise TypeError("simulate and fit must be functions, of a key, and of a key and data.")
-    plan = choose(mesh=mesh)
-    seed = seed_from(key)
-    # With a mesh the replicate runs on each device alone, whatever mesh the caller has set.
-    context = (
-        jax.sharding.get_abstract_mesh() if mesh is None else jax.sharding.AbstractMesh((), ())
-    )
-    with (
-        jax.default_device(device := device_for(mesh=mesh)),
-        jax.sharding.use_abstract_mesh(context),
-    ):
-        traced = trace(jax.eval_shape(key_from, np.zeros(2, np.uint32)), simulate, fit, level)
-    replicate = traced.replicate
+    seed, count, _, mesh, keep = options
     if mesh is None and not is_traced(seed, replicate):  # Once, and not for every block.
-        seed, replicate = copied_to(device, (seed, replicate))
-    if batch_size is None:
-        batch_size = default_batch_size(plan, _entries(traced, count))
-    else:
-        batch_size = checks.positive_integer("batch_size", batch_size)
-    devices = 1 if mesh is None else mesh.size
-    size = even_size(count, devices * _share(count // devices, batch_size, traced.iterative))
-    layout = Layout(size, batch_size, mesh, plan)
+        seed, replicate = copied_to(device_for(), (seed, replicate))
 
-    def block(first: Any) -> Study:
-        return run_block(seed, replicate, first, count, layout)
+    def block(first: Any) -> tuple[Any, Any]:
+        results, counted = run_block(seed, replicate, first, count, layout)
+        return total(results, counted), results if keep else None
 
-    study = block(np.int32(0))
-    if is_traced(study):
-        return lax.fori_loop(1, -(-count // size), lambda i, s: s + block(i * size), study)
-    rest = concurrently(block, map(np.int32, range(size, count, size)), mesh)
-    with contextlib.closing(rest):
-        for _ in steps(range(size, count, size), "Replicates"):
-            study += next(rest)
-    if study.num_failed:
-        warn(f"{study.num_failed} of {count} replicates failed; they stay in the statistics.")
-    return study
+    starts = range(layout.block_size, count, layout.block_size)
+    summed, *kept = block(np.int32(0))
+    if not is_traced(summed):
+        with contextlib.closing(concurrently(block, map(np.int32, starts), mesh)) as rest:
+            for _ in steps(starts, "Replicates"):
+                part, results = next(rest)
+                summed += part
+                kept += [results] * keep
+        return summed, jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *kept)
+
+    def step(state: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], Any]:
+        part, results = block(first := state[1])
+        return (state[0] + part, first + layout.block_size), results
+
+    if starts:
+        (summed, _), results = lax.scan(step, (summed, np.int32(starts[0])), length=len(starts))
+        kept.append(jax.tree.map(lambda a: lax.collapse(a, 0, 2), results))
+    return summed, jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *kept)

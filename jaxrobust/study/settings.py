@@ -25,6 +25,8 @@ RegressionMethod = Literal["gibbs", "mixture", "nuts", "ml"]
 RegressionPrior = Literal["reference", "independence", "jeffreys-rule"]
 LOCATION_LAWS = get_args(LocationLaw)
 _LAWS = {"location": LOCATION_LAWS, "regression": ("t", "ep")}
+_LAW_NUMBERS = "df", "power", "contamination", "inflation", "correlation"
+_DATA_SETTINGS = "model", "distribution", "n", "k", *_LAW_NUMBERS
 _METHODS = {"location": get_args(LocationMethod), "regression": get_args(RegressionMethod)}
 
 
@@ -67,6 +69,10 @@ class Cell:
     def settings(self) -> dict[str, Any]:
         """The settings that apply."""
         return {name: value for name, value in vars(self).items() if value is not None}
+
+    def data_settings(self) -> dict[str, Any]:
+        """Those that decide the data. Cells that agree in them fit the same data sets."""
+        return {name: value for name, value in self.settings().items() if name in _DATA_SETTINGS}
 
     def only(self, *names: str) -> "Cell":
         """A static argument for cells that share a program. Do not read its other settings."""
@@ -119,6 +125,12 @@ class _Reader:
         return self.taken[name]
 
 
+def read_common(given: dict[str, Any]) -> tuple[float, int]:
+    """The level and the number of replicates, which a cell of the user's own functions has too."""
+    take = _Reader(given)
+    return take("level", 0.95, _number(0.01, 0.9999)), take("num_replicates", 1000, whole(1, 10**9))
+
+
 def read_cell(given: dict[str, Any]) -> Cell:
     """Check the ``given`` settings that apply, and fill in the defaults of the others."""
     take = _Reader(given)
@@ -129,8 +141,7 @@ def read_cell(given: dict[str, Any]) -> Cell:
     n = take("n", ..., whole(2, MAX_DATA // k))
     if law == "t":
         take("df", 3.0, _number(0.5, 1e6))
-    take("level", 0.95, _number(0.01, 0.9999))
-    take("num_replicates", 1000, whole(1, 10**9))
+    take.taken["level"], take.taken["num_replicates"] = read_common(given)
     if method not in ("mean", "ml"):
         take("interval", INTERVALS[0], _one_of(*INTERVALS))
         take("num_draws", 1000, whole(10, 10**6))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
 
 # These calls also hold rules for transformations, which are new objects in every trace.
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"
@@ -38,9 +38,7 @@ def signature(jaxpr: Any) -> Hashable:
         if isinstance(value, jax.core.Tracer):
             return number(object())
         if hasattr(value, "dtype") and hasattr(value, "__array__") and not isinstance(value, type):
-            is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-            array = np.asarray(jax.random.key_data(value) if is_key else value)
-            return number(value.dtype), array.shape, _digest(array.tobytes())
+            return number(value.dtype), *_contents(value)
         return number(value)
 
     def body(jaxpr: Any) -> str:
@@ -68,6 +66,25 @@ def signature(jaxpr: Any) -> Hashable:
         return bodies[id(jaxpr)]
 
     return body(jaxpr), tuple(objects)
+
+
+def fingerprint(signed: Any, constants: list[Any]) -> str:
+    """A digest of a ``signature`` and its program's constants, which another process will share.
+
+    Objects count by their kind, and primitives by their name.
+    """
+    body, objects = signed
+    kinds = [
+        (a[1].name if isinstance(a[1], Primitive) else a[0].__name__) if type(a) is tuple else ""
+        for a in objects
+    ]
+    return _digest(repr((body, kinds, [*map(_contents, constants)])).encode())
+
+
+def _contents(value: Any) -> tuple[tuple[int, ...], str]:
+    is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    array = np.asarray(jax.random.key_data(value) if is_key else value)
+    return array.shape, _digest(array.tobytes())
 
 
 def _is_program(value: Any) -> bool:

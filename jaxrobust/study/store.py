@@ -1,6 +1,5 @@
 """A study's folder: what was asked for, and the sums of each finished block."""
 
-import dataclasses
 import functools
 import importlib.metadata
 import json
@@ -13,14 +12,16 @@ import numpy as np
 
 import jaxrobust
 from jaxrobust.core.files import replacing
+from jaxrobust.study import frames
 from jaxrobust.study.cells import Config
-from jaxrobust.study.totals import Study
+from jaxrobust.study.totals import COUNT_OF, Study, table
 
 if TYPE_CHECKING:
     import pandas
 
-FORMAT = 2
+FORMAT = 3
 TABLE, PLOT, _MANIFEST, _BLOCKS = "results.csv", "coverage.png", "study.json", "blocks"
+_OWN_COLUMNS = "cell", "truth_error"
 
 
 _installed = functools.cache(importlib.metadata.version)  # It takes longer than a cheap block.
@@ -87,19 +88,25 @@ def begin(folder: Path, config: Config) -> list[bool]:
                 )
         folder.mkdir(parents=True, exist_ok=True)
         facts = {"arithmetic": arithmetic, "versions": _versions(), "config": config.text}
-        _write(folder / _MANIFEST, {"format": FORMAT, **wanted, **facts})
+        _write(folder / _MANIFEST, {"format": FORMAT, **wanted, **facts, "code": config.code})
     stored = _manifest(folder)
     if changed := _changes(stored, wanted):
         raise ValueError(
             f"{folder} holds a study with another config, which differs in {changed}; choose "
             "another folder, or delete that one."
         )
+    if config.code and (changed := _code_changes(stored, config.code, arithmetic)):
+        raise ValueError(
+            f"{folder} was begun with other code: {changed}. Restore it, choose another folder, or "
+            "delete that one."
+        )
     (folder / _BLOCKS).mkdir(exist_ok=True)
     done = [_path(folder, *block).exists() for block in blocks(config)]
     if not all(done) and stored["format"] != FORMAT:
         raise ValueError(
-            f"{folder} was begun by a release that states intervals differently; finish it with "
-            "that release, or choose another folder. load_study reads the blocks that it has."
+            f"{folder} was begun by a release that states intervals differently, or keeps fewer "
+            "sums; finish it with that release, or choose another folder. load_study reads the "
+            "blocks that it has."
         )
     if not all(done) and stored["arithmetic"] != arithmetic:
         raise ValueError(
@@ -118,12 +125,29 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
     return ", ".join(names) or ("its cells or their order" if old != new else "")
 
 
+def _code_changes(stored: dict[str, Any], new: dict[str, Any], arithmetic: dict[str, Any]) -> str:
+    old = stored["code"]
+    if names := sorted({name for name, _ in old["sources"].items() ^ new["sources"].items()}):
+        return f"the source of {', '.join(names)} has changed"
+    comparable = (old["platform"], stored["arithmetic"]) == (new["platform"], arithmetic)
+    if comparable and old["programs"] != new["programs"]:
+        return (
+            "the functions compute something else, as when a file or package that they read changes"
+        )
+    return ""
+
+
+def _sources(code: dict[str, Any] | None) -> dict[str, str] | None:
+    return code and code["sources"]
+
+
 def record(
     folder: Path, config: Config, cell: int, first: int, study: Study, truth_error: float
 ) -> None:
     """Store a finished block."""
     facts = {"seed": config.seed, "cell": config.cells[cell].settings(), "truth_error": truth_error}
-    content = {**facts, "versions": _versions(), "study": dataclasses.asdict(study)}
+    sums = {name: a for name, a in vars(study).items() if name != "kept"}
+    content = {**facts, "sources": _sources(config.code), "versions": _versions(), "study": sums}
     _write(_path(folder, cell, first), content)
 
 
@@ -135,31 +159,56 @@ def _study(stored: dict[str, Any], version: int) -> Study:
         defined = parts["sums"]["defined"]
         infinite = np.where(defined == parts["num_replicates"], 0, np.nan)
         parts["sums"] |= {"finite": defined, "infinite": infinite}
+    if version < 3:
+        parts["spreads"] = {name: np.full(len(rows), np.nan) for name in COUNT_OF}
     return Study(**parts, rows=rows)
 
 
 def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
-    """The table of a folder that ``jaxrobust study`` wrote, over the blocks that it finished."""
+    """The table of a folder that ``jaxrobust study`` wrote, over the blocks that it finished.
+
+    It reads only data, and imports none of the functions that the study's config named.
+    """
     import pandas
 
     manifest, tables, settings = _manifest(folder := Path(folder)), [], []
-    for number, cell in enumerate(manifest["cells"]):
-        study = None
-        for first in range(0, cell["num_replicates"], manifest["block_size"]):
-            if not (path := _path(folder, number, first)).exists():
-                continue
-            block = _read(path)
-            if (block.get("seed"), block.get("cell")) != (manifest["seed"], cell):
-                raise ValueError(f"{path} belongs to another config; delete it and run again.")
-            part = _study(block["study"], manifest["format"])
-            study = part if study is None else study + part
-        if study is not None:
-            own = {n: json.dumps(a) if isinstance(a, list) else a for n, a in cell.items()}
-            del own["num_replicates"]  # The table has the number that finished.
-            tables.append(study.to_frame().assign(truth_error=block["truth_error"]))
-            settings += [{"cell": number, **own}] * len(study.rows)
-    if not tables:
+    given = dict.fromkeys(name for cell in manifest["cells"] for name in cell)
+    del given["num_replicates"]  # The table has the number that finished.
+    taken = {*_OWN_COLUMNS, *frames.statistics(tested=False), "quantity", "region"}
+    studies = {}
+    for number in range(len(manifest["cells"])):
+        if found := _finished(folder, manifest, number):
+            studies[number] = found
+            taken |= {*frames.statistics(tested="rejected" in found[0].sums)}
+    if not studies:
         raise ValueError(f"{folder} has no finished block yet.")
-    table = pandas.DataFrame(settings).join(pandas.concat(tables, ignore_index=True))
-    whole = [name for name in table.columns if name.startswith("num_")]
-    return table.astype(dict.fromkeys(whole, "Int64"))
+    columns: dict[str, str] = {}
+    for name in given:
+        columns[name] = frames.free_name(name, "setting_", taken, given)
+        taken.add(columns[name])
+    for number, (study, truth_error) in studies.items():
+        cell = {columns[n]: a for n, a in manifest["cells"][number].items() if n in columns}
+        own = {n: json.dumps(a) if isinstance(a, list | dict) else a for n, a in cell.items()}
+        tables.append(table(study, taken).assign(truth_error=truth_error))
+        settings += [{"cell": number, **own}] * len(study.rows)
+    joined = pandas.DataFrame(settings).join(pandas.concat(tables, ignore_index=True))
+    # A count that some cells lack would be shown as a float.
+    counts = joined.filter(regex="^num_").select_dtypes("number")
+    whole = [name for name in counts if (counts[name].dropna() % 1 == 0).all()]
+    return joined.astype(dict.fromkeys(whole, "Int64"))
+
+
+def _finished(folder: Path, manifest: dict[str, Any], number: int) -> tuple[Study, float] | None:
+    """The sum of a cell's finished blocks, and the standard error of its truth."""
+    cell, study = manifest["cells"][number], None
+    for first in range(0, cell["num_replicates"], manifest["block_size"]):
+        if not (path := _path(folder, number, first)).exists():
+            continue
+        block = _read(path)
+        if (block.get("seed"), block.get("cell")) != (manifest["seed"], cell):
+            raise ValueError(f"{path} belongs to another config; delete it and run again.")
+        if block.get("sources") != _sources(manifest.get("code")):
+            raise ValueError(f"{path} was made by other code; delete it and run again.")
+        part = _study(block["study"], manifest["format"])
+        study = part if study is None else study + part
+    return None if study is None else (study, block["truth_error"])

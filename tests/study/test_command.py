@@ -26,6 +26,7 @@ method = "mean"
 distribution = ["normal", "t"]
 num_replicates = 1999
 """
+CONFIGS = Path(__file__).parents[2] / "configs"
 STORED = Path(__file__).parents[1] / "reference" / "study-format-1"
 
 
@@ -60,7 +61,7 @@ def test_the_table_and_the_plot(finished):
     np.testing.assert_allclose(exact.coverage, 0.95, atol=4 * (0.95 * 0.05 / 1999) ** 0.5)
     assert (finished / "out" / "coverage.png").read_bytes().startswith(b"\x89PNG")
     manifest = json.loads((finished / "out" / "study.json").read_text())
-    assert (manifest["format"], manifest["seed"], manifest["config"]) == (2, 7, CONFIG)
+    assert (manifest["format"], manifest["seed"], manifest["config"]) == (3, 7, CONFIG)
     assert manifest["versions"]["jaxrobust"] == jaxrobust.__version__
 
 
@@ -104,20 +105,18 @@ def test_someone_elses_results_are_not_overwritten(tmp_path):
     assert (tmp_path / "results.csv").read_text() == "mine"
 
 
-def test_a_stored_study_of_format_1_opens(tmp_path):
-    table, expected = jaxrobust.load_study(STORED), pd.read_csv(STORED / "results.csv")
-    assert table.to_csv(index=False, columns=list(expected)) == (STORED / "results.csv").read_text()
-    copy = Path(shutil.copytree(STORED, tmp_path / "copy"))
-    (copy / "study.json").write_text('{"format": 99}')
-    with pytest.raises(ValueError, match="format 99"):
-        jaxrobust.load_study(copy)
-
-
-def test_a_stored_study_of_format_2_opens():
-    folder = STORED.with_name("study-format-2")
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_study_opens(version):
+    folder = STORED.with_name(f"study-format-{version}")
     table, expected = jaxrobust.load_study(folder), pd.read_csv(folder / "results.csv")
     assert table.to_csv(index=False, columns=list(expected)) == (folder / "results.csv").read_text()
-    assert table.share_infinite.tolist() == [0, 1, 0, 1]
+    assert (table.rmse_se.isna() == (version < 3)).all()
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "study.json").write_text('{"format": 99}')
+    with pytest.raises(ValueError, match="format 99"):
+        jaxrobust.load_study(tmp_path)
 
 
 def test_format_1_counts_infinite_intervals_if_it_can_and_is_not_resumed(tmp_path):
@@ -146,12 +145,28 @@ def in_two_processes(arguments):
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_same_table(finished):
-    command = "-m", "jaxrobust", *study(finished, "shared"), "--num-processes", "2"
+def test_two_processes_give_the_same_table(tmp_path):
+    """One grid is built in. The other is of a module that starts JAX as it is imported."""
+    module = (CONFIGS / "trimming.py").read_text()
+    (tmp_path / "trimming.py").write_text(f"{module}\nSTARTED = jnp.zeros(1)\n")
+    grids = """
+    num_replicates = 299
+    n = 8
+    [[grid]]
+    method = "mean"
+    [[grid]]
+    simulate = "trimming:simulate"
+    fit = "trimming:trimmed_mean"
+    """
+    (tmp_path / "config.toml").write_text(grids)
+    assert CliRunner().invoke(app, study(tmp_path)).exit_code == 0
+    command = "-m", "jaxrobust", *study(tmp_path, "shared"), "--num-processes", "2"
     in_two_processes(
         lambda address, rank: (*command, "--coordinator", address, "--process-id", rank)
     )
-    assert_same_table(finished / "out", finished / "shared")
+    assert_same_table(tmp_path / "out", tmp_path / "shared")
+    # Another process finds the same code, and so takes the folder as its own.
+    assert CliRunner().invoke(app, study(tmp_path, "shared")).exit_code == 0
 
 
 DRAWS = """

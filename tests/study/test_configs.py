@@ -22,6 +22,7 @@ def test_the_shipped_configs_expand():
         "quantiles": 12,
         "exponential-power": 28,
         "student-t": 30,
+        "trimming": 18,
     }
 
 

@@ -35,8 +35,15 @@ def test_statistics_match_their_exact_values():
     assert_allclose(
         [study.extras["num_large"] / n, study.extras["square"] / 10], 0.5, atol=error / 2
     )
+    # The variance of the square of a normal error of mean m is 2 + 4 m^2.
+    assert_allclose([study.bias_se, study.rmse_se / 0.6**0.5], n**-0.5, rtol=2 * error)
     wilson = stats.binomtest(round(n * study.coverage[0]), n).proportion_ci(method="wilson")
     assert_allclose([study.coverage_lower[0], study.coverage_upper[0]], wilson)
+
+
+def test_a_simulation_that_ignores_its_key_is_not_silent():
+    with pytest.warns(ReliabilityWarning, match="every replicate has the same data.*jax.random"):
+        coverage_study(KEY, lambda key: (np.ones(2), 1.0), lambda key, x: x, num_replicates=8)
 
 
 def test_results_depend_on_the_key_alone():
@@ -161,7 +168,14 @@ def test_an_exact_posterior_covers_at_its_level():
     ("message", "simulate", "fit"),
     [
         ("pair of the data and the truth", lambda key: jnp.ones(2), shifted),
-        ("fit must return", observe, lambda key, x: x),
+        ("fit must return", observe, lambda key, x: (x, x, x)),
+        ("simulate is compiled.*jax.numpy", lambda key: (np.sort(observe(key)[0]), 0.0), shifted),
+        (r"fit\['b'\] is compiled", observe, {"a": shifted, "b": lambda key, x: np.sort(x)}),
+        (r"fit\['b'\]: The truth of", observe, {"a": shifted, "b": lambda key, x: x[:1]}),
+        ("keys must be strings", observe, {}),
+        ("lower must be a dict of some", observe, lambda key, x: Inference({"a": x}, {"b": x})),
+        ("extra 'a' must be real", observe, lambda key, x: Inference(x, extras={"a": "text"})),
+        ("would hide", observe, lambda key, x: Inference(x, extras={"a": True, "num_a": 1})),
         (r"must have shape \(2,\)", lambda key: (jnp.ones(2), jnp.ones(3)), shifted),
         ("some of the variables", lambda key: (jnp.ones(2), {"mean": 1.0}), shifted),
     ],
