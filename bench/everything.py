@@ -357,6 +357,44 @@ def _(count, put):
     return lambda: str(jr.coverage_study(KEY, simulate_normal, fit_mean, num_replicates=count))
 
 
+@entry("PairedStudy replicate_keys", ("replicates", 101, 20_011), ("jax",))
+def _(count, put):
+    def run():
+        fits = {"mean": fit_mean, "first": lambda key, x: x[0]}
+        study = jr.coverage_study(KEY, simulate_normal, fits, num_replicates=count, keep=True)
+        return study.contrast("mean", "first"), study.replicates, jr.replicate_keys(KEY, 7)
+
+    return run
+
+
+def curve(count):
+    def simulate(key, effect):
+        return simulate_normal(key)[0] + effect, effect
+
+    return jr.power_curve(KEY, simulate, fit_mean, np.linspace(0, 1, count))
+
+
+def calibration(count):
+    def simulate(key):
+        mean, noise = jax.random.normal(key, (2,))
+        return mean + noise, mean
+
+    def fit(key, y):
+        draws = y / 2 + jax.random.normal(key, (200,)) / 2**0.5
+        return jr.Posterior(draws, np.zeros(200, int), None, 1, 1, None)
+
+    return jr.simulation_based_calibration(KEY, simulate, fit, num_replicates=count)
+
+
+SETTINGS, REPLICATES = ("settings", 3, 11), ("replicates", 101, 1009)
+entry("power_curve PowerCurve", SETTINGS, ("jax",))(lambda count, _: lambda: str(curve(count)))
+entry("simulation_based_calibration Calibration", REPLICATES, ("jax",))(
+    lambda count, _: lambda: str(calibration(count))
+)
+picture("power", lambda count: (curve(count),), SETTINGS)
+picture("ranks", lambda count: (calibration(count),), REPLICATES)
+
+
 def command(*words):
     """Run the command in this process, which has paid for its imports already."""
     with (

@@ -11,7 +11,7 @@ import jaxrobust
 from measure import announce, seconds, verdict
 
 NUM_DRAWS, LEAST_SHARE, MAX_CPU_SECONDS, MAX_GPU_SECONDS = 1000, 0.7, 20, 0.5
-MAX_COST_OVER_VMAP = 2
+MAX_COST_OVER_VMAP, MAX_COST_OVER_SINGLE = 2, 1.5
 # (n, k): replicates
 SIZES = {(100, 2): 2000, (1000, 3): 500}
 
@@ -54,16 +54,17 @@ def compare(n, k):
     return met
 
 
+def mean(key, x):
+    reach = 1.96 * x.std() / len(x) ** 0.5
+    return jaxrobust.Inference(x.mean(), x.mean() - reach, x.mean() + reach)
+
+
 def cheap(n, count=200_000):
     """A mean, beside a plain vmap that keeps the same statistics."""
     key = jax.random.key(0)
 
     def observe(key):
         return jax.random.normal(key, (n,)), 0.0
-
-    def mean(key, x):
-        reach = 1.96 * x.std() / n**0.5
-        return jaxrobust.Inference(x.mean(), x.mean() - reach, x.mean() + reach)
 
     @jax.jit
     def plain(key):
@@ -82,9 +83,37 @@ def cheap(n, count=200_000):
     return verdict("time over a plain vmap's", ours / theirs, MAX_COST_OVER_VMAP)
 
 
+def beside_single_studies(n=100, count=50_000, num_settings=8):
+    """Three methods at once, and a power curve, over the separate studies that they replace."""
+    key, effects = jax.random.key(0), np.linspace(0, 0.5, num_settings)
+    fits = {f"first {m}": lambda key, x, m=m: mean(key, x[:m]) for m in (n // 4, n // 2, n)}
+
+    def observe(key, effect=0.0):
+        return effect + jax.random.normal(key, (n,)), effect
+
+    def study(fit, **options):
+        return jaxrobust.coverage_study(key, observe, fit, num_replicates=count, **options)
+
+    jobs = {
+        "three methods": (lambda: study(fits), lambda: [*map(study, fits.values())]),
+        "kept replicates": (lambda: study(mean, keep=True), lambda: study(mean)),
+        "a power curve": (
+            lambda: jaxrobust.power_curve(key, observe, mean, effects, num_replicates=count),
+            lambda: [study(mean) for _ in effects],
+        ),
+    }
+    print(f"\nMeans of {n} rows, {count} data sets, over the time of single studies")
+    met = []
+    for name, pair in jobs.items():
+        ours, single = np.median([[*map(seconds, pair)] for _ in range(4)][1:], axis=0)
+        met.append(verdict(f"{name}, in {ours:.2f} s", ours / single, MAX_COST_OVER_SINGLE))
+    return all(met)
+
+
 def main():
     announce()
     met = [compare(n, k) for n, k in SIZES] + [cheap(n) for n in (30, 100)]
+    met.append(beside_single_studies())
     return 0 if all(met) else "\nSome targets were missed."
 
 

@@ -92,7 +92,10 @@ def power(
     along = along or (settings[0] if len(settings) == 1 else "")
     checks.require_choice("along", along, tuple(settings))
     table = table[table.power.notna() & np.array(_chosen(list(table.quantity), var))]
-    varying = [name for name in labels if name != along and table[name].nunique() > 1]
+    varying: list[str] = []  # Only the columns that tell more curves apart.
+    for name in (name for name in labels if name != along):
+        before = len(table.drop_duplicates(varying)) if varying else 1
+        varying += [name] * (len(table.drop_duplicates([*varying, name])) > before)
     ax, entries = canvas.panel(ax), []
     groups = table.groupby(varying, sort=False) if varying else [((), table)]
     for i, (values, rows) in enumerate(groups):

@@ -35,6 +35,7 @@ _LEAST_IN_BIN = 5  # Expected. With fewer, the chi-square law is a poor guide to
 # chain is still 0.14, and after two it is 0.02.
 _THINNING = 2
 _FEW_DRAWS = 10
+_ENOUGH_DRAWS = 250  # More would barely sharpen a histogram, and their ESS would cost a fit's time.
 
 
 @jax.tree_util.register_dataclass
@@ -185,7 +186,7 @@ def _warn(found: Calibration) -> None:
     if (few := np.flatnonzero(found.mean_draws < _FEW_DRAWS)).size:
         warn(
             f"Thinning left {found.mean_draws[few[0]]:.1f} draws of {found.quantities[few[0]]} for "
-            "each rank, so the test can miss a wrong posterior; take more draws."
+            "each rank, too few to trust the test either way; take more draws."
         )
 
 
@@ -200,6 +201,9 @@ def _rank(posterior: Any, truth: Any, key: jax.Array) -> Ranks:
     true = jnp.concatenate([a.ravel().astype(dtype) for a in truths.values()])
     shape = posterior.num_chains, len(posterior.status) // posterior.num_chains
     chains = jnp.concatenate([jnp.reshape(draws[n], (*shape, -1)).astype(dtype) for n in truths], 2)
+    defined = ~(jnp.isnan(chains).any(axis=(0, 1)) | jnp.isnan(true))
+    stride = max(1, chains[..., 0].size // _ENOUGH_DRAWS)
+    chains = chains[:, (shape[1] - 1) % stride :: stride]
     used = jnp.broadcast_to(_thinned(chains)[None], chains.shape)
     below = (used & (chains < true[None, None])).sum(axis=(0, 1))
     tied = (used & (chains == true[None, None])).sum(axis=(0, 1))
@@ -208,7 +212,6 @@ def _rank(posterior: Any, truth: Any, key: jax.Array) -> Ranks:
     share = jax.random.uniform(key, true.shape, dtype) * (tied + 1).astype(dtype)
     rank = below + jnp.minimum(share.astype(tied.dtype), tied)
     fraction = (below.astype(dtype) + share) / (count + 1).astype(dtype)
-    defined = ~(jnp.isnan(chains).any(axis=(0, 1)) | jnp.isnan(true))
     quantities = tuple(label for name, a in truths.items() for label in labels(name, a.shape))
     ok = posterior.ok.all() & defined.all()
     return Ranks(rank, jnp.where(defined, count, 0), fraction, ok, quantities)

@@ -147,6 +147,12 @@ def test_under_jit_and_vmap_in_single_precision(study):
     assert_allclose(column(traced, "fragile", "error"), column(study, "fragile", "error"), 1e-5)
 
 
+@pytest.mark.slow
+def test_a_mesh_changes_nothing(study):
+    shared = run(keep=True, mesh=jax.make_mesh((jax.device_count(),), ("devices",)))
+    pd.testing.assert_frame_equal(shared.replicates, study.replicates, atol=1e-5)
+
+
 def test_without_keep_a_study_does_not_grow():
     small, large = (coverage_study(KEY, observe, noisy, num_replicates=n) for n in (61, COUNT))
     assert jax.tree.map(np.shape, small) == jax.tree.map(np.shape, large)

@@ -42,7 +42,7 @@ def test_power_is_exact_and_compiled_once(caplog):
     assert_allclose(gain.power_se**2, gain.power * (1 - gain.power) / (COUNT - 1), atol=1e-12)
     ax = jaxrobust.plots.power(curve, ax=Figure().subplots())
     assert_allclose(ax.lines[1].get_xydata(), table.loc["$test", ["setting", "power"]])
-    assert [text.get_text() for text in ax.get_legend().texts][1].startswith("$test")
+    assert [text.get_text() for text in ax.get_legend().texts] == list(METHODS)
 
 
 def test_an_undefined_fit_rejects_nothing_also_under_jit():
