@@ -381,7 +381,7 @@ def calibration(count):
 
     def fit(key, y):
         draws = y / 2 + jax.random.normal(key, (200,)) / 2**0.5
-        return jr.Posterior(draws, np.zeros(200, int), None, 1, 1, None)
+        return jr.Posterior.from_draws(draws)
 
     return jr.simulation_based_calibration(KEY, simulate, fit, num_replicates=count)
 

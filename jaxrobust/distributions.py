@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution, SoftLaplace, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
 from jaxrobust.core import checks
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression import Noise, Slot, densities, tails
 
@@ -41,6 +42,7 @@ class _ErrorLaw(SoftLaplace):  # type: ignore[misc]
         batch_shape = lax.broadcast_shapes(shape.shape, self.loc.shape, self.scale.shape)
         Distribution.__init__(self, batch_shape, validate_args=validate_args)
 
+    @any_mode
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         noise = Noise(seed_from(checks.key(key)), self.loc.dtype)
         shape = getattr(self, self._shape_name)
@@ -52,6 +54,7 @@ class _ErrorLaw(SoftLaplace):  # type: ignore[misc]
         return _floats(value, getattr(self, self._shape_name), self.loc, self.scale)
 
     @validate_sample  # type: ignore[untyped-decorator]
+    @any_mode
     def log_prob(self, value: Any) -> jax.Array:
         value, shape, loc, scale = self._with_parameters(value)
         log_z, z, central = densities.standardised(value - loc, scale)
@@ -66,21 +69,25 @@ class _ErrorLaw(SoftLaplace):  # type: ignore[misc]
 
     # Not "log_cdf". Given that method, NumPyro's two-sided truncation subtracts logs of nearly one
     # in the upper tail. Without it, it reflects the interval into the lower tail.
+    @any_mode
     def logcdf(self, value: Any) -> jax.Array:
         """The log of ``cdf``, which holds where that underflows."""
         value, shape, loc, scale = self._with_parameters(value)
         return tails.log_below(value - loc, scale, shape, law=self._law)
 
+    @any_mode
     def logsf(self, value: Any) -> jax.Array:
         """The log probability above ``value``, which holds where ``cdf`` rounds to one."""
         value, shape, loc, scale = self._with_parameters(value)
         return tails.log_below(loc - value, scale, shape, law=self._law)
 
+    @any_mode
     def icdf(self, q: Any) -> jax.Array:
         """The quantile: infinite at 0 and 1, and NaN beyond them."""
         q, shape, loc, scale = self._with_parameters(q)
         return loc + tails.quantile(q, scale, shape, law=self._law)
 
+    @any_mode
     def entropy(self) -> jax.Array:
         """The differential entropy, in nats."""
         shape = getattr(self, self._shape_name)
@@ -201,6 +208,7 @@ class _ShapePrior(Distribution):  # type: ignore[misc]
         return constraints.greater_than_eq(self.least) if self.least else constraints.positive
 
     @validate_sample  # type: ignore[untyped-decorator]
+    @any_mode
     def log_prob(self, value: Any) -> jax.Array:
         (value,) = _floats(value)
         with jax.ensure_compile_time_eval():
@@ -208,6 +216,7 @@ class _ShapePrior(Distribution):  # type: ignore[misc]
         inside = (self.least <= value) & (value <= self.most)
         return jnp.where(inside, self._log_kernel(value) - log_total, -jnp.inf)
 
+    @any_mode
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         shares = jnp.cumsum(jax.nn.softmax(self._log_masses(jnp.result_type(float), 4096)))
         u = Noise(seed_from(checks.key(key)), shares.dtype).uniform(Slot.SHAPE, *sample_shape)

@@ -169,4 +169,5 @@ def _ess(halves: Array) -> Array:
     end = xp.argmax((even + odd <= 0) | (index == len(even) - 1))
     pairs = xp.where(index < end, -running_max(xp, -even - odd), 0).sum()
     time = xp.maximum(2 * pairs - 1 + xp.maximum(even[end], 0), 1 / math.log10(chains.size))
-    return chains.size / xp.where(total > 0, time, 1)
+    # Rounding can give equal values a variance.
+    return chains.size / xp.where(chains.max() > chains.min(), time, 1)

@@ -35,6 +35,8 @@ CLASSES = {
     "formula": "formulas.encoding.Formula",
     "predictors": "formulas.encoding.Predictors",
     "factor": "formulas.encoding.Factor",
+    "study target": "study.scores.Target",  # These two are in exported programs only.
+    "study match": "study.paired.Match",
     "unsaved prior": "io.codec.UnsavedPrior",
 }
 _TAGS = {f"jaxrobust.{place}": tag for tag, place in CLASSES.items()}

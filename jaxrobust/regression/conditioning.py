@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import Design
 from jaxrobust.regression.families import Family, rounding_step
@@ -66,6 +67,7 @@ class Standardised(NamedTuple):
     num_equal: Array
 
 
+@pytrees.exportable
 class Units(NamedTuple):
     """The affine maps from conditioned parameters back to the data's units."""
 
@@ -76,6 +78,7 @@ class Units(NamedTuple):
     rotation: Array
 
 
+@pytrees.exportable
 class Baseline(NamedTuple):
     """The pilot fit of each row, from which other responses can be conditioned as these were.
 

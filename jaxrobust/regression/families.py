@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 
 _Class = TypeVar("_Class", bound=type)
@@ -26,7 +26,7 @@ def _register(cls: _Class) -> _Class:
         return cls(**{**values, "prior": name or values["prior"]})
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
-    return cls
+    return pytrees.exportable(cls)
 
 
 @_register
@@ -73,7 +73,7 @@ class ExponentialPower:
     shape_name: ClassVar[str] = "power"
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Normal:
     """Normal errors, under the prior ``1 / scale``."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.regression.conditioning import centre_and_scale
 from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, anywhere, namespace
@@ -14,6 +15,7 @@ from jaxrobust_kernels.regression import padding
 _NUM_WAVES = 4
 
 
+@pytrees.exportable
 class Fingerprint(NamedTuple):
     """Means over the rows of waves in all their columns. The order of the rows does not matter.
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced, is_tracing
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.precision import is_coarse
@@ -20,6 +20,7 @@ from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import in_dtype, in_size_class, prepare_regression
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import constant_unless
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, held, namespace
 from jaxrobust_kernels.numerics.linalg import invert, matmul
 from jaxrobust_kernels.regression import Profile, Target, maximise
@@ -27,7 +28,7 @@ from jaxrobust_kernels.regression import Profile, Target, maximise
 _SECONDS_PER_ENTRY = 2e-5  # About what an entry of the predictors adds to a fit on a CPU.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class RegressionFit:
     """A maximum-likelihood fit.
@@ -53,6 +54,7 @@ class RegressionFit:
         """Whether the maximum was found."""
         return self.status == Status.OK
 
+    @any_mode
     def interval(self, level: float = 0.95) -> dict[str, tuple[Array, Array]]:
         """The lower and upper Wald limits of each entry of ``estimate``."""
         z = statistics.NormalDist().inv_cdf((1 + checks.level(level)) / 2)
@@ -60,6 +62,7 @@ class RegressionFit:
         return {name: (a - reach[name], a + reach[name]) for name, a in self.estimate.items()}
 
 
+@any_mode
 @explains_lacking
 def fit_regression(
     x: Any,

@@ -24,6 +24,7 @@ from jaxrobust.regression.problem import (
     prepare_regression,
 )
 from jaxrobust.regression.running import Lengths, run_chains
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
 from jaxrobust_kernels.regression import SAMPLERS, Draws
 
@@ -31,6 +32,7 @@ _COLLAPSED_SHARE = 0.01  # Of a chain's draws.
 _MOST_FETCHED = 2**23  # Entries of the draws. More are judged on the device, if the data are there.
 
 
+@any_mode
 @explains_lacking
 def sample_regression(
     key: jax.Array,

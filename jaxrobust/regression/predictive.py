@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core import checks, design
+from jaxrobust.core import checks, design, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import BootstrapModel
 from jaxrobust.core.results import Posterior, warn
@@ -17,6 +17,7 @@ from jaxrobust.regression.families import fixed_shape, rounding_step
 from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust_kernels import programs
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, Flag, Tree, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.random.philox import seed_from
@@ -25,6 +26,7 @@ from jaxrobust_kernels.regression import Noise, densities, mean_precision
 _FEW_COLUMNS = 32
 
 
+@pytrees.exportable
 class ScoredRows(NamedTuple):
     """Checked rows and the draws to judge them by; NumPy float64 if both allow it.
 
@@ -199,6 +201,7 @@ def _fitted_responses(posterior: Posterior, x: Array, y: Array, z: Array) -> Arr
     return y
 
 
+@any_mode
 def predict(
     key: jax.Array, posterior: Posterior, x: Any = None, *, scale_x: Any = None, noise: bool = True
 ) -> Array:
@@ -289,6 +292,7 @@ def _log_mass(
     return densities.ep_log_mass(z, half, shape[None] if law == "ep" else jnp.full_like(z, 2))
 
 
+@any_mode
 def log_likelihood(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
     """The log density of each response under each draw, as ``(draws, rows)``.
 
@@ -299,6 +303,7 @@ def log_likelihood(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any 
     return rows.settle(rows.map(pointwise, posterior.model.family.law))
 
 
+@any_mode
 def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
     """A weight for each row, which is small for an outlier.
 

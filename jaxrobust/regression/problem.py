@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrobust.core import checks, design
+from jaxrobust.core import checks, design, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, Model, by_sample
 from jaxrobust.core.options import explains_lacking
@@ -24,9 +24,11 @@ from jaxrobust.regression.fingerprint import Fingerprint, fingerprint
 from jaxrobust.regression.observations import Observations, observe
 from jaxrobust.regression.responses import ChainState
 from jaxrobust.regression.ties import Ties, fits_all_cells
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace, operand
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import (
+    CHAIN_CLASSES,
     SAMPLERS,
     Modes,
     Parameters,
@@ -42,7 +44,7 @@ _START_MARGIN = 0.2  # Between a chain's first shape and a bound, as a share of 
 _NORMAL_EP = 0.7  # The normal law's coordinate among the EP shapes.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class RegressionModel(Model):
     """What a regression was fitted with.
@@ -85,7 +87,11 @@ class RegressionModel(Model):
         return {"family, which defines the scale": self.family.law} if var == "scale" else {}
 
 
-@jax.tree_util.register_dataclass
+for _class in CHAIN_CLASSES:
+    pytrees.exportable(_class)
+
+
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class RegressionProblem:
     """A regression that is ready for the samplers.
@@ -108,6 +114,7 @@ class RegressionProblem:
         """Whether results are JAX arrays even if nothing is traced, as the data were."""
         return isinstance(self.units.coef, jax.Array)
 
+    @any_mode
     def draws(self, parameters: Parameters) -> dict[str, Array]:
         """A state's ``parameters`` in the data's units. They may have leading axes.
 
@@ -131,6 +138,7 @@ class RegressionProblem:
         invalid = self.status == Status.INVALID_INPUT
         return {name: xp.where(invalid, xp.nan, a) for name, a in draws.items()}
 
+    @any_mode
     def with_response(self, y: Any, state: ChainState) -> tuple["RegressionProblem", ChainState]:
         """This problem with other responses, and one chain's state made ready for its target.
 
@@ -151,6 +159,7 @@ class RegressionProblem:
         return dataclasses.replace(self, target=target, status=status), state
 
 
+@any_mode
 @explains_lacking
 def prepare_regression(
     x: Any,

@@ -11,6 +11,7 @@ from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.regression import families
 from jaxrobust.regression.families import Family
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace, special
 from jaxrobust_kernels.regression import densities
 
@@ -35,6 +36,7 @@ def _positive(name: str, value: Any) -> Array:
     return namespace(array).where(good, array, math.nan)
 
 
+@any_mode
 def influence(family: Family, z: Any) -> Array:
     """The influence of a residual of ``z`` scales on the fit: minus the slope of its log density.
 
@@ -51,6 +53,7 @@ def influence(family: Family, z: Any) -> Array:
     return xp.sign(z) * xp.abs(z) ** (shape - 1)
 
 
+@any_mode
 def mixture_influence(z: Any, weight: Any, ratio: Any) -> Array:
     """The influence under ``weight * Normal(0, 1) + (1 - weight) * Normal(0, ratio ** 2)``."""
     z, ratio = checks.numbers("z", z), _positive("ratio", ratio)
@@ -64,6 +67,7 @@ def mixture_influence(z: Any, weight: Any, ratio: Any) -> Array:
     return z * (special(xp).expit(odds) + special(xp).expit(-odds) / ratio**2)
 
 
+@any_mode
 def kurtosis(family: Family) -> Array:
     """The fourth standardised moment: 3 for the normal law, and infinite for df up to 4."""
     shape = _shape(family)
@@ -83,6 +87,7 @@ def _log_ratio(form: str, power: Array) -> Array:
     return {"moment": -xp.log(power) / power, "zzw": zzw, "sd": sd, "tau": 0 * power}[form]
 
 
+@any_mode
 def convert_scale(scale: Any, power: Any, to: str, *, source: str = "moment") -> Array:
     """Convert scales of the exponential-power law, such as a posterior's draws.
 
@@ -127,6 +132,7 @@ def information(law: str, shape: jax.Array, scale_form: str) -> Information:
     return Information(location, shape, shape_part, slope + shape**-2)
 
 
+@any_mode
 def fisher_information(
     family: Family, scale: Any = 1.0, *, scale_form: str = "moment"
 ) -> jax.Array:

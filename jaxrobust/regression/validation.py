@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression.predictive import ScoredRows, checked_rows, pointwise
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.regression import leave_out
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 MIN_DRAWS = 100
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Loo:
     """How well a fit predicts rows that it has not seen.
@@ -71,6 +73,7 @@ def _error_of_sum(terms: Array) -> Array:
     return terms.std(axis=-1) * math.sqrt(terms.shape[-1])
 
 
+@any_mode
 def loo(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Loo:
     """Leave each row of the fitted data out in turn, by Pareto-smoothed importance sampling."""
     rows = checked_rows(posterior, x, y, scale_x, fitted=True)
@@ -113,6 +116,7 @@ def _on_same_cells(fits: dict[str, Loo]) -> dict[str, Loo]:
     return scored
 
 
+@any_mode
 def compare(fits: Mapping[str, Loo]) -> "pandas.DataFrame":
     """Rank fits of the same responses by ``loo``, best first.
 

@@ -19,6 +19,7 @@ from jaxrobust.study.experiments import Experiment, trace
 from jaxrobust.study.paired import MAX_METHODS, PairedStudy, paired_total
 from jaxrobust.study.scores import score
 from jaxrobust.study.totals import Study, total
+from jaxrobust_kernels.jax_modes import any_mode
 
 Simulate = Callable[[jax.Array], tuple[Any, Any]]
 Fit = Callable[[jax.Array, Any], Any]
@@ -52,6 +53,7 @@ def coverage_study(
 ) -> PairedStudy: ...
 
 
+@any_mode
 def coverage_study(
     key: jax.Array,
     simulate: Simulate,

@@ -4,15 +4,16 @@ import dataclasses
 import statistics
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxrobust.core import pytrees
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.numerics.arrays import Array, held, namespace
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Moments:
     """The number of some values, their sum, and their spread.
@@ -62,6 +63,7 @@ class Moments:
         return self.spread / xp.sqrt(xp.where(n > 1, n * (n - 1), np.nan))
 
 
+@standard_promotion
 def ratio(top: Array, bottom: Array) -> Array:
     """``top / bottom``, where a division by zero is a value and not a warning."""
     dtype = namespace(top).result_type(top, 1.0)

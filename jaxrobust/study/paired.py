@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC
 from jaxrobust.study import frames
@@ -35,7 +35,7 @@ class Match(NamedTuple):
     second_rows: tuple[int, ...]
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class PairedStudy:
     """How several methods did on the same data sets. ``study[name]`` is one method's ``Study``.

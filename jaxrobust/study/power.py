@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced, is_tracing
 from jaxrobust.core.progress import steps
 from jaxrobust.core.results import by_name
@@ -17,6 +17,7 @@ from jaxrobust.study import coverage, frames, runner
 from jaxrobust.study.experiments import Experiment, trace
 from jaxrobust.study.paired import PairedStudy
 from jaxrobust.study.totals import Study
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import stack
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 MAX_SETTINGS = 10_000
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class PowerCurve:
     """A study at each of several settings. ``curve[i]`` is the one at setting number ``i``.
@@ -85,6 +86,7 @@ class PowerCurve:
         return frames.shown(first.assign(num_failed=table.num_failed))
 
 
+@any_mode
 def power_curve(
     key: jax.Array,
     simulate: Callable[[jax.Array, Any], tuple[Any, Any]],

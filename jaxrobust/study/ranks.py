@@ -16,13 +16,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust.analysis.convergence import ess_bulk
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, Posterior, warn
 from jaxrobust.study import frames, runner
 from jaxrobust.study.experiments import Experiment, trace
 from jaxrobust.study.moments import ratio
 from jaxrobust.study.scores import labels, matched
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace, special
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ _FEW_DRAWS = 10
 _ENOUGH_DRAWS = 250  # More would barely sharpen a histogram, and their ESS would cost a fit's time.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Ranks:
     """One replicate's ranks, with an entry for each quantity.
@@ -56,7 +57,7 @@ class Ranks:
     quantities: tuple[str, ...] = dataclasses.field(metadata=STATIC)
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Calibration:
     """The ranks of prior draws among posterior draws. Statistics go by ``quantities``.
@@ -139,6 +140,7 @@ class Calibration:
         return frames.shown(self.to_frame())
 
 
+@any_mode
 def simulation_based_calibration(
     key: jax.Array,
     simulate: Callable[[jax.Array], tuple[Any, Any]],

@@ -17,6 +17,7 @@ from jaxrobust.core.progress import steps
 from jaxrobust.study.blocks import Layout, concurrently, default_batch_size, run_block
 from jaxrobust.study.experiments import Traced, keys_of
 from jaxrobust_kernels.batching import even_size
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.plan import Plan, choose, copied_to, device_for
 from jaxrobust_kernels.random.philox import seed_from
@@ -51,6 +52,7 @@ def read_options(key: Any, num_replicates: Any, batch_size: Any, mesh: Any, keep
     return Options(seed, count, batch_size, mesh, bool(keep))
 
 
+@any_mode
 def replicate_keys(key: jax.Array, number: Any) -> tuple[jax.Array, jax.Array]:
     """The keys that ``simulate`` and every ``fit`` got in one replicate, to run it again alone.
 

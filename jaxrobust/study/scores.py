@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.analysis.hypotheses import LocationTest
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.results import STATIC, Posterior, Solution, by_name
 from jaxrobust.regression.likelihood import RegressionFit
 from jaxrobust.study.scoring import Inference, infer
@@ -34,7 +34,7 @@ class Target(NamedTuple):
     entry: int | None
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Scores:
     """One replicate's scores, with an entry for each row of a study's table.

@@ -4,20 +4,38 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxrobust.analysis import marginals
 from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.analysis.regions import confidence_region, credible_region
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.results import Posterior
 from jaxrobust.regression.likelihood import RegressionFit
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 
 REGIONS = {"credible": credible_region, "confidence": confidence_region}
 
 
+@pytrees.exportable
+@jax.tree_util.register_pytree_node_class
+class Regions(dict[tuple[str, str], Any]):
+    """A dict of regions. ``jax.export`` serialises a plain one only if its keys are strings."""
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """The regions, in order, and their keys."""
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], regions: Any) -> "Regions":
+        """Undo ``tree_flatten``."""
+        return cls(zip(keys, regions, strict=True))
+
+
+@pytrees.exportable
 class Inference(NamedTuple):
     """What any method concludes from one data set.
 
@@ -39,6 +57,7 @@ class Inference(NamedTuple):
     extras: Mapping[str, Array | np.bool_] | None = None
 
 
+@any_mode
 @by_way_of_host
 def infer(
     result: Posterior | RegressionFit,
@@ -90,4 +109,4 @@ def infer(
         {n: a[part].reshape(draws[n].shape[1:]) for n, a in found.items()}
         for part in ("median", "lower", "upper")
     )
-    return Inference(median, lower, upper, ok, joint)
+    return Inference(median, lower, upper, ok, Regions(joint))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC
 from jaxrobust.study import frames
@@ -22,7 +23,7 @@ COUNT_OF = {"size": "finite", "error": "defined", "squared_error": "defined"}
 """The sums that have a spread, and the sum that counts the terms of each."""
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Study:
     """How a method did over many data sets. Statistics have an entry for each of ``rows``.

@@ -55,3 +55,8 @@ def test_modes_and_shortest_intervals(law, mode):
     assert_allclose(table.mode, mode, atol=0.1)
     assert np.isnan([table.mean, table.sd]).all()
     assert str(table).splitlines()[1].split()[3:5] == ["-", "-"]
+
+
+def test_a_tail_that_holds_every_draw_does_not_count_under_jit():
+    flags = 1.0 * (np.random.default_rng(0).random((2, 100)) < 0.5)
+    assert jax.jit(jaxrobust.ess_tail)(flags) == pytest.approx(jaxrobust.ess_tail(flags), rel=1e-3)

@@ -221,7 +221,14 @@ def test_chains_failures_and_missing_means_are_passed_on():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda a: np.log(a), lambda a: a if a > 0 else -a, lambda a: a[a > 0]]
+    "function",
+    [
+        lambda a: np.log(a),
+        lambda a: np.random.default_rng(a[0]),
+        lambda a: a if a > 0 else -a,
+        lambda a: jnp.zeros((a[0].astype(int),)),
+        lambda a: a[a > 0],
+    ],
 )
 def test_functions_that_cannot_be_traced_are_told_what_to_use(function):
     key, x = jax.random.key(0), np.arange(1.0, 5)

@@ -1,5 +1,7 @@
 """Every public function that computes, as a function of a key and ``(n, 3)`` data."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,7 +81,7 @@ def chains(key, x):
         posterior,
         jr.infer(posterior),
         jr.rhat(draws),
-        jr.nested_rhat(draws.reshape(4, -1), 2),
+        jr.nested_rhat(jnp.concatenate([draws, -draws]), 2),
         sizes,
     )
 
@@ -122,28 +124,51 @@ def steps(key, x):
     problem, results = jr.prepare_regression(x[:, 1:], x[:, 0]), []
     for sampler in samplers.gibbs, samplers.mixture:
         state, info = sampler.step(key, sampler.init(key, problem.target), problem.target)
-        results += [problem.draws(state.parameters), info]
+        results += [problem.draws(state.parameters), problem.with_response(x[:, 1], state), info]
     return results
 
 
 def laws(key, x):
     t, ep = distributions.SafeStudentT(3.0, x[0]), distributions.SafeExponentialPower(1.5, x[0])
-    return [(law.sample(key), law.log_prob(x[1])) for law in (t, ep)]
+    return [
+        (law.sample(key), law.log_prob(x[1]), law.icdf(law.cdf(x[1])), law.entropy())
+        for law in (t, ep)
+    ]
 
 
 def study(key, x):
-    def simulate(key):
-        return jax.random.normal(key, (20, 2)), jnp.zeros(2)
+    def simulate(key, effect=0.0):
+        return effect + jax.random.normal(key, (20,)), effect
 
     def fit(key, x):
-        return jr.bayesian_bootstrap(key, lambda x, w: w @ x, x, **FEW)
+        return jr.Posterior.from_draws(x.mean() + jax.random.normal(key, (50,)))
 
-    found = jr.coverage_study(key, simulate, fit, num_replicates=8)
-    return found, found.coverage_lower, found.size, found.relative_rmse
+    fits, few = {"draws": fit, "point": lambda key, x: x.mean()}, {"num_replicates": 20}
+    paired = jr.coverage_study(key, simulate, fits, keep=True, **few)
+    curve = jr.power_curve(key, simulate, fit, x[0], **few)
+    ranks = jr.simulation_based_calibration(key, simulate, fit, **few)
+    return paired, paired["draws"], curve[0], curve, ranks, jr.replicate_keys(key, 3)
+
+
+def with_properties(call):
+    """The same call, which also reads what the properties of its results compute."""
+
+    def read(key, x):
+        results = call(key, x)
+        nodes = jax.tree.leaves(results, is_leaf=dataclasses.is_dataclass)
+        return results, [
+            getattr(node, name, None)
+            for node in nodes
+            if dataclasses.is_dataclass(node)
+            for name, member in vars(type(node)).items()
+            if isinstance(member, property) and name != "replicates"
+        ]
+
+    return read
 
 
 CALLS = {
-    call.__name__: call
+    call.__name__: with_properties(call)
     for call in (
         *(location, estimates, affine, shapes, groups, analyses, chains, minimizer),
         *(quantile_regression, regression, likelihood, steps, laws, study),

@@ -17,10 +17,11 @@ from jaxrobust_kernels.regression.pilot import (
     robust_starts,
 )
 from jaxrobust_kernels.regression.smoothing import leave_out
-from jaxrobust_kernels.regression.state import State, refresh
+from jaxrobust_kernels.regression.state import CHAIN_CLASSES, State, refresh
 from jaxrobust_kernels.regression.target import Parameters, Target
 
 __all__ = [
+    "CHAIN_CLASSES",
     "NUM_SUPERCHAINS",
     "SAMPLERS",
     "Draws",

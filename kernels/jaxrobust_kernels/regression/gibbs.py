@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.regression import conditionals, metropolis, ridges
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise
@@ -60,6 +61,7 @@ def _sweep_if(due: Array, noise: Noise, point: Point, target: Target, tuning: Tu
     return lax.while_loop(lambda now: now.due, once, _Pending(due, noise.seed, point, tuning))
 
 
+@any_mode
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     """One draw: a sweep, and then jumps, which propose all parameters at once.
 

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.regression import conditionals, metropolis
 from jaxrobust_kernels.regression.state import Info, State, init, noise_from, unround
 from jaxrobust_kernels.regression.target import Target
@@ -10,6 +11,7 @@ from jaxrobust_kernels.regression.target import Target
 __all__ = ["init", "step"]
 
 
+@any_mode
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     """One draw. It is exact, but df and the EP coefficients move ever slower as n grows."""
     noise, ep = noise_from(key, target), target.law == "ep"

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.regression.conditionals import ep_scale
 from jaxrobust_kernels.regression.state import Info, noise_from, start
 from jaxrobust_kernels.regression.target import Parameters, Target
@@ -62,6 +63,7 @@ def _keyless(inner: Any) -> Any:
     return inner._replace(rng_key=None, adapt_state=inner.adapt_state._replace(rng_key=None))
 
 
+@any_mode
 def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int = 0) -> State:
     """A chain that will tune itself during its first ``num_warmup`` steps."""
     position = start(key, target, mode)
@@ -77,6 +79,7 @@ def refresh(state: State, target: Target) -> State:
     return dataclasses.replace(state, inner=inner)
 
 
+@any_mode
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     """One trajectory, and then an exact draw of an EP scale."""
     _, advance = _build(key, target, state.inner.z, state.num_warmup)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.random.philox import seed_from
 from jaxrobust_kernels.regression.conditionals import cell_offsets
 from jaxrobust_kernels.regression.metropolis import Tuning
@@ -43,6 +44,10 @@ class Info(NamedTuple):
     diverging: Array
 
 
+CHAIN_CLASSES = Target, Parameters, Point, Tuning, Ridges, State, Info
+"""The pytrees that a user's own loop holds."""
+
+
 def noise_from(key: Array, target: Target) -> Noise:
     """The random variables of one step."""
     return Noise(seed_from(key), target.y.dtype)
@@ -56,6 +61,7 @@ def start(key: Array, target: Target, mode: Array | int) -> Array:
     return position + widths * normal(noise_from(key, target).uniform(Slot.START, len(position)))
 
 
+@any_mode
 def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int = 0) -> State:
     """A chain that will tune itself during its first ``num_warmup`` steps."""
     position = start(key, target, mode)
