@@ -40,8 +40,8 @@ class OfPytree(Functional):
 
     def read(self, data: Any, where: Array | None) -> tuple[Any, tuple[str, ...] | None]:
         """``data`` with its frames as dicts, and a frame's names."""
-        tree = jax.tree.map(_as_dict, data, is_leaf=_is_table)
-        paths, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_table)
+        tree = jax.tree.map(_as_dict, data, is_leaf=is_table)
+        paths, structure = jax.tree.flatten_with_path(tree, is_leaf=is_table)
         if not (named := {_name(path): leaf for path, leaf in paths}):
             raise ValueError("data holds no arrays; give at least one, with a row per observation.")
         checks.require_all_aligned(None, **named)
@@ -92,12 +92,12 @@ def _working_dtype(leaves: list[Array]) -> Any:
     )
 
 
-def _is_table(node: Any) -> bool:
+def is_table(node: Any) -> bool:
     """Whether a list or tuple holds bare numbers, and is thus an array and not a pytree."""
     if not isinstance(node, list | tuple) or hasattr(node, "_fields") or not node:
         return False
     first = node[0]
-    return np.isscalar(first) or (isinstance(node, list) and _is_table(first))
+    return np.isscalar(first) or (isinstance(node, list) and is_table(first))
 
 
 def _leaf(name: str, value: Any, where: Array | None) -> Array:

@@ -65,6 +65,13 @@ def atom_map_of(centre: Array, scale: Array, affine_map: AffineMap | None, dtype
         return jax.tree.map(lambda a: a.astype(dtype), AtomMap(parts, operand(scale), affine_map))
 
 
+def working_dtype(x: Array) -> Any:
+    """That in which data are solved."""
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.promote_types(x.dtype, jnp.float32)
+    return jnp.result_type(float)
+
+
 def condition(x: Array, weights: Array | None, *, by_column: bool = False) -> Conditioned:
     """Condition host data in float64, and JAX arrays on their device.
 
@@ -137,13 +144,10 @@ def rescale(weights: _Weights) -> _Weights:
 def _condition_on_device(
     x: jax.Array, low: jax.Array | None, weights: jax.Array | None, by_column: bool
 ) -> Conditioned:
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        dtype = jnp.promote_types(x.dtype, jnp.float32)
-    else:
-        dtype = jnp.result_type(float)
-        if x.dtype.itemsize >= dtype.itemsize:  # Such integers have more digits than the float.
-            low = (x % 2048).astype(dtype)
-            x = x - x % 2048
+    dtype = working_dtype(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize >= dtype.itemsize:
+        low = (x % 2048).astype(dtype)  # Such integers have more digits than the float.
+        x = x - x % 2048
     exact = low is not None
     high = x.astype(dtype)
     # The barrier keeps XLA from adding two constant parts up before the centre is subtracted.

@@ -1,6 +1,7 @@
 """Posteriors of medians and quantiles under a Dirichlet process."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -15,12 +16,22 @@ from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks
 from jaxrobust.core.model import BootstrapModel, Evidence
-from jaxrobust.core.results import STATIC, Axis, Posterior
+from jaxrobust.core.results import STATIC, Axis, Posterior, by_name
 from jaxrobust.location.affine import frame_for, problems
 from jaxrobust.location.conditioning import Conditioned, atom_map_of
 from jaxrobust.location.estimates import seconds_per_row
+from jaxrobust.location.limits import attainable, checked_limits, flag_unattainable
 from jaxrobust.location.restore import restore
-from jaxrobust_kernels.location import Estimate, QuantileJob, Result, draw_quantiles
+from jaxrobust.location.tree_draws import sample_tree
+from jaxrobust.location.trees import is_tree
+from jaxrobust_kernels.location import (
+    DEFAULT_LIMITS,
+    Estimate,
+    Limits,
+    QuantileJob,
+    Result,
+    draw_quantiles,
+)
 from jaxrobust_kernels.numerics.arrays import Array, operand
 from jaxrobust_kernels.random.measure import RandomMeasure
 
@@ -31,7 +42,8 @@ class LocationModel(BootstrapModel):
     """What a posterior of medians or quantiles was fitted to.
 
     Attributes:
-        u: The directions; zero for a median. ``estimate`` has their shape.
+        u: The directions; zero for a median. ``estimate`` has their shape. For a pytree they are
+            flat, in the order of its leaves, and ``estimate`` has its structure.
         subset: The k + 1 rows behind an ``affine`` posterior, the base row first; or None. They do
             not count among the observations.
         equivariant: Whether the draws follow affine maps of the rows, so that their law does not
@@ -47,14 +59,29 @@ class LocationModel(BootstrapModel):
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The sizes, and where the quantiles lie."""
-        sizes, worth = super().evidence(posterior, var), self.cluster_worth
+        sizes, u, worth = super().evidence(posterior, var), self.u, self.cluster_worth
+        # The norm ties a leaf to all the others, unless it is one under which columns separate.
+        if self.p == 1 and not self.equivariant and (columns := self._columns(var)):
+            u, worth = jax.tree.map(lambda a: a[..., slice(*columns)], (u, worth))
         return dataclasses.replace(
             sizes,
-            u=self.u,
+            u=u,
             p=self.p,
             equivariant=self.equivariant,
             cluster_worth=None if worth is None else worth.reshape(*sizes.effective.shape, -1),
         )
+
+    def _columns(self, var: str) -> tuple[int, int] | None:
+        """Where a variable starts and stops in ``u``, if it is a leaf of a pytree."""
+        start, leading = 0, self.u.ndim - 1
+        if jax.tree_util.all_leaves([self.estimate]):
+            return None
+        for name, leaf in by_name(self.estimate).items():
+            stop = start + math.prod(leaf.shape[leading:])
+            if var.partition(".")[2] == name:
+                return start, stop
+            start = stop
+        return None
 
     def meaning(self, posterior: Posterior, var: str) -> dict[str, Any]:
         """The norm, and the axes that it is taken along."""
@@ -75,6 +102,8 @@ def sample_median(
     num_draws: int = 4000,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
+    tolerance: float | None = None,
+    max_steps: int | None = None,
 ) -> Posterior:
     """Draw from the posterior of the lp-median; ``draws["median"]`` is ``(num_draws, k)``.
 
@@ -87,7 +116,8 @@ def sample_median(
         Posterior(draws={'median': (4000, 2)}, num_chains=1, num_rows=50)
     """
     options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
-    return sample_functional(key, Quantiles(None, checks.norm_order(p), affine), x, options)
+    limits = checked_limits(tolerance, max_steps)
+    return _sample(key, Quantiles(None, checks.norm_order(p), affine, limits), x, options)
 
 
 def sample_quantile(
@@ -105,6 +135,8 @@ def sample_quantile(
     num_draws: int = 4000,
     batch_size: int | None = None,
     mesh: Mesh | None = None,
+    tolerance: float | None = None,
+    max_steps: int | None = None,
 ) -> Posterior:
     """Draw from the joint posterior of geometric quantiles (Bhattacharya and Ghosal).
 
@@ -113,7 +145,8 @@ def sample_quantile(
 
     Args:
         key: A JAX PRNG key.
-        x: ``(n, k)`` data: an array, list or data frame. A vector is one column.
+        x: ``(n, k)`` data: an array, list or data frame. A vector is one column. Or a pytree,
+            as for ``quantile``.
         u: ``(k,)`` or ``(m, k)`` directions, as for ``quantile``.
         p: The order of the norm, from 1 to infinity; static.
         affine: As for ``quantile``. All draws share the subset, and weight the other rows.
@@ -126,9 +159,12 @@ def sample_quantile(
         num_draws: Static.
         batch_size: Draws in memory at once on a device. The default suits the device.
         mesh: Devices among which to share the draws.
+        tolerance: As for ``quantile``, for each draw. Keep it well below ``n ** -0.5``.
+        max_steps: The most steps that each of a draw's two solvers may take.
 
     Returns:
-        A ``Posterior`` whose ``draws["quantile"]`` is ``(num_draws, *u.shape)``.
+        A ``Posterior`` whose ``draws["quantile"]`` is ``(num_draws, *u.shape)``, or has the
+        structure of a pytree ``x``.
 
     Example:
         >>> import jax, jaxrobust
@@ -138,8 +174,18 @@ def sample_quantile(
     """
     checks.require_aligned(x, u=u)
     options = Options(where, weights, counts, clusters, prior, num_draws, batch_size, mesh)
-    quantiles = Quantiles(checks.numbers("u", u), checks.norm_order(p), affine)
-    return sample_functional(key, quantiles, x, options)
+    u = u if is_tree(x) and u is not None else checks.numbers("u", u)
+    limits = checked_limits(tolerance, max_steps)
+    return _sample(key, Quantiles(u, checks.norm_order(p), affine, limits), x, options)
+
+
+def _sample(key: jax.Array, quantiles: "Quantiles", x: Any, options: Options) -> Posterior:
+    def of_matrix(key: jax.Array, x: Any, u: Array | None, options: Options) -> Posterior:
+        return sample_functional(key, dataclasses.replace(quantiles, u=u), x, options)
+
+    if is_tree(x):
+        return sample_tree(of_matrix, key, x, quantiles.u, quantiles.p, quantiles.affine, options)
+    return of_matrix(key, x, quantiles.u, options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +195,7 @@ class Quantiles(Functional):
     u: Array | None
     p: float
     affine: Any
+    limits: Limits = DEFAULT_LIMITS
 
     solve = staticmethod(draw_quantiles)
 
@@ -189,7 +236,9 @@ class Quantiles(Functional):
         atom_map = None
         if measure.prior:
             atom_map = atom_map_of(frame.centre, frame.scale, frame.affine_map, dtype)
-        job = QuantileJob(data, operand(frame.resolution), atom_map, self.p)
+        job = QuantileJob(
+            data, operand(frame.resolution), atom_map, self.p, attainable(self.limits, dtype)
+        )
         return Prepared(job, measure, dtype, isinstance(frame.rows, np.ndarray), frame)
 
     def restore(
@@ -203,6 +252,10 @@ class Quantiles(Functional):
         size = total_mass(measure)
         values, status = restore(frame, draws, estimate.spreads, size, spacing, vertices=vertices)
         value, its_status = restore(frame, *estimate)
+        status, its_status = (
+            flag_unattainable(a, self.limits, prepared.dtype, exact=self.p == 1 or k == 1)
+            for a in (status, its_status)
+        )
 
         def beyond(quantile: Array, direction: Array) -> Array:
             return (frame.rows - quantile[None]) * (1 - 2 * (direction[None] < 0)) > 0

@@ -13,9 +13,9 @@ from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import rows
 from jaxrobust.core.options import explains_lacking
-from jaxrobust.core.results import Posterior, Solution
+from jaxrobust.core.results import Posterior, Solution, warn_of_failures
 from jaxrobust.location.affine import require_shape, whitened_frame
-from jaxrobust.location.estimates import DRAWS_PER_ESTIMATE, median, report, restored
+from jaxrobust.location.estimates import DRAWS_PER_ESTIMATE, median, restored, shaped_like
 from jaxrobust.location.posterior import Quantiles
 from jaxrobust_kernels.location import AffineMap, draw_hr_medians, estimate_hr_median
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
@@ -60,7 +60,8 @@ def hr_median(x: Any, *, where: Any = None, weights: Any = None) -> ShapeSolutio
     x, weights = rows.constant_if_bad(x, weights, (x, weights))
     frame, u = whitened_frame(x, weights), np.zeros(x.shape[1])
     result, root = estimate_hr_median(frame.directions(u), frame.resolution, choose(x, weights))
-    solution = report(restored(frame, result, None), u)
+    solution = shaped_like(restored(frame, result, None), u)
+    warn_of_failures(solution.status, "solves")
     factor = np.asarray(root, np.float64) if isinstance(solution.value, np.ndarray) else root
     assert frame.affine_map is not None
     return ShapeSolution(**vars(solution), shape=_shape(frame.affine_map, factor))

@@ -10,7 +10,7 @@ import jaxrobust
 import oracle
 from jaxrobust import Status
 from jaxrobust.location import estimates, fast
-from jaxrobust_kernels.location import attempt_quantiles, weiszfeld
+from jaxrobust_kernels.location import Limits, attempt_quantiles, weiszfeld
 from jaxrobust_kernels.plan import choose
 from samples import KINDS, direction, student
 
@@ -118,6 +118,6 @@ def test_a_narrow_column_with_outliers_is_certified_only_once_it_has_converged(w
         d = abs(x - expected[None]) + 1e-300
         weights = (d**1.5).sum(axis=1, keepdims=True) ** (-1 / 3) / np.sqrt(d)
         expected = (weights * x).sum(axis=0) / weights.sum(axis=0)
-    found = fast._on_host(x, np.ones(128), np.zeros((1, 3)), 1.5, choose())
-    assert found is not None or width < 1e-4
-    assert found is None or abs(found.value[0, 2] - expected[2]) < 3e-3 * width
+    found, accepted = fast._on_host(x, np.ones(128), np.zeros((1, 3)), 1.5, choose(), Limits())
+    assert accepted or width < 1e-4
+    assert not accepted or abs(found.value[0, 2] - expected[2]) < 3e-3 * width

@@ -13,6 +13,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 
 from jaxrobust_kernels.location import face
 from jaxrobust_kernels.location.face import both_signs, difference
+from jaxrobust_kernels.location.limits import DEFAULT_LIMITS, Limits
 from jaxrobust_kernels.location.problem import Problem, is_valid
 from jaxrobust_kernels.location.solve import Result
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -22,6 +23,7 @@ from jaxrobust_kernels.status import Outcome
 
 MAX_STEPS = 1000
 _BOLD_STEPS = 20  # Mehrotra's rules can cycle, so later steps follow the central path.
+_TOLERANCE_SHARE = 0.25
 _HORIZON = 1e9  # In lengths. No step is so long that a larger slack could matter.
 
 
@@ -36,7 +38,7 @@ class State(NamedTuple):
     num_steps: Array
 
 
-def solve(problem: Problem, lengths: Array) -> Result:
+def solve(problem: Problem, lengths: Array, limits: Limits = DEFAULT_LIMITS) -> Result:
     """A minimiser for the maximum norm; where there are many, the centre of their set."""
     problem = problem._replace(weights=problem.weights / problem.weights.sum())
     valid, widest = is_valid(problem, jnp.inf), jnp.max(lengths)
@@ -47,9 +49,10 @@ def solve(problem: Problem, lengths: Array) -> Result:
     length = jnp.maximum(widest, far)
     slack = _capped_gaps(problem.x, origin, length) + length * _lightness(problem.weights)
     shares = (length / slack) / column_sum(length / slack)
+    most = limits.steps(MAX_STEPS)
     state = lax.while_loop(
-        lambda s: valid & ~s.converged & ~jnp.isnan(s.residual) & (s.num_steps < MAX_STEPS),
-        lambda s: _step(s, problem, widest),
+        lambda s: valid & ~s.converged & ~jnp.isnan(s.residual) & (s.num_steps < most),
+        lambda s: _step(s, problem, widest, limits),
         State(origin, slack, shares, widest * 0, jnp.array(False), jnp.int32(0)),
     )
     value, row = face.centre(problem, face.descend(problem, state.value, lengths), lengths)
@@ -67,7 +70,7 @@ def _lightness(weights: Array) -> Array:
     return 1 / jnp.clip(weights * jnp.sum(weights > 0), 1e-4, 1)[None]
 
 
-def _step(state: State, problem: Problem, widest: Array) -> State:
+def _step(state: State, problem: Problem, widest: Array, limits: Limits) -> State:
     x, weights, u = problem
     eps, width = jnp.finfo(x.dtype).eps, jnp.min(state.slack)
     length = widest + jnp.max(jnp.abs(state.value)) + width
@@ -123,6 +126,9 @@ def _step(state: State, problem: Problem, widest: Array) -> State:
     reached = barrier(slack, shares)
     residual = jnp.sum(jnp.abs(imbalance(shares)))
     converged = (reached <= eps / 4) & (width < length / 2) & (residual <= balanced)
+    if limits.tolerance is not None:  # The duality gap and the imbalance bound the objective.
+        gap = reached * matmul(lightness[0], weights)
+        converged |= (gap + residual <= _TOLERANCE_SHARE * limits.tolerance) & (width < length / 2)
     # While rounding allows, slacks are measured afresh, so that a long journey leaves no drift.
     measured = _capped_gaps(x, value, length) - length * column_max(-slack)
     slack = jnp.where(reached > 1000 * eps, measured, length * slack)

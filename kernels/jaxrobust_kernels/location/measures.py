@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust_kernels.location.affine_map import AffineMap
+from jaxrobust_kernels.location.limits import DEFAULT_LIMITS, Limits
 from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.numerics.norms import reach, shorten
 from jaxrobust_kernels.programs import STATIC
@@ -61,6 +62,7 @@ class QuantileJob:
     resolution: Array
     atom_map: AtomMap | None
     p: float = dataclasses.field(metadata=STATIC)
+    limits: Limits = DEFAULT_LIMITS
 
 
 class Draws(NamedTuple):

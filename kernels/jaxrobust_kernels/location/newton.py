@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxrobust_kernels.batching import select
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER, hessian_solver, row_terms
+from jaxrobust_kernels.location.limits import DEFAULT_LIMITS, Limits
 from jaxrobust_kernels.location.problem import Problem
 from jaxrobust_kernels.numerics.norms import dual_norm, reach
 from jaxrobust_kernels.numerics.pairs import Pair, two_sum
@@ -25,6 +26,7 @@ MAX_STEPS = 1000
 NO_ROW = -1
 _PATIENCE, _MAX_ROUNDINGS = 40, 128  # After these steps, more roundings count as noise, up to this.
 _SHRINK_LIMITS = 1e-4, 0.1  # Of the factor on the smoothing, from one centring to the next.
+_TOLERANCE_SHARES = 0.25, 1  # Of a caller's: the smoothing, its bias and the step each take one.
 _PROBE_RADIUS = 4  # A row within this many steps is tested as the minimiser.
 # The line search accepts a slope between these shares of the first, as in Wolfe's condition.
 _LEAST_SLOPE, _MOST_SLOPE = -0.1, 0.3
@@ -137,7 +139,9 @@ def init(start: Array, smoothing: Array) -> State:
     )
 
 
-def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
+def step(
+    state: State, problem: Problem, lengths: Array, p: float, limits: Limits = DEFAULT_LIMITS
+) -> State:
     """Advance a solve that is not ``done``; ``lengths`` is the unit of error of each column."""
     dtype = problem.x.dtype
     search, probing = Search(*state.search), state.mode == Mode.PROBING
@@ -152,14 +156,15 @@ def step(state: State, problem: Problem, lengths: Array, p: float) -> State:
     softness = smoothing / widest if p > MAX_ROUND_ORDER else None
     local = _evaluate(problem, point, smoothing, softness, lengths, roundings, p)
 
-    converged, sharpen = _test_convergence(local, smoothing, least_smoothing, lengths, p)
+    converged, sharpen = _test_convergence(local, smoothing, least_smoothing, lengths, p, limits)
     moved = _next_direction(state, point, local, smoothing, converged, sharpen)
     narrowed, accepted = _advance(search, jnp.sum(local.neg_gradient * state.direction))
     searched = select(accepted, moved, state._replace(search=narrowed))
     probed = _test_row(state, point.high, local)
 
     state, num_steps = select(probing, probed, searched), state.num_steps + 1
-    stopped = ~state.converged & ((num_steps >= MAX_STEPS) | jnp.isnan(local.residual))
+    spent = num_steps >= limits.steps(MAX_STEPS)
+    stopped = ~state.converged & (spent | jnp.isnan(local.residual))
     mode = jnp.where(stopped, Mode.STOPPED, state.mode).astype(jnp.int32)
     return state._replace(num_steps=num_steps, mode=mode)
 
@@ -180,10 +185,15 @@ class _Local(NamedTuple):
 
 
 def _test_convergence(
-    local: _Local, smoothing: Array, least_smoothing: Array, lengths: Array, p: float
+    local: _Local,
+    smoothing: Array,
+    least_smoothing: Array,
+    lengths: Array,
+    p: float,
+    limits: Limits,
 ) -> tuple[Array, Array]:
     """Whether the point is the answer, and whether it is time to reduce the smoothing instead."""
-    tol = tolerance(lengths.dtype)
+    tol = limits.threshold(tolerance(lengths.dtype), *_TOLERANCE_SHARES)
     step_tol, gradient_tol = tol * lengths, tol * max(1, p / 24)
     # Within the trust radius the Hessian holds, so a shorter Newton step measures the error.
     centred = jnp.abs(local.newton) <= 0.5 * local.trust_radius

@@ -12,6 +12,7 @@ from jaxrobust_kernels.location import gradient, secant
 from jaxrobust_kernels.location.curvature import MAX_ROUND_ORDER
 from jaxrobust_kernels.location.derivative import attach
 from jaxrobust_kernels.location.estimate import Estimate, estimate_quantiles, polyhedral, settle
+from jaxrobust_kernels.location.limits import Limits
 from jaxrobust_kernels.location.measures import Draws, Measure, QuantileJob
 from jaxrobust_kernels.location.newton import NO_ROW, Packed
 from jaxrobust_kernels.location.problem import Problem, column_spreads, is_valid, lengths
@@ -55,9 +56,14 @@ def draw_quantiles(
         if k == 1:
             result, fitted = _on_line(fixed, places, p, own, batch_size), None
         elif is_polyhedral(p):
-            result, fitted = polyhedral(fixed, places, units[1], p, own, batch_size), None
+            result, fitted = (
+                polyhedral(fixed, places, units[1], p, own, job.limits, batch_size),
+                None,
+            )
         else:
-            result, fitted = _in_space(fixed, mean, valid, units, places, p, plan, *sizes)
+            result, fitted = _in_space(
+                fixed, mean, valid, units, places, p, plan, job.limits, *sizes
+            )
         result = flag(result, valid, fixed.x, fixed.u, p)
         value = attach(source, result.value, result.rows, units[1], p, own)
         return result._replace(value=value), fitted
@@ -66,7 +72,7 @@ def draw_quantiles(
     result, fitted = map_side_by_side(at_direction, (data.u, valid), width)
     result = jax.tree.map(lambda a: a.swapaxes(0, 1)[:count], result)
     if k > 1 and is_polyhedral(p):
-        return result, estimate_quantiles(data, job.resolution, p, plan)
+        return result, estimate_quantiles(data, job.resolution, p, plan, job.limits)
     return result, Estimate(settle(data, fitted, units[0], job.resolution, p, plan), spreads)
 
 
@@ -104,6 +110,7 @@ def _in_space(
     num_draws: int,
     p: float,
     plan: Plan,
+    limits: Limits,
     newton_size: int | None,
     secant_size: int,
 ) -> tuple[Result, Result]:
@@ -121,8 +128,8 @@ def _in_space(
     def start(origin: Array) -> tuple[Array, Array, Array]:
         if not fast:
             return origin[None] + centre, none, no_rows
-        guide = secant.make_guide(Problem(*mean, draws.u), size, origin, units[1], p)
-        values, steps, rows = secant.solve(draws, guide, num_draws, p, secant_size, plan)
+        guide = secant.make_guide(Problem(*mean, draws.u), size, origin, units[1], p, limits)
+        values, steps, rows = secant.solve(draws, guide, num_draws, p, secant_size, plan, limits)
         return values, (steps > 0) | (rows != NO_ROW), rows
 
     def stage(number: Array, carry: tuple[Packed, Packed]) -> tuple[Packed, Packed]:
@@ -136,7 +143,7 @@ def _in_space(
         pending = valid & ~certified & (~estimating | (jnp.arange(num_draws) <= last_estimate))
         states = begin(values, distance, pending, certified, rows)
         result = finish(
-            _Stage(draws, mean, estimating), states, unit, p, plan, newton_size, sparse=fast
+            _Stage(draws, mean, estimating), states, unit, p, plan, newton_size, fast, limits
         )
         return result, jax.tree.map(lambda a: a[0], previous)
 

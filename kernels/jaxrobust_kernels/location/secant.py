@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxrobust_kernels.batching import map_batches, select, step_until
 from jaxrobust_kernels.location import gradient
 from jaxrobust_kernels.location.curvature import hessian, row_terms
+from jaxrobust_kernels.location.limits import DEFAULT_LIMITS, Limits
 from jaxrobust_kernels.location.measures import Draws
 from jaxrobust_kernels.location.newton import NO_ROW
 from jaxrobust_kernels.location.problem import Problem
@@ -30,6 +31,7 @@ from jaxrobust_kernels.plan import Plan
 MAX_COLUMNS = 2048  # The shared curvature is one k x k matrix.
 MAX_STEPS = 16
 _MAX_RADII = 1000
+_TOLERANCE_SHARES = 0.5, 1
 _HEAVY_TIE = 0.25  # The weight of equal rows, over the standard deviation of a draw's gradient.
 _TIE_RADII = 0.5  # How far the origin moves to such rows.
 _ROW_ROUNDINGS = 16  # For each unit of p: by how much a row's weight must exceed the gradient.
@@ -69,7 +71,7 @@ class State(NamedTuple):
         value: The next point to try, or the answer.
         direction: The step to ``value`` from the last point tried, the place of ``neg_gradient``.
         shaped: The preconditioner times ``neg_gradient``.
-        progress: ``(1, batch)``: the steps taken, and ``MAX_STEPS`` more once certified.
+        progress: ``(1, batch)``: the steps taken or forgone, and ``MAX_STEPS`` more if certified.
     """
 
     value: Vectors
@@ -94,7 +96,14 @@ def tolerance(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).eps) ** 0.65
 
 
-def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: float) -> Guide:
+def make_guide(
+    mean: Problem,
+    size: Array,
+    origin: Array,
+    lengths: Array,
+    p: float,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Guide:
     """Summarise the mean problem, of ``size`` observations, around its solution ``origin``."""
     eps = jnp.finfo(origin.dtype).eps
     lengths = lengths + jnp.abs(origin)
@@ -125,7 +134,7 @@ def make_guide(mean: Problem, size: Array, origin: Array, lengths: Array, p: flo
     sensitivity *= max(1, p / 4)
     rounding = eps * (magnitude + jnp.abs(mean.u)) + jnp.finfo(origin.dtype).tiny / eps
     rounding = jnp.linalg.norm(sensitivity * rounding[None], axis=1)
-    allowed = tolerance(origin.dtype) * lengths - rounding
+    allowed = limits.threshold(tolerance(origin.dtype), *_TOLERANCE_SHARES) * lengths - rounding
     mean_inverse = vector_sum(jnp.diagonal(preconditioner)) / len(origin)
     return Guide(origin, row, unit, preconditioner, mean_inverse, sensitivity, radius, allowed)
 
@@ -198,13 +207,20 @@ def step(
 
 
 def solve(
-    draws: Draws, guide: Guide, num_draws: int, p: float, batch_size: int, plan: Plan
+    draws: Draws,
+    guide: Guide,
+    num_draws: int,
+    p: float,
+    batch_size: int,
+    plan: Plan,
+    limits: Limits = DEFAULT_LIMITS,
 ) -> tuple[Array, Array, Array]:
     """The first ``num_draws`` draws, the steps that certified each, and the row that each is on.
 
     A draw with neither such steps nor a row is only a starting point.
     """
     tiles = gradient.tile(draws, guide.local, p, plan)
+    forgone = 0 if limits.max_steps is None else jnp.maximum(MAX_STEPS - limits.max_steps, 0)
 
     def iterate(batch: gradient.Batch, state: State, stragglers: int) -> State:
         gradient_at = functools.partial(gradient.negative_gradient, tiles, batch, draws.u, p=p)
@@ -218,7 +234,9 @@ def solve(
         on_row = (size + margin <= tied) & (guide.row < draws.x.shape[1])
         neg_gradient *= jnp.where(size > tied, 1 - tied / size, 0)
         shaped = neg_gradient.transformed(guide.preconditioner)
-        progress = jnp.where(on_row | ~jnp.all(guide.allowed > 0), MAX_STEPS, 0).astype(tied.dtype)
+        progress = jnp.where(on_row | ~jnp.all(guide.allowed > 0), MAX_STEPS, forgone).astype(
+            tied.dtype
+        )
         stragglers = len(indices) // gradient.STRAGGLER_SHARE
         with jax.named_scope("secant_passes"):
             state = iterate(

@@ -9,6 +9,7 @@ from jax import Array
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain_pooled
 from jaxrobust_kernels.location import line, newton
+from jaxrobust_kernels.location.limits import DEFAULT_LIMITS, Limits
 from jaxrobust_kernels.location.problem import Problem, Problems, is_valid
 from jaxrobust_kernels.numerics.norms import dual_norm, reach
 from jaxrobust_kernels.numerics.reductions import some
@@ -75,21 +76,24 @@ def finish(
     plan: Plan,
     batch_size: int | None = None,
     sparse: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
 ) -> newton.Packed:
     """Run the safeguarded solver on every problem whose state is not ``done``."""
     size, kernel = entries(source), Kernel.NEWTON if sparse else Kernel.NEWTON_FOR_ALL
     return drain_pooled(
-        lambda inputs, index: (inputs[0].problem(index), inputs[1]),
+        lambda inputs, index: (inputs[0].problem(index), *inputs[1:]),
         lambda state, job: _step(state, *job, p),
-        (source, lengths),
+        (source, lengths, limits),
         states,
         lambda total: plan.widths(kernel, size, total, batch_size, sparse),
     )
 
 
 @programs.jit("p")  # So that it is traced once for all widths.
-def _step(state: newton.Packed, problem: Problem, lengths: Array, p: float) -> newton.Packed:
-    return newton.step(state.unpack(), problem, lengths, p).pack()
+def _step(
+    state: newton.Packed, problem: Problem, lengths: Array, limits: Limits, p: float
+) -> newton.Packed:
+    return newton.step(state.unpack(), problem, lengths, p, limits).pack()
 
 
 def on_line(source: Problems, index: Array, resolution: Array, p: float) -> tuple[Result, Array]:
