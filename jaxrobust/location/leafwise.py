@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,6 +16,7 @@ from jaxrobust.core.backend import is_traced, is_tracing
 from jaxrobust.core.precision import SPACINGS
 from jaxrobust.core.results import Solution
 from jaxrobust.core.status import Status, flagged
+from jaxrobust.core.threads import blas_for
 from jaxrobust.location.conditioning import rescale
 from jaxrobust.location.fast import Solver, go_on, is_spent
 from jaxrobust.location.restore import ACCURACY
@@ -95,12 +97,17 @@ def estimate(
             table, _scaled(weights, table), limits, tree.directions, safeguarded
         )
     else:
-        found = _solve(
-            table, surveyed(tree, table, weights, where), limits, tree.directions, safeguarded
-        )
+        with one_thread(table):
+            rows = surveyed(tree, table, weights, where)
+            found = _solve(table, rows, limits, tree.directions, safeguarded)
     value = jax.tree.unflatten(tree.structure, found.value)
     status = flagged(found.status, np.True_) if too_tight else found.status
     return dataclasses.replace(found, value=value, status=status)
+
+
+def one_thread(table: Table) -> AbstractContextManager[None]:
+    """For NumPy's many products of small blocks."""
+    return blas_for(table.num_rows**2 * table.width) if namespace(table) is np else nullcontext()
 
 
 def surveyed(tree: Tree, table: Table, weights: Array | None, where: Array | None) -> span.Survey:
@@ -144,20 +151,23 @@ def _solve(
         point = span.combination_of(found.value, x, rows.weights)
         return _Answers(point, found.status, found.num_steps, found.residual)
 
-    answers = _unless(final, first, in_span)
-    coarse = _is_coarse(table, rows, answers.point, steps.distance)
-    return _written(table, rows, answers, coarse, directions)
+    point, *facts = _unless(final, first, in_span)
+    leaves, rounding, remote = span.write(table, rows, point, directions, 1 / SPACINGS)
+    return Solution(leaves, *_facts(*facts, remote, rounding, directions))
 
 
 @anywhere("directions")
-def _written(
-    table: Table, rows: span.Survey, answers: _Answers, coarse: Array, directions: tuple[int, ...]
-) -> Solution:
-    xp = namespace(table)
-    point, status, num_steps, residual = jax.tree.map(xp.asarray, answers)
-    leaves, remote = span.write(table, rows, point, directions)
-    parts = verdict(status, remote, coarse), num_steps, residual.astype(table.dtype)
-    return Solution(leaves, *(a.reshape(directions) for a in parts))
+def _facts(
+    status: Array,
+    num_steps: Array,
+    residual: Array,
+    remote: Array,
+    rounding: span.Rounding,
+    directions: tuple[int, ...],
+) -> list[Array]:
+    residual = residual.astype(float) if isinstance(residual, np.ndarray) else residual
+    status = verdict(status, remote, rounding.step > ACCURACY * rounding.spread)
+    return [a.reshape(directions) for a in (status, num_steps, residual)]
 
 
 @anywhere()
@@ -190,27 +200,6 @@ def _unless(final: Flag, result: Result, redo: Callable[[], Result]) -> Result:
     return lax.cond(over_vmaps(~final), lambda: select(final, result, redo()), lambda: result)
 
 
-def _is_coarse(table: Table, rows: span.Survey, points: span.Combination, distance: Array) -> Array:
-    """Whether rounding spoils ``m`` points, by the rule for a matrix, as the first of them shows.
-
-    That takes a pass, unless the rows' ``distance`` from them is plainly far above the rounding.
-    """
-
-    def by_column() -> Array:
-        found = span.rounding_of(table, rows, jax.tree.map(lambda a: a[0], points), 1 / SPACINGS)
-        return found.step > ACCURACY * found.spread
-
-    fine = _is_plainly_fine(rows, points, distance / table.num_columns**0.5)
-    return _unless(fine, ~fine, by_column)
-
-
-@anywhere()
-def _is_plainly_fine(rows: span.Survey, points: span.Combination, spreads: Array) -> Array:
-    steps = jnp.finfo(rows.sizes.dtype).eps / 2 * matmul(abs(points.shares), rows.sizes)
-    return ~(steps > ACCURACY * spreads).any()
-
-
-@anywhere()
 def verdict(status: Array, remote: Array, coarse: Array) -> Array:
     """``status``, with what writing the answers out has shown."""
     remote = remote & (status != Status.INVALID_INPUT)

@@ -64,7 +64,8 @@ def _in_span(sample: Sampler, key: jax.Array, tree: trees.Tree, options: Options
 
     table = leafwise.table_of(tree, key, options)
     rows, xp = leafwise.surveyed(tree, table, masses, where), namespace(table)
-    x, u = span.embed(table, rows)
+    with leafwise.one_thread(table):
+        x, u = span.embed(table, rows)
     small = sample(key, x, None if tree.u is None else u.reshape(*tree.directions, -1), options)
     values, estimate, status, its_status = _written(
         table, rows, x, xp.asarray(drawn), small, tree.directions
@@ -92,12 +93,10 @@ def _written(
     (draws,), model, shape = small.draws.values(), small.model, (table.num_directions, x.shape[1])
     points = span.combination_of(draws.reshape(-1, *shape), x, weights)
     point = span.combination_of(model.estimate.reshape(shape), x, rows.weights)
-    values, remote = span.write(table, rows, points, (len(draws), *directions))
-    estimate, its_remote = span.write(table, rows, point, directions)
-
-    # Draws give each column an interval, so a narrow one matters unless it is all rounding.
     share = 1 / SPACINGS / model.num_observations**0.5
-    rounding = span.rounding_of(table, rows, jax.tree.map(lambda a: a[0], point), share)
+    values, _, remote = span.write(table, rows, points, (len(draws), *directions), share)
+    estimate, rounding, its_remote = span.write(table, rows, point, directions, share)
+    # Draws give each column an interval, so a narrow one matters unless it is all rounding.
     coarse = (rounding.varied_step > 0) | (rounding.step > ACCURACY * rounding.spread)
     status = worst(leafwise.verdict(small.status[:, None], remote, coarse), 1)
     its_status = leafwise.verdict(model.estimate_status, its_remote.reshape(directions), coarse)

@@ -21,9 +21,11 @@ from jaxrobust_kernels.plan import Plan
 from jaxrobust_kernels.programs import STATIC
 
 Carry = TypeVar("Carry")
+Part = TypeVar("Part")
 
-_CACHED_ENTRIES = 2**17
+_CACHED_ENTRIES = 2**18
 _LEAST_BLOCKS = 32  # A pass holds a few blocks, which must be a small part of the table.
+_MOST_FUSED = 24  # Groups. With more, compiling work into each copy costs more than it saves.
 _COPIES = 8  # Of a block, that an accelerator must have room for.
 
 
@@ -91,30 +93,47 @@ class Table:
         """Of all leaves."""
         return sum(map(_columns, self.x))
 
-    def fold(self, add: Callable[[Carry, Block], Carry], carry: Carry) -> Carry:
-        """Pass ``carry`` through ``add`` with each block."""
-        return self._scan(lambda carry, block, _: add(carry, block), carry)
+    def fold(
+        self,
+        add: Callable[[Carry, Any], Carry],
+        carry: Carry,
+        prepare: Callable[[Block], Any] | None = None,
+    ) -> Carry:
+        """Pass ``carry`` through ``add`` with each block, as ``prepare`` leaves it, if given.
 
-    def map(self, make: Callable[[Block], Array], shape: tuple[int, ...]) -> list[Array]:
-        """New rows, which ``make`` gives by blocks, as leaves that lead with this ``shape``."""
+        That may be compiled for each leaf, as part of the copy, and so should be elementwise.
+        """
+        return self._scan(prepare or _as_it_is, lambda carry, part, _: add(carry, part), carry)
+
+    def map(
+        self,
+        make: Callable[[Carry, Any], tuple[Carry, Array]],
+        carry: Carry,
+        prepare: Callable[[Block], Any],
+        shape: tuple[int, ...],
+    ) -> tuple[Carry, list[Array]]:
+        """A fold that also makes new rows by blocks, and gives them as leaves.
+
+        Their leading axes have this ``shape``.
+        """
         xp = namespace(self)
 
-        def write(rows: Any, block: Block, column: Any) -> Array:
+        def write(state: tuple[Carry, Any], part: Any, place: _Place) -> tuple[Carry, Array]:
+            (carry, values), rows, fresh = make(state[0], part), state[1], self._fresh(place)[None]
             if xp is np:
-                place = rows[:, column : column + self.width]
-                np.copyto(place, make(block), where=block.fresh[None])
-                return rows
-            old = lax.dynamic_slice_in_dim(rows, column, self.width, 1)
-            values = jnp.where(block.fresh[None], make(block), old)
-            return lax.dynamic_update_slice_in_dim(rows, values, column, 1)
+                np.copyto(rows[:, place.column :][:, : self.width], values, where=fresh)
+                return carry, rows
+            old = lax.dynamic_slice_in_dim(rows, place.column, self.width, 1)
+            values = jnp.where(fresh, values, old)
+            return carry, lax.dynamic_update_slice_in_dim(rows, values, place.column, 1)
 
         blank = xp.zeros((math.prod(shape), self.num_columns + self.width), self.dtype)
-        rows, order = self._scan(write, blank), list(itertools.chain(*self._groups()))
+        carry, rows = self._scan(prepare, write, (carry, blank))
+        order = list(itertools.chain(*self._groups()))
         stops = itertools.accumulate(_columns(self.x[i]) for i in order)
         parts = dict(zip(order, xp.split(rows, list(stops), axis=1), strict=False))
-        return [
-            parts.get(i, rows[:, :0]).reshape(shape + a.shape[1:]) for i, a in enumerate(self.x)
-        ]
+        leaves = (parts[i] if i in parts else rows[:, :0] for i in range(len(self.x)))
+        return carry, list(map(xp.reshape, leaves, (shape + a.shape[1:] for a in self.x)))
 
     def _groups(self) -> list[list[int]]:
         """The leaves by number, widest first, with narrow ones packed together."""
@@ -137,25 +156,35 @@ class Table:
             column += size
         return places
 
-    def _scan(self, add: Callable[[Carry, Block, Any], Carry], carry: Carry) -> Carry:
+    def _fresh(self, place: _Place) -> Array:
+        index = namespace(self).arange(self.width, dtype=np.int32)
+        return (index >= place.first) & (index < place.stop)
+
+    def _scan(
+        self,
+        prepare: Callable[[Block], Part],
+        add: Callable[[Carry, Part, _Place], Carry],
+        carry: Carry,
+    ) -> Carry:
         xp, groups, places = namespace(self), self._groups(), self._places()
-        sources = [
+        sources: list[Any] = [
             [None if leaves is None else [leaves[i] for i in group] for leaves in (self.x, self.u)]
             for group in groups
         ]
         if xp is np:
             sources = jax.tree.map(lambda a: a.reshape(len(a), -1), sources)
 
-        def read(source: list[Any], start: Any) -> list[Any]:
-            return [None if leaves is None else self._read(leaves, start) for leaves in source]
+        fused = len(groups) <= _MOST_FUSED
 
         def visit(carry: Carry, place: _Place) -> Carry:
-            readers = [functools.partial(read, source, place.start) for source in sources]
-            x, u = readers[place.group]() if xp is np else _switch(place.group, readers)
-            index = xp.arange(self.width, dtype=np.int32)
-            return add(
-                carry, Block(x, u, (index >= place.first) & (index < place.stop)), place.column
-            )
+            fresh = self._fresh(place)
+
+            def read(number: int) -> Any:
+                x, u = (leaves and self._read(leaves, place.start) for leaves in sources[number])
+                return (prepare if fused else _as_it_is)(Block(x, u, fresh))
+
+            part = read(place.group) if xp is np else _switch(place.group, read, range(len(groups)))
+            return add(carry, part if fused else prepare(part), place)
 
         if xp is np:
             return functools.reduce(visit, places, carry)
@@ -176,17 +205,21 @@ class Table:
         return xp.concatenate([*parts, xp.zeros((len(parts[0]), spare), self.dtype)], axis=1)
 
 
+def _as_it_is(block: Block) -> Block:
+    return block
+
+
 def _columns(leaf: Array) -> int:
     return math.prod(leaf.shape[1:])
 
 
-def _switch(index: jax.Array, branches: Sequence[Callable[[], Carry]], first: int = 0) -> Carry:
+def _switch(index: jax.Array, branch: Callable[[int], Part], numbers: range) -> Part:
     """By halves, for ``lax.switch`` gives every branch all leaves, and grows as their square."""
-    if len(branches) == 1:
-        return branches[0]()
-    half = len(branches) // 2
+    if len(numbers) == 1:
+        return branch(numbers[0])
+    half = len(numbers) // 2
     return lax.cond(
-        index < first + half,
-        lambda: _switch(index, branches[:half], first),
-        lambda: _switch(index, branches[half:], first + half),
+        index < numbers[half],
+        lambda: _switch(index, branch, numbers[:half]),
+        lambda: _switch(index, branch, numbers[half:]),
     )

@@ -10,7 +10,6 @@ All of it runs in NumPy too. ``span_steps.py`` has the fast path.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -27,12 +26,13 @@ from jaxrobust_kernels.numerics.arrays import (
 )
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import norm
+from jaxrobust_kernels.numerics.pairs import Pair, two_sum
 
-_HEADROOM = 17  # Bits, so that the squares of 2^30 shortened entries have a finite sum.
+_HEADROOM = 4  # Bits, so that squared distances between shortened rows are finite.
 _HORIZON = 1e-5  # The share of the way to a shortened row within which its direction is kept.
 _CENTRAL = 4  # A row is central if its median distance is within this factor of the least.
 _MAX_ROUNDS = 24  # Each brings the centre nearer by the dtype's digits.
-_NOISE_ROUNDINGS = 2  # In an embedded row, for each root of the number of terms behind it.
+_NOISE_ROUNDINGS = 8  # In an embedded row, for each root of the number of rows.
 _NOISE_SPACINGS = 4
 _BATCH_ENTRIES = 2**18
 
@@ -44,7 +44,7 @@ class Survey(NamedTuple):
         weights: They sum to one, and are NaN if they or a row with weight are bad.
         finite: Whether each row is.
         factors: Powers of two: one over ``unit``, less for a very remote row, and 0 without weight.
-        sizes: Each row's largest entry, times its factor.
+        sizes: Each row's 1-norm, times its factor.
         median: The weighted median of those.
     """
 
@@ -55,11 +55,18 @@ class Survey(NamedTuple):
     median: Array
     unit: Array
 
-    def differences(self, block: Block, row: Array) -> Array:
-        """A block's scaled rows less that ``row``, or zero where they are absent or spare."""
+    def about(self, row: Array, block: Block) -> Block:
+        """A block with its rows scaled, less that ``row``. What is absent or spare is zero."""
         xp, origin = namespace(self, block), block.x[row] * self.factors[row]
-        d = block.x * self.factors[:, None] - origin[None]
-        return xp.where((self.factors[:, None] > 0) & block.fresh[None], d, 0)
+        u = None if block.u is None else xp.where(block.fresh[None], block.u, 0)
+        if xp is jnp:
+            d: Any = block.x * self.factors[:, None] - origin[None]
+            d = jnp.where((self.factors[:, None] > 0) & block.fresh[None], d, 0)
+        else:
+            d = block.x * self.factors[:, None]
+            d -= origin[None]
+            d[self.factors == 0], d[:, ~block.fresh] = 0, 0
+        return Block(d, u, block.fresh)
 
 
 class Combination(NamedTuple):
@@ -67,13 +74,6 @@ class Combination(NamedTuple):
 
     shares: Array
     stretch: Array
-
-
-class Written(NamedTuple):
-    """Points as leaves, and whether each lies too far out for the rows that were shortened."""
-
-    leaves: list[Array]
-    remote: Array
 
 
 class Rounding(NamedTuple):
@@ -90,6 +90,14 @@ class Rounding(NamedTuple):
     spread: Array
 
 
+class Written(NamedTuple):
+    """Points as leaves, the rounding of the first, and whether each is near to shortened rows."""
+
+    leaves: list[Array]
+    rounding: Rounding
+    remote: Array
+
+
 def weighted_median(values: Array, weights: Array) -> Array:
     """The lower one of a vector, for weights that sum to one."""
     xp = namespace(values, weights)
@@ -102,26 +110,26 @@ def survey(table: Table, weights: Array) -> Survey:
     """Measure the rows in one pass."""
     xp, info = namespace(table), jnp.finfo(table.dtype)
 
-    def add(sizes: Array, block: Block) -> Array:
-        entries = abs(block.x)
-        if xp is jnp:  # A compiled maximum can skip NaN.
-            entries = jnp.where(entries == entries, entries, jnp.inf)
-        return xp.maximum(sizes, entries.max(axis=1))
+    bits = table.num_columns.bit_length() + 1  # Sizes are first held in this power of two.
 
-    sizes = _without_directions(table).fold(add, xp.zeros(table.num_rows, table.dtype))
+    def magnitudes(block: Block) -> Array:
+        return abs(block.x) * xp.where(block.fresh, 2.0**-bits, 0).astype(table.dtype)[None]
+
+    zeros = xp.zeros(table.num_rows, table.dtype)
+    sizes = _without_directions(table).fold(lambda a, b: a + b.sum(axis=1), zeros, magnitudes)
     weights, finite = (weights / weights.max()).astype(table.dtype), xp.isfinite(sizes)
     valid = ((weights == 0) | (finite & (weights > 0))).all()
     weights = xp.where(valid, weights / weights.sum(), xp.nan)
     sizes = xp.where(weights > 0, sizes, 0)
     median, others = weighted_median(sizes, weights), weights * (sizes > 0)
     typical = xp.where(median > 0, median, weighted_median(sizes, others / others.sum()))
-    most = info.maxexp - 2
-    exponent = xp.clip(xp.frexp(typical)[1], -most, most)
-    exponents = xp.maximum(exponent, xp.frexp(sizes)[1] - _reach(table.dtype))
+    exponent = xp.where(typical > 0, xp.minimum(xp.frexp(typical)[1] + bits, info.maxexp - 2), 0)
+    exponents = xp.maximum(exponent, xp.frexp(sizes)[1] + bits - _reach(table.dtype))
     exponents = xp.where(sizes > 0, exponents, exponent)
     factors = xp.where(weights > 0, power_of_two(xp, -exponents, table.dtype), 0)
     unit = power_of_two(xp, exponent, table.dtype)
-    return Survey(weights, finite, factors, sizes * factors, median / unit, unit)
+    sizes, median = sizes * factors * 2.0**bits, median / unit * 2.0**bits
+    return Survey(weights, finite, factors, sizes, median, unit)
 
 
 def _reach(dtype: Any) -> int:
@@ -137,21 +145,14 @@ def _without_directions(table: Table) -> Table:
 def embed(table: Table, rows: Survey) -> tuple[Array, Array]:
     """The scaled rows, less a central one, and the directions, in n + m coordinates.
 
-    They are the triangle of a QR factorisation, which errs by the rounding of each row's own
-    length, where a Gram matrix would lose half of the digits. Rows that are equal, or on one line,
-    to within that rounding are made exactly so. Bad input gives NaN.
+    Each errs by about the rounding of its own length. Rows that are equal, or on one line, to
+    within that rounding are made exactly so. Bad input gives NaN.
     """
     xp, n = namespace(table), table.num_rows
     size, present = n + table.num_directions, rows.weights > 0
 
     def about(state: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array, Array], Array]:
-        def add(triangle: Array, block: Block) -> Array:
-            u = xp.zeros((1, table.width), table.dtype) if block.u is None else block.u
-            parts = [rows.differences(block, state[0]), xp.where(block.fresh[None], u, 0)]
-            stacked = xp.concatenate([triangle.T, xp.concatenate(parts)], axis=1)
-            return linalg(xp).qr(stacked.T, mode="r")
-
-        points = table.fold(add, xp.zeros((size, size), table.dtype)).T
+        points = _embedded_about(table, rows, state[0])
         gaps = _distances(points[:n], points[:n])
         radii = xp.where(present, each(lambda a: weighted_median(a, rows.weights), gaps), xp.inf)
         return (radii.argmin(), points, gaps), ~(radii[state[0]] > _CENTRAL * radii.min())
@@ -160,18 +161,65 @@ def embed(table: Table, rows: Survey) -> tuple[Array, Array]:
     blank = (xp.zeros((a, a), table.dtype) for a in (size, n))
     _, points, gaps = iterate(xp, about, (first, *blank), _MAX_ROUNDS)
 
-    lengths, noise = norm(points, 2), _embedding_noise(table)
+    lengths, noise = norm(points, 2), _NOISE_ROUNDINGS * jnp.finfo(table.dtype).eps * size**0.5
     units = xp.nan_to_num(points / lengths[:, None], posinf=0, neginf=0)
     axes = linalg(xp).svd(units)[2].T
     points = matmul(points, axes * (abs(matmul(units, axes)).max(axis=0) > noise)[None])
-    copies = ((gaps <= noise * lengths[:n, None]) & present[None]).argmax(axis=1)
+    near = (gaps <= noise * lengths[:n, None]) & present[None]
+    copies = (near | xp.eye(n, dtype=bool)).argmax(axis=1)
     return xp.where(present.any(), points[copies], xp.nan), points[n:]
 
 
-def _embedding_noise(table: Table) -> float:
-    """The most that rounding moves an embedded row, over its distance from the central one."""
-    terms = table.num_columns / table.width + table.num_rows
-    return float(_NOISE_ROUNDINGS * jnp.finfo(table.dtype).eps * terms**0.5)
+class _Axes(NamedTuple):
+    """A map of the vectors onto combinations that are about orthogonal, and its inverse."""
+
+    forward: Array
+    backward: Array
+    variances: Array
+    num_turns: Array
+
+
+def _embedded_about(table: Table, rows: Survey, centre: Array) -> Array:
+    """Points that have the inner products of the rows less the ``centre``, and of the directions.
+
+    The root of a Gram matrix has only half of the digits in its thin directions. So a second one is
+    taken, along the principal axes of the first, where each direction has a scale of its own.
+    """
+    xp, size = namespace(table), table.num_rows + table.num_directions
+    zeros = xp.zeros((size, size), table.dtype)
+
+    def vectors(block: Block) -> Array:
+        u = xp.zeros((1, table.width), table.dtype) if block.u is None else block.u
+        return xp.concatenate([rows.about(centre, block).x, xp.where(block.fresh[None], u, 0)])
+
+    def turn(axes: _Axes) -> tuple[_Axes, Array]:
+        def add(sums: tuple[Pair, Array], block: Block) -> tuple[Pair, Array]:
+            turned = matmul(axes.forward, vectors(block))
+            largest = xp.maximum(sums[1], abs(turned).max(axis=1))
+            return added(sums[0], matmul(turned, turned.T)), largest
+
+        parts, largest = table.fold(add, (Pair(zeros, zeros), zeros[0]))
+        # Where squares underflow, a turn only finds the scales.
+        small = (largest > 0) & (largest < info.tiny**0.5 / info.eps)
+        scaling, gram = small.any() & (axes.num_turns == 0), sum(parts)
+        lengths = xp.where(scaling, largest, xp.sqrt(xp.diagonal(gram)))
+        inverse = xp.where(lengths > 0, 1 / lengths, 0)
+        cosines = xp.where(scaling, identity, gram * inverse[:, None] * inverse[None])
+        values, rotation = linalg(xp).eigh(cosines)
+        forward = matmul(rotation.T, inverse[:, None] * axes.forward)
+        backward = matmul(axes.backward * lengths[None], rotation)
+        num_turns = axes.num_turns + ~scaling
+        return _Axes(forward, backward, values, num_turns), num_turns == 2
+
+    identity, info = xp.eye(size, dtype=table.dtype), jnp.finfo(table.dtype)
+    axes = iterate(xp, turn, _Axes(identity, identity, zeros[0], xp.zeros((), np.int32)), 3)
+    return axes.backward * xp.sqrt(xp.maximum(axes.variances, 0))[None]
+
+
+def added(total: Pair, term: Any) -> Pair:
+    """A sum over blocks, thousands of which would otherwise cost it two of its digits."""
+    high, lost = two_sum(total.high, term)
+    return Pair(high, total.low + lost)
 
 
 def _distances(points: Array, x: Array) -> Array:
@@ -203,46 +251,42 @@ def combination_of(points: Array, x: Array, weights: Array) -> Combination:
 
 
 @anywhere("shape")
-def write(table: Table, rows: Survey, points: Combination, shape: tuple[int, ...]) -> Written:
+def write(
+    table: Table, rows: Survey, points: Combination, shape: tuple[int, ...], share: Array | float
+) -> Written:
     """Form ``(..., m)`` points in one pass, as leaves with leading axes of this ``shape``.
 
-    A point that is a row has all of its digits.
+    A point that is a row has all of its digits. A spacing is coarse if it is above this ``share``
+    of the rows' spread about the point in its column, unless that is zero.
     """
-    xp, n = namespace(table), table.num_rows
+    xp, n, eps = namespace(table), table.num_rows, jnp.finfo(table.dtype).eps
     shares, stretch = points.shares.reshape(-1, n), points.stretch.reshape(-1, table.num_directions)
     nearest = shares.argmax(axis=1)
     offsets = shares - (nearest[:, None] == xp.arange(n)[None])
     centre = xp.where(rows.weights > 0, xp.nan_to_num(shares).sum(axis=0), -1).argmax()
-
-    def make(block: Block) -> Array:
-        moves = matmul(offsets, rows.differences(block, centre))
-        if block.u is not None:
-            moves += (stretch[..., None] * block.u[None]).reshape(moves.shape)
-        return block.x[nearest] + rows.unit * moves
-
-    horizon = _HORIZON * 2.0 ** _reach(table.dtype)
-    shortened = ((rows.factors > 0) & (rows.factors * rows.unit < 1)).any()
-    sizes = matmul(abs(points.shares), rows.sizes) + (table.u is not None) * points.stretch
-    return Written(table.map(make, shape), shortened & (sizes > horizon))
-
-
-@anywhere()
-def rounding_of(table: Table, rows: Survey, point: Combination, share: Array | float) -> Rounding:
-    """Compare each entry of one ``point`` with a ``share`` of its column's spread, in one pass."""
-    xp, eps = namespace(table), jnp.finfo(table.dtype).eps
-    # A row's share falls with its distance, so remote ones are left with little.
-    pulls = point.shares / xp.where(rows.weights > 0, rows.weights, 1)
+    # A row's share falls with its distance, so remote ones are left with little say in a spread.
+    pulls = shares[0] / xp.where(rows.weights > 0, rows.weights, 1)
     usual = weighted_median(pulls, rows.weights)
-    weights = rows.weights * xp.where(pulls < usual, pulls / usual, 1)
-    weights, nearest = weights / weights.sum(), point.shares.argmax()
+    weights = xp.where(usual > 0, rows.weights * xp.minimum(pulls / usual, 1), shares[0])
+    weights /= weights.sum()
 
-    def add(found: jax.Array, block: Block) -> Array:
-        d = rows.differences(block, nearest)
-        move = matmul(point.shares, d)
-        spreads = rows.unit * matmul(weights, abs(d - move[None]))
-        steps = eps / 2 * abs(block.x[nearest] + rows.unit * move)
+    def prepare(block: Block) -> tuple[Block, Array]:
+        return rows.about(centre, block), block.x[nearest]
+
+    def make(found: Array, part: tuple[Block, Array]) -> tuple[Array, Array]:
+        (d, u, _), origins = part
+        moves = matmul(offsets, d)
+        if u is not None:
+            moves += (stretch[..., None] * u[None]).reshape(moves.shape)
+        values = origins + rows.unit * moves
+        spreads = rows.unit * matmul(weights, abs(d - (d[nearest[0]] + moves[0])[None]))
+        steps = eps / 2 * abs(values[0])
         coarse = xp.where((spreads > 0) & (steps > share * spreads), steps, 0)
         varied = xp.where(spreads > _NOISE_SPACINGS * steps, coarse, 0)
-        return xp.maximum(found, xp.stack([coarse, varied, spreads]).max(axis=1))
+        return xp.maximum(found, xp.stack([coarse, varied, spreads]).max(axis=1)), values
 
-    return Rounding(*_without_directions(table).fold(add, xp.zeros(3, table.dtype)))
+    rounding, leaves = table.map(make, xp.zeros(3, table.dtype), prepare, shape)
+    shortened = ((rows.factors > 0) & (rows.factors * rows.unit < 1)).any()
+    sizes = matmul(abs(points.shares), rows.sizes) + (table.u is not None) * points.stretch
+    remote = shortened & (sizes > _HORIZON * 2.0 ** _reach(table.dtype))
+    return Written(leaves, Rounding(*rounding), remote)

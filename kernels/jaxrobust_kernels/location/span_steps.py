@@ -7,6 +7,7 @@ in the shares, applied to the ``d_i`` and ``u``, and their lengths bound it. The
 of ``weiszfeld.py``.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,28 +19,27 @@ from jaxrobust_kernels.batching import select
 from jaxrobust_kernels.location import weiszfeld
 from jaxrobust_kernels.location.blocks import Block, Table
 from jaxrobust_kernels.location.limits import Limits
-from jaxrobust_kernels.location.span import Combination, Survey, weiszfeld_step
+from jaxrobust_kernels.location.span import Combination, Survey, added, weiszfeld_step
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, iterate, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
-from jaxrobust_kernels.numerics.pairs import Pair, two_sum
+from jaxrobust_kernels.numerics.pairs import Pair
 from jaxrobust_kernels.numerics.reductions import over_vmaps
 
 _LEAST_GRADIENT = 6  # In roundings. Its bound gets no smaller.
 _COSINE_ROUNDINGS = 16
 _MOST_RELAXATION = 2
+_LEAST_SIZE = 0.25  # Of the median size. A smaller row must not draw the first point onto itself.
 
 
 class Steps(NamedTuple):
     """Answers at ``m`` directions: the last iterates, which are NaN only for bad input.
 
     Attributes:
-        distance: The rows' harmonic mean distance from the point, in the survey's unit.
         residual: A bound on the norm of the mean gradient before the last step.
     """
 
     point: Combination
     certified: Array
-    distance: Array
     num_steps: Array
     residual: Array
 
@@ -102,9 +102,12 @@ def _solve(table: Table, rows: Survey, direction: Array, limits: Limits) -> Step
         following = select(state.done, state, following)
         return following, ~over_vmaps(~following.done)
 
-    shares, zero = weiszfeld.trimmed(rows.weights, rows.sizes, rows.median), 0 * rows.unit
+    # Where the rows are mostly noise, as updates are, this is a step from the origin for nothing.
+    least, zero = _LEAST_SIZE * rows.median, 0 * rows.unit
+    shares = rows.weights * xp.where(rows.sizes > least, least / rows.sizes, 1)
+    shares = weiszfeld.trimmed(shares, rows.sizes, rows.median)
     start, no = xp.append(shares, zero), zero > 0
-    found = Steps(Combination(shares, zero), no, zero, xp.zeros((), np.int32), zero + xp.inf)
+    found = Steps(Combination(shares, zero), no, xp.zeros((), np.int32), zero + xp.inf)
     nearest = xp.where(rows.weights > 0, abs(rows.sizes - rows.median), xp.inf).argmin()
     gaps = xp.zeros(len(pairs.real), table.dtype)
     return iterate(xp, step, _State(found, start, start, 0 * start, nearest, gaps, no), most).found
@@ -118,35 +121,30 @@ def _measure(
     first = first if xp is np else over_vmaps(first)
 
     def add(sums: tuple[Pair, Pair], block: Block) -> tuple[Pair, Pair]:
-        d = rows.differences(block, state.nearest)
+        d = block.x
         point, length = matmul(state.trial[:-1], d), 0 * rows.unit
         if block.u is not None:
-            u = xp.where(block.fresh, block.u[direction], 0)
+            u = block.u[direction]
             point, length = point + state.trial[-1] * u, _squares(u)
 
         def add_gaps() -> Pair:
-            own = rows.differences(block, state.nearest) if xp is jnp else d
-            return _added(sums[1], _squares(own[pairs.first] - own[pairs.second]))
+            return added(sums[1], _squares(d[pairs.first] - d[pairs.second]))
 
         if xp is np:
             gaps = add_gaps() if first else sums[1]
         else:
             gaps = lax.cond(first, add_gaps, lambda: sums[1])
-        return _added(sums[0], xp.append(_squares(d - point[None]), length)), gaps
+        return added(sums[0], xp.append(_squares(d - point[None]), length)), gaps
 
     zeros = (xp.zeros_like(a) for a in (state.trial, state.gaps))
-    squares, gaps = table.fold(add, tuple(Pair(a, a) for a in zeros))
+    squares, gaps = table.fold(
+        add, tuple(Pair(a, a) for a in zeros), functools.partial(rows.about, state.nearest)
+    )
     return sum(squares), xp.where(first, sum(gaps), state.gaps)
 
 
 def _squares(a: Array) -> Array:
     return np.vecdot(a, a) if isinstance(a, np.ndarray) else (a * a).sum(axis=-1)
-
-
-def _added(total: Pair, term: Any) -> Pair:
-    """Thousands of blocks would otherwise cost a sum two of its digits."""
-    high, lost = two_sum(total.high, term)
-    return Pair(high, total.low + lost)
 
 
 def _step(
@@ -186,9 +184,7 @@ def _step(
     # A direction outside the ball has no quantile.
     point = jax.tree.map(lambda a: xp.where(squares[-1] < 1, a, xp.nan), plain)
     residual = xp.where(usable, gradient, xp.inf)
-    found = Steps(
-        point, holds(radius) & (squares[-1] < 1), distance, state.found.num_steps + 1, residual
-    )
+    found = Steps(point, holds(radius) & (squares[-1] < 1), state.found.num_steps + 1, residual)
     return _State(found, trial, target, relaxed, distances.argmin(), gaps, done)
 
 
