@@ -60,21 +60,22 @@ class LocationModel(BootstrapModel):
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The sizes, and where the quantiles lie."""
         sizes, u, worth = super().evidence(posterior, var), self.u, self.cluster_worth
-        # The norm ties a leaf to all the others, unless it is one under which columns separate.
-        if self.p == 1 and not self.equivariant and (columns := self._columns(var)):
+        columns, separate = self._columns(var), self.p == 1 and not self.equivariant
+        if columns and separate:  # Any other norm ties a leaf to all the rest.
             u, worth = jax.tree.map(lambda a: a[..., slice(*columns)], (u, worth))
         return dataclasses.replace(
             sizes,
             u=u,
             p=self.p,
-            equivariant=self.equivariant,
+            # Corrections that read the data's shape off the draws would need all columns.
+            equivariant=self.equivariant or (columns is not None and not separate),
             cluster_worth=None if worth is None else worth.reshape(*sizes.effective.shape, -1),
         )
 
     def _columns(self, var: str) -> tuple[int, int] | None:
-        """Where a variable starts and stops in ``u``, if it is a leaf of a pytree."""
+        """Where a variable starts and stops in ``u``, if it is one leaf among others."""
         start, leading = 0, self.u.ndim - 1
-        if jax.tree_util.all_leaves([self.estimate]):
+        if len(jax.tree.leaves(self.estimate)) == 1:
             return None
         for name, leaf in by_name(self.estimate).items():
             stop = start + math.prod(leaf.shape[leading:])
@@ -85,7 +86,8 @@ class LocationModel(BootstrapModel):
 
     def meaning(self, posterior: Posterior, var: str) -> dict[str, Any]:
         """The norm, and the axes that it is taken along."""
-        return {"p": self.p, "affine equivariance": self.equivariant}
+        size = self.u.shape[-1]
+        return {"p": self.p, "affine equivariance": self.equivariant, "entries in a row": size}
 
 
 def sample_median(

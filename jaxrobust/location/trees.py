@@ -34,7 +34,9 @@ def is_tree(x: Any) -> bool:
 
 
 def _is_number(item: Any) -> bool:
-    return item is None or (jax.tree_util.all_leaves([item]) and not getattr(item, "ndim", 0))
+    if item is None or np.isscalar(item):
+        return True
+    return jax.tree_util.all_leaves([item]) and not getattr(item, "ndim", 0)
 
 
 def _is_row(item: Any) -> bool:
@@ -129,11 +131,14 @@ def _with_directions(tree: Tree, u: Any, p: float) -> Tree:
     """``tree`` with ``u``: flat, or like one row. Either may have a leading axis of directions."""
     shapes, k = tree.shapes, tree.shape[1]
     paths, structure = jax.tree.flatten_with_path(u, is_leaf=lambda a: a is not u and is_table(a))
-    if structure != tree.structure and is_tree(u):
+    if is_tree(u) and structure != tree.structure:
         raise ValueError(
             f"u must be flat or have the structure of x, {tree.structure}, not {structure}."
         )
-    if structure != tree.structure:
+    # A list of numbers, or of vectors, is flat unless it is just like one row of a list x.
+    if not is_tree(u) and (
+        structure != tree.structure or [np.shape(a) for _, a in paths] != shapes
+    ):
         flat = checks.directions(u, k, p)
         leaves = _split(flat.reshape(-1, k), tuple(shapes))
         return dataclasses.replace(tree, u=leaves, directions=flat.shape[:-1])

@@ -25,7 +25,7 @@ from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.pairs import Pair
 from jaxrobust_kernels.numerics.reductions import over_vmaps
 
-_LEAST_GRADIENT = 6  # In roundings. Its bound gets no smaller.
+_LEAST_GRADIENT = 8  # In roundings. Below this, its bound may get no smaller.
 _COSINE_ROUNDINGS = 16
 _MOST_RELAXATION = 2
 _LEAST_SIZE = 0.25  # Of the median size. A smaller row must not draw the first point onto itself.
@@ -168,7 +168,8 @@ def _step(
 
     radius = weiszfeld.certified_radius(squares.dtype, limits)
     aim = radius if limits.tolerance is None else xp.minimum(radius, limits.tolerance / 2)
-    done = holds(aim) | ~usable | (gradient <= _LEAST_GRADIENT * info.eps)
+    stalled = (gradient <= _LEAST_GRADIENT * info.eps) & (2 * gradient >= state.found.residual)
+    done = holds(aim) | ~usable | stalled
 
     # Wide rows are nearly orthogonal, and along its own direction a row has no curvature.
     relaxed = change / xp.maximum(1 - xp.append(plain.shares, 0 * distance), 1 / _MOST_RELAXATION)
