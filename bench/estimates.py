@@ -16,6 +16,8 @@ from measure import announce, data, seconds, verdict
 WIDE, BATCH, TALL, SMALL_WIDE = (50, 100_000), (4096, 30, 6), (1_000_000, 3), (10, 20_000)
 MAX_OVER_WEISZFELD, MAX_OVER_GEOMAD, MAX_HOST_COST, MAX_GRADIENT = 1.5, 1, 2, 1e-5
 MAX_TIED_COST = 1.25  # No slower, with a quarter for the noise of the clock.
+CLIENTS, LAYERS, UNITS = 50, 12, 288  # A million parameters.
+MAX_OVER_LEAFWISE, MAX_TEMPORARIES = {"clean": 1.5, "one outlier": 1, "a fifth colluding": 1}, 0.2
 DIRECTION = 0.5  # The length of u.
 
 
@@ -78,6 +80,48 @@ def from_numpy(shape, repeats):
     return verdict("NumPy over JAX", taken["NumPy"] / taken["JAX"], MAX_HOST_COST)
 
 
+def leafwise_weiszfeld(tree):
+    """From the mean, until a step below 1e-5 of the rows' distance. It has no mask or safeguard."""
+    leaves = [a.reshape(CLIENTS, -1) for a in jax.tree.leaves(tree)]
+
+    def mean(weights):
+        return [jnp.matmul(weights / weights.sum(), a, precision="highest") for a in leaves]
+
+    def advance(state):
+        point, _, count = state
+        squares = sum(((a - t[None]) ** 2).sum(axis=1) for a, t in zip(leaves, point, strict=True))
+        following = mean(squares**-0.5)
+        step = sum(((a - t) ** 2).sum() for a, t in zip(following, point, strict=True)) ** 0.5
+        return following, step * jnp.mean(squares**-0.5), count + 1
+
+    start = mean(jnp.ones(CLIENTS)), jnp.inf, 0
+    return jax.lax.while_loop(lambda s: (s[1] >= 1e-5) & (s[2] < 200), advance, start)[0]
+
+
+def stacked_updates(repeats):
+    x = jnp.asarray(rows_of((CLIENTS, LAYERS * UNITS * (UNITS + 1))))
+    cases = x, x.at[0].multiply(1e6), x.at[: CLIENTS // 5].set(10 * x[:1])
+    kept, met = jnp.ones(CLIENTS, bool), []
+
+    def layers(x):
+        parts = jnp.unstack(x.reshape(CLIENTS, LAYERS, UNITS + 1, UNITS), axis=1)
+        return [{"bias": a[:, 0], "kernel": a[:, 1:]} for a in parts]
+
+    ours = jax.jit(lambda tree, kept: jaxrobust.median(tree, where=kept))
+    ours, plain = ours.lower(layers(x), kept).compile(), jax.jit(leafwise_weiszfeld)
+    for (name, target), rows in zip(MAX_OVER_LEAFWISE.items(), cases, strict=True):
+        tree = layers(rows)
+        calls = {
+            "median": functools.partial(ours, tree, kept),
+            "Weiszfeld": functools.partial(plain, tree),
+        }
+        taken = timed(f"{CLIENTS} x {x.shape[1]} in {2 * LAYERS} leaves, {name}", calls, repeats)
+        assert calls["median"]().ok
+        met.append(verdict("median over Weiszfeld", taken["median"] / taken["Weiszfeld"], target))
+    share = ours.memory_analysis().temp_size_in_bytes / x.nbytes
+    return all([*met, verdict("temporaries over data", share, MAX_TEMPORARIES)])
+
+
 def tied(n, num_draws, repeats):
     rng, untied = np.random.default_rng(0), data(n, 3)
 
@@ -104,6 +148,7 @@ def main():
     announce()
     met = [beside_peers(shape, repeats) for shape in (WIDE, BATCH, TALL)]
     met += [from_numpy(shape, repeats) for shape in (SMALL_WIDE, WIDE, TALL)]
+    met.append(stacked_updates(repeats))
     met += [tied(100_000, 400, repeats), tied(1000, 4000, repeats)]
     return 0 if all(met) else "\nSome targets were missed."
 

@@ -33,16 +33,16 @@ class Status(enum.IntEnum):
 _ADVICE = {
     Status.OK: "the optimality conditions hold",
     Status.NOT_CONVERGED: (
-        "the solver ran out of steps; enable jax_enable_x64 or, for your own loss, check that it "
-        "is smooth and has a minimum, and raise max_steps"
+        "the solver ran out of steps; raise max_steps, enable jax_enable_x64 or, for your own "
+        "loss, check that it is smooth and has a minimum"
     ),
     Status.INVALID_INPUT: (
         "traced input was bad (an untraced call names the argument), the data or the atoms of the "
         "base measure overflow the dtype (rescale them), or your own function was not finite"
     ),
     Status.LOW_PRECISION: (
-        "the dtype is too coarse for the spread of the result, the base measure or a direction "
-        "this close to the unit sphere; centre the data or enable jax_enable_x64"
+        "the dtype is too coarse for the spread of the result, the tolerance, the base measure or "
+        "a direction this close to the unit sphere; centre the data or enable jax_enable_x64"
     ),
     Status.OUT_OF_RANGE: (
         "the answer lies among rows too remote for the dtype; remove them or enable jax_enable_x64"

@@ -14,8 +14,8 @@ from jaxrobust.location import leafwise, trees
 from jaxrobust.location.affine import frame_for, problems
 from jaxrobust.location.conditioning import Conditioned, working_dtype
 from jaxrobust.location.fast import fast_or_else
-from jaxrobust.location.limits import attainable, checked_limits, flag_unattainable
 from jaxrobust.location.restore import ACCURACY, restore
+from jaxrobust.location.tolerances import attainable, checked_limits, flag_unattainable
 from jaxrobust_kernels.location import Limits, Result, estimate_quantiles
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.plan import choose

@@ -94,7 +94,7 @@ def _better(
     shares = xp.ones(len(x), second.value.dtype) if weights is None else weights / weights.max()
     nearness = xp.finfo(second.value.dtype).eps ** 0.5
 
-    def is_higher(job: tuple[Array, Array, Array]) -> Array:
+    def is_higher(job: tuple[Any, Any, Any]) -> Array:
         start, end, direction = job
         length = norm(end - start, p)
         move, d = (end - start) / length, x - start[None]

@@ -1,6 +1,5 @@
 """Spatial quantiles of a wide pytree, without joining its leaves."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -27,7 +26,7 @@ from jaxrobust_kernels.location import Limits, Table, span, span_steps, usual_to
 from jaxrobust_kernels.numerics.arrays import Array, Flag, anywhere, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.reductions import over_vmaps
-from jaxrobust_kernels.plan import Plan, choose
+from jaxrobust_kernels.plan import choose
 
 Result = TypeVar("Result")
 
@@ -49,12 +48,10 @@ def applies(tree: Tree, p: float, affine: Any, *others: Any) -> bool:
 
 def table_of(tree: Tree, *others: Any) -> Table:
     """The leaves, all on the host or all for the device."""
-    plan, parts = choose(tree), (tree.leaves, tree.u)
-    if on_host(tree.leaves) and not is_tracing(tree, others):
-        return Table.of(*jax.tree.map(np.asarray, parts), np.float64, Plan(False, plan.capacity))
-    dtype = common_dtype(tree.leaves)
+    host, dtype = on_host(tree.leaves) and not is_tracing(tree, others), common_dtype(tree.leaves)
     dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
-    return Table.of(*jax.tree.map(jnp.asarray, parts), dtype, plan)
+    x, u = jax.tree.map(np.asarray if host else jnp.asarray, (tree.leaves, tree.u))
+    return Table.of(x, u, np.float64 if host else dtype, choose(tree))
 
 
 def with_derivatives_of(
@@ -65,7 +62,7 @@ def with_derivatives_of(
     traced = {i: a for i, a in enumerate(leaves) if is_traced(a)}
 
     def call(function: Callable[..., Result], traced: dict[int, Array]) -> Result:
-        return function(*structure.unflatten(traced.get(i, a) for i, a in enumerate(leaves)))
+        return function(*jax.tree.unflatten(structure, (traced.get(*a) for a in enumerate(leaves))))
 
     if not traced:
         return leafwise(*arguments)
@@ -100,9 +97,9 @@ def estimate(
         with one_thread(table):
             rows = surveyed(tree, table, weights, where)
             found = _solve(table, rows, limits, tree.directions, safeguarded)
-    value = jax.tree.unflatten(tree.structure, found.value)
-    status = flagged(found.status, np.True_) if too_tight else found.status
-    return dataclasses.replace(found, value=value, status=status)
+    leaves, (status, num_steps, residual) = found
+    status = flagged(status, np.True_) if too_tight else status
+    return Solution(jax.tree.unflatten(tree.structure, leaves), status, num_steps, residual)
 
 
 def one_thread(table: Table) -> AbstractContextManager[None]:
@@ -126,7 +123,7 @@ def _scaled(weights: Array | None, table: Table) -> Array:
 @programs.jit("directions", "safeguarded")
 def _in_one_program(
     table: Table, weights: Array, limits: Limits, directions: tuple[int, ...], safeguarded: Solver
-) -> Solution:
+) -> tuple[list[Array], list[Array]]:
     return _solve(table, span.survey(table, weights), limits, directions, safeguarded)
 
 
@@ -136,7 +133,8 @@ def _solve(
     limits: Limits,
     directions: tuple[int, ...],
     safeguarded: Solver,
-) -> Solution:
+) -> tuple[list[Array], list[Array]]:
+    """The answer's leaves, and its ``_facts``."""
     aims = limits
     if limits.tolerance is None and namespace(table) is np:  # As accurate as a matrix would be.
         aims = limits._replace(tolerance=usual_tolerance(jnp.result_type(float)))
@@ -151,22 +149,19 @@ def _solve(
         point = span.combination_of(found.value, x, rows.weights)
         return _Answers(point, found.status, found.num_steps, found.residual)
 
-    point, *facts = _unless(final, first, in_span)
-    leaves, rounding, remote = span.write(table, rows, point, directions, 1 / SPACINGS)
-    return Solution(leaves, *_facts(*facts, remote, rounding, directions))
+    answers = _unless(final, first, in_span)
+    written = span.write(table, rows, answers.point, directions, 1 / SPACINGS)
+    return written.leaves, _facts(answers, written.remote, written.rounding, directions)
 
 
 @anywhere("directions")
 def _facts(
-    status: Array,
-    num_steps: Array,
-    residual: Array,
-    remote: Array,
-    rounding: span.Rounding,
-    directions: tuple[int, ...],
+    answers: _Answers, remote: Array, rounding: span.Rounding, directions: tuple[int, ...]
 ) -> list[Array]:
-    residual = residual.astype(float) if isinstance(residual, np.ndarray) else residual
+    """A solution's status, steps and residual. Its rounding is judged as that of a matrix is."""
+    _, status, num_steps, residual = answers
     status = verdict(status, remote, rounding.step > ACCURACY * rounding.spread)
+    residual = residual.astype(float) if isinstance(residual, np.ndarray) else residual
     return [a.reshape(directions) for a in (status, num_steps, residual)]
 
 

@@ -20,8 +20,8 @@ from jaxrobust.core.results import STATIC, Axis, Posterior, by_name
 from jaxrobust.location.affine import frame_for, problems
 from jaxrobust.location.conditioning import Conditioned, atom_map_of
 from jaxrobust.location.estimates import seconds_per_row
-from jaxrobust.location.limits import attainable, checked_limits, flag_unattainable
 from jaxrobust.location.restore import restore
+from jaxrobust.location.tolerances import attainable, checked_limits, flag_unattainable
 from jaxrobust.location.tree_draws import sample_tree
 from jaxrobust.location.trees import is_tree
 from jaxrobust_kernels.location import (

@@ -31,7 +31,7 @@ def sample_tree(
     """What ``sample`` gives for the flattened rows of ``x``, in their structure."""
     x, by_row = from_columns(x, **dict(zip(ROW_OPTIONS, options, strict=False)))
     checks.require_all_aligned(x, **by_row)
-    options = options._replace(**by_row | {"where": checks.mask(by_row["where"])})
+    options = options._replace(**by_row)._replace(where=checks.mask(by_row["where"]))
     tree = trees.read(x, u, p, options.where)
 
     def joined(key: jax.Array, tree: trees.Tree, options: Options) -> Posterior:
@@ -73,8 +73,7 @@ def _in_span(sample: Sampler, key: jax.Array, tree: trees.Tree, options: Options
     if not is_traced(status):  # Failures of the solver have been warned of.
         new = np.asarray(status) != np.asarray(small.status)
         warn_of_failures(np.where(new, status, Status.OK), "draws")
-    u = tree.flat_u()
-    u = xp.zeros(k, table.dtype) if u is None else xp.asarray(u, table.dtype)
+    u = xp.zeros(k, table.dtype) if tree.u is None else xp.asarray(tree.flat_u(), table.dtype)
     model = dataclasses.replace(small.model, u=u, estimate_status=its_status)
     posterior = dataclasses.replace(small, status=status, model=model)
     return _with(posterior, tree, *map(tree.structure.unflatten, (values, estimate)))

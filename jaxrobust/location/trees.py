@@ -16,7 +16,7 @@ from jaxrobust.core import checks, rows
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace, operand
 from jaxrobust_kernels.numerics.norms import dual_order, norm
 
 _STACKING = "stack one pytree for each row with jax.tree.map(lambda *a: jnp.stack(a), *rows)"
@@ -156,7 +156,7 @@ def _with_directions(tree: Tree, u: Any, p: float) -> Tree:
     leaves = [a.reshape(count, *shape) for a, shape in zip(leaves, shapes, strict=True)]
     if not is_traced(leaves):  # The norm of the leaves' norms is that of the whole.
         parts = [np.asarray(a, np.float64).reshape(count, -1) for a in leaves if a.size]
-        norms = np.stack([norm(a, dual_order(p)) for a in parts], axis=1)
+        norms = np.stack([norm(operand(a), dual_order(p)) for a in parts], axis=1)
         checks.directions(norms, len(parts), p)
     return dataclasses.replace(tree, u=leaves, directions=directions)
 

@@ -23,7 +23,8 @@ from jaxrobust_kernels.programs import STATIC
 Carry = TypeVar("Carry")
 Part = TypeVar("Part")
 
-_CACHED_ENTRIES = 2**18
+_CACHED_ENTRIES, _HOST_ENTRIES = 2**20, 2**17  # Of a block. NumPy makes more copies of one.
+_FIXED_SHARE = 0.05  # Of the time that the widest block takes.
 _LEAST_BLOCKS = 32  # A pass holds a few blocks, which must be a small part of the table.
 _MOST_FUSED = 24  # Groups. With more, compiling work into each copy costs more than it saves.
 _COPIES = 8  # Of a block, that an accelerator must have room for.
@@ -75,8 +76,11 @@ class Table:
         """The table of these leaves, to be worked on in ``dtype``."""
         n, k = len(x[0]), sum(map(_columns, x))
         entries = plan.capacity // _COPIES if plan.accelerator else _CACHED_ENTRIES
-        width = min(max(entries // n, n), max(k // _LEAST_BLOCKS, 1))
-        return Table(x, u, np.dtype(dtype), 1 << width.bit_length() - 1)
+        entries = _HOST_ENTRIES if namespace(x, u) is np else entries
+        widest = min(max(entries // n, n), max(k // _LEAST_BLOCKS, 1))
+        # Narrower blocks have fewer spare columns, and each has a fixed cost.
+        tables = (Table(x, u, np.dtype(dtype), max(widest >> i, 1)) for i in range(3))
+        return min(tables, key=lambda a: len(a._places()) * (a.width + _FIXED_SHARE * widest))
 
     @property
     def num_rows(self) -> int:
@@ -198,7 +202,7 @@ class Table:
             return np.asarray(parts[0][:, start : start + self.width], self.dtype)
         if spare < 0:
             block = lax.dynamic_slice_in_dim(
-                *parts, start, self.width, 1, allow_negative_indices=False
+                parts[0], start, self.width, 1, allow_negative_indices=False
             )
             return block.astype(self.dtype)
         parts = [a.astype(self.dtype) for a in parts]

@@ -22,6 +22,7 @@ from jaxrobust_kernels.numerics.arrays import (
     iterate,
     linalg,
     namespace,
+    operand,
     power_of_two,
 )
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -117,7 +118,8 @@ def survey(table: Table, weights: Array) -> Survey:
 
     zeros = xp.zeros(table.num_rows, table.dtype)
     sizes = _without_directions(table).fold(lambda a, b: a + b.sum(axis=1), zeros, magnitudes)
-    weights, finite = (weights / weights.max()).astype(table.dtype), xp.isfinite(sizes)
+    weights, finite = weights.astype(table.dtype), xp.isfinite(sizes)
+    weights = weights / abs(weights).max()
     valid = ((weights == 0) | (finite & (weights > 0))).all()
     weights = xp.where(valid, weights / weights.sum(), xp.nan)
     sizes = xp.where(weights > 0, sizes, 0)
@@ -228,7 +230,7 @@ def _distances(points: Array, x: Array) -> Array:
     if namespace(points, x) is jnp:
         return lax.map(lambda point: norm(x - point[None], 2), points, batch_size=size)
     parts = (points[i : i + size, None] for i in range(0, len(points), size))
-    return np.concatenate([norm(x[None] - part, 2) for part in parts])
+    return np.concatenate([norm(operand(x[None] - part), 2) for part in parts])
 
 
 def weiszfeld_step(distances: Array, weights: Array) -> Combination:

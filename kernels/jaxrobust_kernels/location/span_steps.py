@@ -20,7 +20,7 @@ from jaxrobust_kernels.location import weiszfeld
 from jaxrobust_kernels.location.blocks import Block, Table
 from jaxrobust_kernels.location.limits import Limits
 from jaxrobust_kernels.location.span import Combination, Survey, added, weiszfeld_step
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, iterate, namespace
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, iterate, namespace, operand
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.pairs import Pair
 from jaxrobust_kernels.numerics.reductions import over_vmaps
@@ -91,7 +91,8 @@ def attempt(table: Table, rows: Survey, limits: Limits) -> Steps:
 
 def _solve(table: Table, rows: Survey, direction: Array, limits: Limits) -> Steps:
     xp, pairs, info = namespace(table), _Pairs.of(rows.weights), jnp.finfo(table.dtype)
-    most = xp.minimum(limits.steps(info.nmant * 2), int(weiszfeld.MAX_STEPS * info.nmant))
+    usual = int(weiszfeld.MAX_STEPS * info.nmant)
+    most = xp.minimum(limits.steps(usual), usual)
 
     def step(state: _State) -> tuple[_State, Array]:
         following = _step(
@@ -99,7 +100,7 @@ def _solve(table: Table, rows: Survey, direction: Array, limits: Limits) -> Step
         )
         if xp is np:
             return following, following.done
-        following = select(state.done, state, following)
+        following = select(operand(state.done), state, following)
         return following, ~over_vmaps(~following.done)
 
     # Where the rows are mostly noise, as updates are, this is a step from the origin for nothing.
@@ -136,11 +137,10 @@ def _measure(
             gaps = lax.cond(first, add_gaps, lambda: sums[1])
         return added(sums[0], xp.append(_squares(d - point[None]), length)), gaps
 
-    zeros = (xp.zeros_like(a) for a in (state.trial, state.gaps))
-    squares, gaps = table.fold(
-        add, tuple(Pair(a, a) for a in zeros), functools.partial(rows.about, state.nearest)
-    )
-    return sum(squares), xp.where(first, sum(gaps), state.gaps)
+    own, paired = xp.zeros_like(state.trial), xp.zeros_like(state.gaps)
+    start = Pair(own, own), Pair(paired, paired)
+    squares, gaps = table.fold(add, start, functools.partial(rows.about, state.nearest))
+    return squares.high + squares.low, xp.where(first, gaps.high + gaps.low, state.gaps)
 
 
 def _squares(a: Array) -> Array:
@@ -181,6 +181,7 @@ def _step(
     credible = (state.found.residual < weiszfeld.FAR_GRADIENT) & (gradient < state.found.residual)
     credible &= abs(mixing) < weiszfeld.MAX_ACCELERATION
     trial = target - xp.where(credible, mixing, 0) * (target - state.target)
+    trial /= trial[:-1].sum()
 
     # A direction outside the ball has no quantile.
     point = jax.tree.map(lambda a: xp.where(squares[-1] < 1, a, xp.nan), plain)

@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 from jaxrobust_kernels.batching import for_each, map_batches, select
 from jaxrobust_kernels.location import secant
 from jaxrobust_kernels.location.limits import DEFAULT_LIMITS, Limits
-from jaxrobust_kernels.numerics.arrays import namespace
+from jaxrobust_kernels.numerics import arrays
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.numerics.norms import dual_norm, power
 from jaxrobust_kernels.numerics.order import lower_quantile
@@ -231,9 +231,9 @@ def attempt_quantiles(
     return map_batches(run, len(u), plan.batch_size(Kernel.SECANT, x.size))
 
 
-def trimmed(weights: Array, sizes: Array, median: Array) -> Array:
+def trimmed(weights: arrays.Array, sizes: arrays.Array, median: arrays.Array) -> Array:
     """Shares for a mean that rows far above the ``median`` of their ``sizes`` hardly move."""
-    xp, most = namespace(weights, sizes), _TRIMMED_SIZES * median
+    xp, most = arrays.namespace(weights, sizes), _TRIMMED_SIZES * median
     shares = weights * xp.where(sizes > most, (most / sizes) ** 2, 1)
     return shares / shares.sum()
 
