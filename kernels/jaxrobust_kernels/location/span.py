@@ -119,7 +119,7 @@ def survey(table: Table, weights: Array) -> Survey:
     zeros = xp.zeros(table.num_rows, table.dtype)
     sizes = _without_directions(table).fold(lambda a, b: a + b.sum(axis=1), zeros, magnitudes)
     weights, finite = weights.astype(table.dtype), xp.isfinite(sizes)
-    weights = weights / abs(weights).max()
+    weights = weights / xp.abs(weights).max()
     valid = ((weights == 0) | (finite & (weights > 0))).all()
     weights = xp.where(valid, weights / weights.sum(), xp.nan)
     sizes = xp.where(weights > 0, sizes, 0)

@@ -28,6 +28,7 @@ from jaxrobust_kernels.numerics.reductions import over_vmaps
 _LEAST_GRADIENT = 8  # In roundings. Below this, its bound may get no smaller.
 _COSINE_ROUNDINGS = 16
 _MOST_RELAXATION = 2
+_STEADY, _PATIENCE = 0.95, 4  # A ratio that counts as no change, after so many steps.
 _LEAST_SIZE = 0.25  # Of the median size. A smaller row must not draw the first point onto itself.
 
 
@@ -169,7 +170,14 @@ def _step(
     radius = weiszfeld.certified_radius(squares.dtype, limits)
     aim = radius if limits.tolerance is None else xp.minimum(radius, limits.tolerance / 2)
     stalled = (gradient <= _LEAST_GRADIENT * info.eps) & (2 * gradient >= state.found.residual)
-    done = holds(aim) | ~usable | stalled
+    # On the way to an answer that is a row, the distance falls and the gradient does not.
+    closing = (distance < _STEADY * state.found.point.stretch) & (
+        state.found.num_steps >= _PATIENCE
+    )
+    closing &= (gradient > _STEADY * state.found.residual) & (
+        _STEADY * gradient < state.found.residual
+    )
+    done = holds(aim) | ~usable | stalled | closing
 
     # Wide rows are nearly orthogonal, and along its own direction a row has no curvature.
     relaxed = change / xp.maximum(1 - xp.append(plain.shares, 0 * distance), 1 / _MOST_RELAXATION)
