@@ -10,8 +10,8 @@ import numpy as np
 
 def flatten(name: str, tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
     """As ``jax.tree.flatten_with_path``. A frame becomes a dict of its columns."""
-    tree = jax.tree.map(functools.partial(_as_dict, name), tree, is_leaf=_is_table)
-    return jax.tree.flatten_with_path(tree, is_leaf=_is_table)
+    tree = jax.tree.map(functools.partial(_as_dict, name), tree, is_leaf=is_table)
+    return jax.tree.flatten_with_path(tree, is_leaf=is_table)
 
 
 def _as_dict(name: str, node: Any) -> Any:
@@ -22,9 +22,9 @@ def _as_dict(name: str, node: Any) -> Any:
     return collections.OrderedDict((column, node[column]) for column in node.columns)
 
 
-def _is_table(node: Any) -> bool:
+def is_table(node: Any) -> bool:
     """Whether a list or tuple holds bare numbers, and is thus an array and not a pytree."""
     if not isinstance(node, list | tuple) or hasattr(node, "_fields") or not node:
         return False
     first = node[0]
-    return np.isscalar(first) or (isinstance(node, list) and _is_table(first))
+    return np.isscalar(first) or (isinstance(node, list) and is_table(first))
