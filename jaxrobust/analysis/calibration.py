@@ -191,7 +191,7 @@ def calibrate(
     shares, freedom = _welch(evidence, moments, samples, n)
     kurtosis = _sign_kurtosis(evidence, samples, n)
     scale = skew * (1 + (rank - 1) / (freedom + 1) * (shares * (kurtosis - 1)).sum(axis=-1))
-    spatial = evidence.p == 2 and not (evidence.equivariant or like_means)
+    spatial = evidence.p == 2 and not (evidence.equivariant or evidence.columns or like_means)
     sharp = spatial & (extremity == 0).all(axis=-1) & (samples.rank > 1).all(axis=-1)
     if like_means:
         # The Bayesian bootstrap understates a mean's variance, and a quantile's only in clusters.
@@ -274,7 +274,7 @@ def _sign_kurtosis(evidence: Evidence, samples: Moments, n: Array) -> Array:
     xp = namespace(n)
     if evidence.u is None or evidence.p in (None, 1) or evidence.equivariant:
         return xp.ones_like(n)
-    k = evidence.u.shape[-1]
+    k = evidence.num_columns
     variances = (
         arrays.linalg(xp).svd(samples.spread.reshape(*n.shape, -1, k), compute_uv=False) ** 2
     )

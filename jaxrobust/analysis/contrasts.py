@@ -199,6 +199,7 @@ def against_last(samples: Samples, chosen: Sequence[int] | None = None) -> Poste
         u=_stacked([each.u for each in evidence], axis),
         p=evidence[0].p,
         equivariant=any(each.equivariant for each in evidence),
+        columns=evidence[0].columns,
         levels=_stacked([each.levels for each in evidence], axis),
         deciding_rows=_stacked([each.deciding_rows for each in evidence], axis),
         like_quantile=_stacked([each.like_quantile for each in evidence], axis),

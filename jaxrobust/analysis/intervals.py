@@ -73,7 +73,7 @@ def _num_fitted(evidence: Evidence, size: int) -> int:
         return count * (-(-size // count) if rows is None else rows.shape[-2])
     if evidence.u is None:
         return count * -(-size // count)
-    shape = evidence.u.shape[len(batch) :]
+    shape = (*evidence.u.shape[len(batch) : -1], evidence.num_columns)
     if contrast is None:
         return math.prod(shape)
     # The directions have an axis of posteriors and, if there is but one, then an axis of groups.
@@ -97,7 +97,7 @@ def _allowance(
     if evidence.levels is not None:
         rule = _regression_quantiles
     elif evidence.u is not None and evidence.p is not None:
-        rule = _location_quantiles
+        rule = _location_quantiles if evidence.columns is None else _of_leaf
     if inherited is None:
         own = rule(evidence, entries, level, shortest)
     else:
@@ -209,6 +209,20 @@ def _location_quantiles(
     extra = _GEOMETRIC_STRETCH * (2 * quantile - 1) / xp.maximum(beyond, 3)
     found = Allowance(below, above, 1 + extra * (beyond < _ENOUGH_BEYOND), rows, quantile)
     return _like_mean(found, units, level)
+
+
+def _of_leaf(evidence: Evidence, entries: int, level: float, shortest: bool) -> Allowance:
+    """One leaf of a pytree has what its columns would have among all of them."""
+    assert evidence.u is not None
+    assert evidence.columns is not None
+    shape, columns = evidence.num_observations.shape, slice(*evidence.columns)
+    m, k = entries // evidence.num_columns, evidence.u.shape[-1]
+
+    def own(a: Array) -> Array:
+        whole = namespace(a).broadcast_to(a, (*shape, m * k))
+        return whole.reshape(*shape, m, k)[..., columns].reshape(*shape, entries)
+
+    return _location_quantiles(evidence, m * k, level, shortest).map(own)
 
 
 def _like_mean(allowance: Allowance, units: Array | None, level: float) -> Allowance:

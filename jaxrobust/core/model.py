@@ -46,6 +46,7 @@ class Evidence:
         parametric: Whether the model has a likelihood, so that its posterior needs no correction.
         u: The directions of geometric quantiles, of norm order ``p``.
         equivariant: Whether those follow affine maps of the rows.
+        columns: Where the variable starts and stops in ``u``, if it is one leaf of a pytree.
         levels: Those of regression quantiles.
         deciding_rows: With ``like_quantile``, as ``quantile_regression.loadings`` gives them.
         cluster_worth: ``(samples, u or levels)``: the independent rows that a cluster is worth
@@ -68,6 +69,7 @@ class Evidence:
     u: Array | None = None
     p: float | None = dataclasses.field(default=None, metadata=STATIC)
     equivariant: bool = dataclasses.field(default=False, metadata=STATIC)
+    columns: tuple[int, int] | None = dataclasses.field(default=None, metadata=STATIC)
     levels: Array | None = None
     deciding_rows: Array | None = None
     like_quantile: Array | None = None
@@ -88,6 +90,12 @@ class Evidence:
         xp, sizes = namespace(self.concentration, self.num_observations), self.num_observations
         mass = xp.asarray(self.concentration, sizes.dtype)
         return xp.broadcast_to(mass[(..., *[None] * (sizes.ndim - mass.ndim))], sizes.shape)
+
+    @property
+    def num_columns(self) -> int:
+        """The variable's entries at each direction of ``u``."""
+        assert self.u is not None
+        return self.u.shape[-1] if self.columns is None else self.columns[1] - self.columns[0]
 
     @property
     def of_quantiles(self) -> bool:

@@ -37,7 +37,7 @@ class Solution:
     """A median or quantiles. ``status``, ``num_steps`` and ``residual`` go by direction.
 
     Attributes:
-        value: The minimiser, with the shape of ``u``.
+        value: The minimiser, with the shape of ``u``, or like one row of a pytree.
         status: A ``Status`` code.
         num_steps: How often the solver evaluated the problem; 0 for rows on a line.
         residual: The dual norm of the mean gradient at the last of those points, or 0 where a
@@ -45,7 +45,7 @@ class Solution:
         subset: The k + 1 rows behind an ``affine`` estimate, the base row first; or None.
     """
 
-    value: Array
+    value: Any
     status: Array
     num_steps: Array
     residual: Array

@@ -15,7 +15,7 @@ from jaxrobust.analysis.moments import holding
 from jaxrobust.bootstrap.driver import observe, sample_observed
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced, on_mesh
 from jaxrobust.core.results import STATIC, Axis, Posterior
 from jaxrobust.core.status import Status
@@ -23,13 +23,14 @@ from jaxrobust.location.depth import spatial_depth
 from jaxrobust.location.estimates import quantile
 from jaxrobust.location.posterior import Quantiles
 from jaxrobust_kernels.batching import constant_unless
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace, operand
 from jaxrobust_kernels.numerics.norms import dual_norm
 
 _DEFAULT_DIRECTIONS = 32
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class Contours:
     """Quantile contours at ``r`` radii, each through ``m`` vertices in ``k`` columns.
@@ -70,6 +71,7 @@ class Contours:
         return f"Contours({text})"
 
 
+@any_mode
 def sample_contours(
     key: jax.Array,
     x: Any,

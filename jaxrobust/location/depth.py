@@ -14,7 +14,7 @@ from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored
 from jaxrobust.bootstrap.measure import count_observations, total_mass
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
-from jaxrobust.core import checks, rows
+from jaxrobust.core import checks, pytrees, rows
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import NOT_A_SHARE, BootstrapModel, Evidence
 from jaxrobust.core.options import explains_lacking
@@ -23,6 +23,7 @@ from jaxrobust.core.results import STATIC, Axis, Posterior
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.location.conditioning import atom_map_of, condition
 from jaxrobust_kernels.batching import constant_unless
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.location import Points, RankJob, draw_ranks, estimate_ranks
 from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, namespace, operand
 from jaxrobust_kernels.plan import choose
@@ -34,7 +35,7 @@ _SECONDS_PER_WEIGHT, _SECONDS_PER_SIGN = 5e-9, 5e-11  # In one draw, on a CPU.
 _MAX_EXPONENT = 100  # Points further out than this power of two carry an exponent of their own.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DepthModel(BootstrapModel):
     """What a posterior of ranks or depths was fitted to.
@@ -64,6 +65,7 @@ class DepthModel(BootstrapModel):
         return self.estimate if list(posterior.variables()) == ["depth"] else None
 
 
+@any_mode
 @explains_lacking
 def spatial_rank(
     x: Any, points: Any = None, *, where: Any = None, weights: Any = None, p: float = 2.0
@@ -93,6 +95,7 @@ def spatial_rank(
     return _Ranks(points, checks.norm_order(p), depth=False).estimate(x, weights, where)
 
 
+@any_mode
 @explains_lacking
 def spatial_depth(
     x: Any, points: Any = None, *, where: Any = None, weights: Any = None, p: float = 2.0
@@ -109,6 +112,7 @@ def spatial_depth(
     return _Ranks(points, checks.norm_order(p), depth=True).estimate(x, weights, where)
 
 
+@any_mode
 def sample_rank(
     key: jax.Array,
     x: Any,
@@ -139,6 +143,7 @@ def sample_rank(
     return sample_functional(key, _Ranks(points, checks.norm_order(p), depth=False), x, options)
 
 
+@any_mode
 def sample_depth(
     key: jax.Array,
     x: Any,

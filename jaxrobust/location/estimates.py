@@ -16,6 +16,7 @@ from jaxrobust.location.conditioning import Conditioned, working_dtype
 from jaxrobust.location.fast import fast_or_else
 from jaxrobust.location.restore import ACCURACY, restore
 from jaxrobust.location.tolerances import attainable, checked_limits, flag_unattainable
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.location import Limits, Result, estimate_quantiles
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.plan import choose
@@ -23,6 +24,7 @@ from jaxrobust_kernels.plan import choose
 DRAWS_PER_ESTIMATE = 100  # The safeguarded solver costs as much as this many draws.
 
 
+@any_mode
 @explains_lacking
 def median(
     x: Any,
@@ -48,6 +50,7 @@ def median(
     return _solve(x, None, where, weights, p, affine, checked_limits(tolerance, max_steps))
 
 
+@any_mode
 @explains_lacking
 def quantile(
     x: Any,

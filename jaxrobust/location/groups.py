@@ -16,11 +16,13 @@ from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior, warn
 from jaxrobust.location.posterior import Quantiles
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
 _SPREAD_RATIO = 100  # Columns this far apart in spread are likely to be in different units.
 
 
+@any_mode
 def sample_group_medians(
     key: jax.Array,
     x: Any,
@@ -70,6 +72,7 @@ def sample_group_medians(
     )
 
 
+@any_mode
 def sample_group_quantiles(
     key: jax.Array,
     x: Any,

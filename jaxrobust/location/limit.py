@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrobust.analysis.tails import is_unbounded
-from jaxrobust.core import checks, rows
+from jaxrobust.core import checks, pytrees, rows
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import warn_of_failures
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.location.conditioning import condition
 from jaxrobust.location.restore import restore
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.location import estimate_quantiles, sandwich_errors
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.numerics.norms import dual_norm, is_polyhedral
@@ -22,7 +22,7 @@ _LEVEL = 0.95  # Rows too few for an interval at this level are too few for a li
 MAX_SIZE = 8192
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class NormalLimit:
     """A normal approximation to the joint posterior of medians or quantiles.
@@ -51,6 +51,7 @@ class NormalLimit:
         return self.status == Status.OK
 
 
+@any_mode
 @explains_lacking
 def normal_limit(
     x: Any, u: Any = None, *, p: float = 2.0, where: Any = None, counts: Any = None

@@ -14,7 +14,7 @@ from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored
 from jaxrobust.bootstrap.measure import cluster_worth, total_mass
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
-from jaxrobust.core import checks
+from jaxrobust.core import checks, pytrees
 from jaxrobust.core.model import BootstrapModel, Evidence
 from jaxrobust.core.results import STATIC, Axis, Posterior, by_name
 from jaxrobust.location.affine import frame_for, problems
@@ -24,6 +24,7 @@ from jaxrobust.location.restore import restore
 from jaxrobust.location.tolerances import attainable, checked_limits, flag_unattainable
 from jaxrobust.location.tree_draws import sample_tree
 from jaxrobust.location.trees import is_tree
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.location import (
     DEFAULT_LIMITS,
     Estimate,
@@ -36,7 +37,7 @@ from jaxrobust_kernels.numerics.arrays import Array, operand
 from jaxrobust_kernels.random.measure import RandomMeasure
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocationModel(BootstrapModel):
     """What a posterior of medians or quantiles was fitted to.
@@ -59,16 +60,13 @@ class LocationModel(BootstrapModel):
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The sizes, and where the quantiles lie."""
-        sizes, u, worth = super().evidence(posterior, var), self.u, self.cluster_worth
-        columns, separate = self._columns(var), self.p == 1 and not self.equivariant
-        if columns and separate:  # Any other norm ties a leaf to all the rest.
-            u, worth = jax.tree.map(lambda a: a[..., slice(*columns)], (u, worth))
+        sizes, worth = super().evidence(posterior, var), self.cluster_worth
         return dataclasses.replace(
             sizes,
-            u=u,
+            u=self.u,
             p=self.p,
-            # Corrections that read the data's shape off the draws would need all columns.
-            equivariant=self.equivariant or (columns is not None and not separate),
+            equivariant=self.equivariant,
+            columns=self._columns(var),
             cluster_worth=None if worth is None else worth.reshape(*sizes.effective.shape, -1),
         )
 
@@ -90,6 +88,7 @@ class LocationModel(BootstrapModel):
         return {"p": self.p, "affine equivariance": self.equivariant, "entries in a row": size}
 
 
+@any_mode
 def sample_median(
     key: jax.Array,
     x: Any,
@@ -122,6 +121,7 @@ def sample_median(
     return _sample(key, Quantiles(None, checks.norm_order(p), affine, limits), x, options)
 
 
+@any_mode
 def sample_quantile(
     key: jax.Array,
     x: Any,

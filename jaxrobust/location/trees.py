@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core.tables import is_table
 from jaxrobust.core import checks, rows
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC
+from jaxrobust.core.tables import is_table
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace, operand
 from jaxrobust_kernels.numerics.norms import dual_order, norm

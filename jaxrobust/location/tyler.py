@@ -11,12 +11,13 @@ from jaxrobust.bootstrap.driver import sample_functional
 from jaxrobust.bootstrap.functional import Cost, Prepared
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
-from jaxrobust.core import rows
+from jaxrobust.core import pytrees, rows
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.results import Posterior, Solution, warn_of_failures
 from jaxrobust.location.affine import require_shape, whitened_frame
 from jaxrobust.location.estimates import DRAWS_PER_ESTIMATE, median, restored, shaped_like
 from jaxrobust.location.posterior import Quantiles
+from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.location import AffineMap, draw_hr_medians, estimate_hr_median
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -25,7 +26,7 @@ from jaxrobust_kernels.plan import choose
 _SECONDS = 5e-8  # For each entry of the data in one draw, on a CPU.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.result
 @dataclasses.dataclass(frozen=True)
 class ShapeSolution(Solution):
     """A ``Solution`` with Tyler's ``(k, k)`` ``shape`` matrix, scaled to determinant one."""
@@ -33,6 +34,7 @@ class ShapeSolution(Solution):
     shape: Array | None = None
 
 
+@any_mode
 @explains_lacking
 def hr_median(x: Any, *, where: Any = None, weights: Any = None) -> ShapeSolution:
     """The affine-equivariant median of Hettmansperger and Randles, with Tyler's shape.
@@ -77,6 +79,7 @@ def _shape(affine_map: AffineMap, root: Array) -> Array:
     return matmul(factor, factor.T)
 
 
+@any_mode
 def sample_hr_median(
     key: jax.Array,
     x: Any,

@@ -193,6 +193,14 @@ def test_a_file_of_format_2_knows_its_data_and_its_empty_cells():
         jaxrobust.predict(KEY, posterior, {"species": ["virginica"], "width": ["wide"]})
 
 
+def test_a_stored_derived_posterior_keeps_its_allowances():
+    table = jaxrobust.summary(jaxrobust.load(STORED.with_name("saved-format-2") / "derived.nc"))
+    assert_allclose(
+        [table.lower, table.upper], [[1.526056, -np.inf], [1.629241, 0.980392]], atol=1e-6
+    )
+    assert_allclose(table.effective_rows, 9)
+
+
 def edited(path, old, new):
     shutil.copy(STORED / "regression.nc", path)
     with h5netcdf.File(path, "a") as file:

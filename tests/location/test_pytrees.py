@@ -216,7 +216,7 @@ def test_a_wide_pytree_keeps_to_its_limits():
     assert_solves(stopped.value, updates("huge"), np.ones(N), tolerance=0.1)
 
 
-@pytest.mark.parametrize(("p", "length"), [(2, 0), pytest.param(1, 0.8, marks=slow)])
+@pytest.mark.parametrize(("p", "length"), [(2, 0), (2, 0.8), pytest.param(1, 0.8, marks=slow)])
 def test_each_leaf_has_the_intervals_of_its_columns(p, length, tmp_path):
     x, u = student(np.random.default_rng(0), 20, 3), np.array([0, length, length / 4])
     whole, posterior, other = (

@@ -39,6 +39,11 @@ def estimates(key, x):
     return jr.median(x, where=kept), jr.quantile(x, U, p=1), jr.spatial_depth(x), jr.spatial_rank(x)
 
 
+def pytrees(key, x):
+    wide = {"a": jnp.tile(x, 800), "b": x[:, 0]}
+    return jr.median(wide, max_steps=9), jr.sample_median(key, wide, tolerance=1e-3, num_draws=4)
+
+
 def affine(key, x):
     return jr.median(x, affine=True, p=np.inf), jr.hr_median(x), jr.sample_hr_median(key, x, **FEW)
 
@@ -46,29 +51,20 @@ def affine(key, x):
 def shapes(key, x):
     contours = jr.sample_contours(key, x[:, :2], [0.3], **FEW)
     ranks = jr.sample_rank(key, x, x[:2], **FEW), jr.sample_depth(key, x, x[:2], **FEW)
-    return contours, contours.ok, ranks, jr.summary(ranks[1]), jr.normal_limit(x).covariance
+    return contours, ranks, jr.summary(ranks[1]), jr.normal_limit(x)
 
 
 def groups(key, x):
     labels = jnp.arange(len(x)) % 2
     posterior = jr.sample_group_quantiles(key, x[:, 0], labels, [0.2], num_groups=2, **FEW)
     medians = jr.sample_group_medians(key, x[:, 0], labels, num_groups=2, **FEW)
-    return jr.difference(medians), (test := jr.location_test(posterior)), test.ok
+    return jr.difference(medians), jr.location_test(posterior)
 
 
 def analyses(key, x):
     posterior = jr.bayesian_bootstrap(key, lambda x, w: {"mean": w @ x}, x, **FEW)
     derived, region = posterior.map(lambda a: jnp.exp(a["mean"])), jr.confidence_region(posterior)
-    table = jr.summary(derived)
-    return (
-        jr.credible_region(derived),
-        derived,
-        region,
-        region.contains(x),
-        region.volume,
-        table,
-        table.unbounded,
-    )
+    return derived, region, region.contains(x), jr.summary(derived), jr.credible_region(derived)
 
 
 def chains(key, x):
@@ -98,13 +94,7 @@ def regression(key, x):
     data = x[:, 1:], x[:, 0]
     posterior = jr.sample_regression(key, *data, **CHAINS)
     after = jr.log_likelihood(posterior, *data), jr.outlier_weights(posterior, *data)
-    return (
-        posterior,
-        jr.predict(key, posterior, data[0]),
-        after,
-        (loo := jr.loo(posterior, *data)),
-        loo.se,
-    )
+    return (posterior, jr.predict(key, posterior, data[0]), after, jr.loo(posterior, *data))
 
 
 def likelihood(key, x):
@@ -170,7 +160,7 @@ def with_properties(call):
 CALLS = {
     call.__name__: with_properties(call)
     for call in (
-        *(location, estimates, affine, shapes, groups, analyses, chains, minimizer),
+        *(location, estimates, pytrees, affine, shapes, groups, analyses, chains, minimizer),
         *(quantile_regression, regression, likelihood, steps, laws, study),
     )
 }
