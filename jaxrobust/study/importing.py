@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGES = "jaxrobust", "jaxrobust_kernels"
 _PATH = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 
 
@@ -80,7 +80,7 @@ class Importer:
         return {
             name: file
             for name in sys.modules.keys() - self._before
-            if name.partition(".")[0] not in ("jaxrobust", "jaxrobust_kernels")
+            if name.partition(".")[0] not in _PACKAGES
             and (file := _file(sys.modules[name]))
             and not _is_installed(file)
         }
@@ -113,11 +113,11 @@ def explained(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
         own = [
-            f" ({Path(frame.filename).name}, line {frame.lineno})"
-            for frame in frames
-            if (file := Path(frame.filename)).is_file()
-            and not (_is_installed(file.resolve()) or file.resolve().is_relative_to(_PACKAGE))
+            f" ({file.name}, line {line})"
+            for frame, line in traceback.walk_tb((error.__cause__ or error).__traceback__)
+            if (file := Path(frame.f_code.co_filename)).is_file()
+            and not _is_installed(file.resolve())
+            and frame.f_globals.get("__name__", "").partition(".")[0] not in _PACKAGES
         ]
         raise ValueError(f"{what}: {type(error).__name__}: {error}{''.join(own[-1:])}") from error
