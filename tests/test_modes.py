@@ -140,6 +140,28 @@ def test_a_closure_that_differs_between_devices_is_refused(mesh):
         jax.eval_shape(on_each(mesh, draws), *split(mesh, KEYS, X))
 
 
+@slow
+def test_functions_may_close_over_arrays_made_under_an_explicit_mesh(mesh):
+    with jax.set_mesh(mesh):
+        key, shift = jax.random.key(0), jnp.array([1.0, 2.0, 3.0])
+        posterior = jaxrobust.bayesian_bootstrap(
+            key, lambda x, w: w @ x - shift, X[0], num_draws=20
+        )
+        restored = posterior.map(lambda draw: draw + shift)
+        minimizers = jaxrobust.sample_minimizer(
+            key, lambda t, row: ((t - row + shift) ** 2).sum(), shift, X[0], num_draws=20
+        )
+        study = jaxrobust.coverage_study(
+            key,
+            lambda key: (shift + jax.random.normal(key, (3,)), shift),
+            lambda key, x: jaxrobust.Inference(x, x - 1.96, x + 1.96),
+            num_replicates=400,
+        )
+    assert_allclose(restored.draws, expected(KEY, X[0]), atol=1e-5)
+    assert_allclose(minimizers.draws, posterior.draws, atol=1e-3)
+    assert_allclose(study.coverage, 0.95, atol=4 * (0.95 * 0.05 / 400) ** 0.5)
+
+
 def test_symbolic_shapes_are_refused():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), np.float32)
     with pytest.raises(TypeError, match="x has a symbolic shape"):

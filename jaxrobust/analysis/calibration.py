@@ -158,7 +158,7 @@ def calibrate(
         rows = xp.where(widened, rows, n.min(axis=-1, keepdims=True))
     skew = (1 + _TAIL_COST * extremity**2 / xp.maximum(rows * (1 - extremity), 1e-3)).max(axis=-1)
     spans = xp.minimum(samples.rank, 1) if box else samples.rank
-    fewest = _fewest(spans, evidence.of_quantiles)
+    fewest = _fewest(spans, evidence.rests_on_quantiles)
     # A sample that bounds none of its entries takes no part.
     idle = allowance.unbounded.all(axis=-1, keepdims=True)
     if evidence.contrast is None:
@@ -169,9 +169,11 @@ def calibrate(
     n = xp.where(shortfalls.none[..., None], n, 1e6)
     # By Cauchy and Schwarz, a prior moves a linear statistic by at most this many posterior sds.
     bias = xp.sqrt((mass * (1 + mass / n)).sum(axis=-1))
-    if allowance.depth is not None:
+    if (
+        depths := allowance.depth if evidence.of_depths is None else evidence.of_depths
+    ) is not None:
         # Near the median, the draws' shift from the sample's depths shows part of their bias.
-        shift = ((allowance.depth - moments.centre) / moments.unit * moments.varies).astype(dtype)
+        shift = ((depths - moments.centre) / moments.unit * moments.varies).astype(dtype)
         bias = bias + _DEPTH_SHIFTS * length(shift[..., None, :], moments.whitening)[..., 0]
 
     like_means = not evidence.of_quantiles or evidence.num_effective is not None

@@ -12,9 +12,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrobust.analysis import failures, probes
 from jaxrobust.analysis.draws import DrawsModel, finite_draws
-from jaxrobust.core import checks, pytrees
+from jaxrobust.core import callbacks, checks, pytrees
 from jaxrobust.core.backend import host_float64, is_traced, is_tracing, placed_like, rearranged
-from jaxrobust.core.callbacks import tracing
 from jaxrobust.core.model import Derivation, Evidence, Model, model_of
 from jaxrobust.core.precision import is_coarse
 from jaxrobust.core.results import Posterior, by_name, warn_of_failures
@@ -51,11 +50,15 @@ class DerivedModel(Model):
         derivation = Derivation(
             self.source, self.moves.get(var), self.curves[var] if same else None
         )
-        own = model_of(self.source).evidence(self.source, next(iter(by_name(self.source.draws))))
+        own, depths = derivation.evidence, None
+        if own.of_depths is not None or self.source.model.sample_depths(self.source) is not None:
+            estimate = by_name(self.estimate).get(var) if same else None
+            depths = None if estimate is None else estimate.reshape(*own.effective.shape[:-1], -1)
         return Evidence(
             num_observations=own.effective.min(axis=-1, keepdims=True),
             concentration=own.prior_mass.max(axis=-1, keepdims=True),
             derivations=(derivation,),
+            of_depths=depths,
         )
 
     def sample_estimate(self) -> Any:
@@ -113,8 +116,9 @@ class _Applied:
     @staticmethod
     def to(posterior: Posterior, function: Callable[[Any], Any]) -> "_Applied":
         def checked(draw: Any) -> Any:
-            with tracing("The function given to map"), jax.default_matmul_precision("highest"):
-                return jax.tree.map_with_path(_real, function(draw))
+            with jax.default_matmul_precision("highest"):
+                result = callbacks.call("The function given to map", function, draw)
+            return jax.tree.map_with_path(_real, result)
 
         def one(a: Array) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(a.shape[1:], jax.dtypes.canonicalize_dtype(a.dtype))
@@ -207,22 +211,21 @@ def _model(source: Posterior, applied: _Applied) -> Model | None:
     if evidence.parametric or not model.from_rows:
         return DrawsModel() if evidence.parametric else None
     sizes = {name: a.size for name, a in by_name(applied.result).items()}
-    moves, curves = {}, {}
-    if probes.is_affordable(_size(applied.draw), sum(sizes.values())):
-        given = held((source.draws, source.status))
-        draws, status = given if is_traced(given) else jax.device_get(given)
-        with np.errstate(all="ignore"):
-            found = probes.probe(applied.flat, failures.without(_table(draws), status != Status.OK))
-        ends = np.cumsum([*sizes.values()])[:-1]
-        moves, curves = (
-            dict(zip(sizes, namespace(a).split(a, ends, axis), strict=True))
-            for a, axis in zip(found, (-2, -1), strict=True)
-        )
-    # Only the intervals of ranks and depths are told from their draws.
-    counting = evidence.share is not None or model.sample_depths(source) is not None
-    counting |= any(len(each.source.status) > 1 for each in evidence.derivations)
+    given = held((source.draws, source.status))
+    draws, status = given if is_traced(given) else jax.device_get(given)
+    with np.errstate(all="ignore"):
+        good = failures.without(_table(draws), status != Status.OK)
+        found = probes.probe(applied.flat, good, sum(sizes.values()))
+    ends = np.cumsum([*sizes.values()])[:-1]
+    moves, curves = (
+        {} if a is None else dict(zip(sizes, namespace(a).split(a, ends, axis), strict=True))
+        for a, axis in zip(found, (-2, -1), strict=True)
+    )
+    # Only the intervals of ranks, depths and derived draws are told from the draws themselves.
+    whole = evidence.share is not None or model.sample_depths(source) is not None
+    whole |= bool(evidence.derivations)
     draws, status = jax.tree.map(
-        lambda a: a if counting else rearranged(lambda a: a[:1].copy(), a),
+        lambda a: a if whole else rearranged(lambda a: a[:1].copy(), a),
         (source.draws, source.status),
     )
     kept = dataclasses.replace(source, draws=draws, status=status, formula=None)

@@ -19,7 +19,7 @@ from jaxrobust_kernels.numerics.arrays import Array, Flag, held, namespace
 # Gelman and Rubin's limit. Any of many entries would pass a stricter one by chance.
 _MAX_RHAT = 1.1
 _JUDGED_LENGTH, _JUDGED_ENTRIES = 100, 256  # Shorter chains, and further entries, are not judged.
-_MANY_DRAWS, _MOST_CHAINS = 100, 16  # Leading axes that look like (chain, draw).
+_MANY_DRAWS, _MOST_CHAINS = 100, 32  # Leading axes that look like (chain, draw).
 
 
 @pytrees.result
@@ -41,6 +41,7 @@ def from_draws(given: Any, num_chains: int) -> Posterior:
         diverged = given.get_extra_fields().get("diverging", diverged)
         given, num_chains = given.get_samples(group_by_chain=True), given.num_chains
     draws = _read(given)
+    _refuse_unstacked(draws, num_chains)
     leaves = by_name(draws)
     by_chain = all(a.ndim > 1 and len(a) == num_chains for a in leaves.values())
     total = _num_draws(leaves, num_chains, by_chain)
@@ -92,6 +93,18 @@ def _read(given: Any) -> Any:
         return np.asarray(value) if whole else array
 
     return jax.tree.unflatten(structure, [leaf(*each) for each in paths])
+
+
+def _refuse_unstacked(draws: Any, num_chains: int) -> None:
+    """A list of like items is more likely one of draws, or of chains, than one of variables."""
+    if isinstance(draws, list) and (len(draws) > 2 or len(draws) == num_chains > 1):
+        first, *others = (jax.tree.map(lambda a: str(a.shape), item) for item in draws)
+        if all(by_name(item) == by_name(first) for item in others):
+            raise ValueError(
+                f"draws is a list of {len(draws)} like items. If they are draws or chains, stack "
+                "them with jax.tree.map(lambda *a: np.stack(a), *draws); if they are variables, "
+                "give a tuple or a dict."
+            )
 
 
 def _num_draws(leaves: dict[str, Array], num_chains: int, by_chain: bool) -> int:

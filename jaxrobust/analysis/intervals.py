@@ -40,9 +40,10 @@ def allowance_for(
         one = np.ones((*batch, size), np.float32)
         return Allowance(one, one, one, posterior.num_rows * one, one / 2)
     fitted, inherited = _num_fitted(evidence, size), None
-    if derivations := evidence.derivations:
-        entries = fitted // (1 if evidence.contrast is None else evidence.contrast.shape[-2])
-        inherited = [_inherited(each, entries, level, shortest) for each in derivations]
+    if (derivations := evidence.derivations) and evidence.contrast is None:
+        inherited = [_inherited(derivations[0], size, level, shortest)]
+    elif derivations:
+        inherited = [_of_term(evidence, i, level, shortest) for i in range(len(derivations))]
     # The samples' draws are not needed, and would be copied to the device.
     bare = replace(evidence, sample_draws=None, derivations=())
     allowance = _allowance(bare, inherited, fitted, size, level, shortest)
@@ -61,6 +62,17 @@ def _inherited(derivation: Derivation, entries: int, level: float, shortest: boo
     allowances = [allowance_for(source, var, level, shortest) for var in variables]
     moves = moves if moves is not None and moves.shape[-2] == entries else None
     return propagation.inherited([*variables.values()], allowances, moves, level, shortest)
+
+
+def _of_term(evidence: Evidence, sample: int, level: float, shortest: bool) -> Allowance:
+    """That of one of the derived posteriors in a difference."""
+    assert evidence.sample_draws is not None
+    batch, derivation = evidence.num_observations.shape[:-1], evidence.derivations[sample]
+    draws = evidence.sample_draws[(slice(None),) * (len(batch) + 1) + (sample,)]
+    size = math.prod(draws.shape[len(batch) + 1 :])
+    own = _inherited(derivation, size, level, shortest)
+    own = own.map(lambda a: namespace(a).broadcast_to(a, (*batch, size)))
+    return propagation.by_stretch(draws, own._replace(curve=derivation.curve), level, shortest)
 
 
 def _num_fitted(evidence: Evidence, size: int) -> int:
@@ -104,7 +116,12 @@ def _allowance(
         own = jax.tree.map(lambda *a: xp.stack(xp.broadcast_arrays(*a), axis=-2), *inherited)
     own = own.map(lambda a: xp.broadcast_to(a, (*batch, num_samples, entries)))
     if contrast is not None:
-        own = of_sum(own.map(lambda a: a[..., None, :, :]), contrast[..., None], axis=-2)
+        terms = own.map(lambda a: a[..., None, :, :])
+        own = of_sum(terms, contrast[..., None], axis=-2)
+        if inherited is not None and terms.reach is not None:
+            # Their reach only says whether they count rows.
+            counting = xp.broadcast_to(terms.reach[0].max(axis=-2), own.rows.shape)
+            own = own._replace(reach=(counting, counting))
     own = own.map(lambda a: a.reshape(*batch, fitted))
     if fitted == size:
         return own

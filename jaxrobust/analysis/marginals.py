@@ -19,7 +19,7 @@ def describe(draws: Array, level: float, interval: str, allowance: Allowance) ->
     draws = np.ascontiguousarray(draws) if xp is np else draws  # For pairwise sums.
     ordered = xp.sort(draws, axis=-1)
     ordered = xp.where(xp.isnan(ordered[..., -1:]), xp.nan, ordered)
-    median, own = quantile(ordered, 0.5), own_interval(ordered, level, interval == "hpd")
+    median, own = _quantile(ordered, 0.5), _own_interval(ordered, level, interval == "hpd")
     lower, upper = allowance.widen(ordered, *own)
     # Moments are taken in units of the widest deviation, so that squares stay in range.
     deviations = draws - median[..., None]
@@ -39,15 +39,23 @@ def describe(draws: Array, level: float, interval: str, allowance: Allowance) ->
     }
 
 
-def own_interval(ordered: Array, level: float, shortest: bool) -> tuple[Array, Array]:
+def intervals_of(
+    draws: Array, allowance: Allowance, level: float, shortest: bool = False
+) -> tuple[Array, tuple[Array, Array], tuple[Array, Array]]:
+    """The medians of ``(..., num_draws, d)`` draws, their own intervals, and the stated ones."""
+    ordered = namespace(draws).sort(draws.swapaxes(-1, -2) * 1.0, axis=-1)
+    own = _own_interval(ordered, level, shortest)
+    return _quantile(ordered, 0.5), own, allowance.widen(ordered, *own)
+
+
+def _own_interval(ordered: Array, level: float, shortest: bool) -> tuple[Array, Array]:
     """The ends that hold ``level`` of the draws, which are sorted along their last axis."""
     if shortest:
         return _shortest(ordered, level)
-    return quantile(ordered, (1 - level) / 2), quantile(ordered, (1 + level) / 2)
+    return _quantile(ordered, (1 - level) / 2), _quantile(ordered, (1 + level) / 2)
 
 
-def quantile(ordered: Array, share: float) -> Array:
-    """That of draws which are sorted along their last axis."""
+def _quantile(ordered: Array, share: float) -> Array:
     place = share * (ordered.shape[-1] - 1)
     low, high = ordered[..., math.floor(place)], ordered[..., math.ceil(place)]
     return low + place % 1 * (high - low)

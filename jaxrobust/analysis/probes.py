@@ -10,43 +10,44 @@ import numpy as np
 from jax import lax
 
 from jaxrobust.analysis.allowance import STRETCHES
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, each, namespace
 
 _STEPS = np.array([0.25, 4, 1e2, 1e6])  # Of one entry, in ranges of its draws.
 _NUM_STARTS = 3
 _NUM_STRETCHED = 24  # Draws, each with its mirror image.
-_MOST_ENTRIES = 2**26  # Of all the trials, with their results.
+_MOST_ENTRIES = 2**26  # Of all the trials and their results. Past it, no entry is moved alone.
 
 Function = Callable[[Array], Array]
 """From ``(trials, d)`` flat draws to their ``(trials, m)`` results."""
 
 
-def is_affordable(d: int, m: int) -> bool:
-    """Whether the trials of a function from ``d`` entries to ``m`` fit in memory."""
-    trials = 2 * (len(_STEPS) * _NUM_STARTS * d + _NUM_STRETCHED * len(STRETCHES))
-    return trials * (d + m) <= _MOST_ENTRIES
-
-
-def probe(function: Function, draws: Array) -> tuple[Array, Array]:
+def probe(function: Function, draws: Array, m: int) -> tuple[Array | None, Array]:
     """The ``moves`` and the ``curve`` of a ``Derivation``, from ``(num_draws, d)`` good draws."""
     xp, d = namespace(draws), draws.shape[1]
     centre = xp.median(draws, axis=0, keepdims=True)
+    offsets = draws[:_NUM_STRETCHED] - centre
+    offsets, stretches = xp.concatenate([offsets, -offsets]), xp.asarray(STRETCHES, draws.dtype)
+    count = 2 * len(_STEPS) * _NUM_STARTS * d + len(offsets) * len(STRETCHES)
+    if count * (d + m) > _MOST_ENTRIES:
+        rising = (function(centre + stretches[1] * offsets) > function(centre))[None]
+        mapped = each if xp is np else lax.map
+        ends = mapped(lambda s: _ends(function(centre + s * offsets)[None], rising), stretches)
+        return None, _outermost(ends[:, :, 0].swapaxes(0, 1))
+
     starts = draws[np.arange(_NUM_STARTS) % len(draws)]
     span = xp.ptp(draws, axis=0)
     span = xp.where(span > 0, span, xp.maximum(abs(centre[0]), 1))
     steps = xp.asarray(np.outer([-1, 1], _STEPS), draws.dtype)[..., None, None, None]
     moved = starts[None, None, :, None] + steps * xp.diag(span)[None, None, None]
-    offsets = draws[:_NUM_STRETCHED] - centre
-    offsets = xp.concatenate([offsets, -offsets])
-    stretched = centre[None] + xp.asarray(STRETCHES, draws.dtype)[:, None, None] * offsets[None]
-
-    trials = starts, moved, stretched  # In one call, so that equal inputs round alike.
+    trials = starts, moved, centre[None] + stretches[:, None, None] * offsets[None]
+    # In one call, so that equal inputs round alike.
     results = function(xp.concatenate([a.reshape(-1, d) for a in trials]))
     parts = xp.split(results, np.cumsum([a.size // d for a in trials[:-1]]))
     before, after, along = (
         part.reshape(*a.shape[:-1], -1) for part, a in zip(parts, trials, strict=True)
     )
-    return _moves(after - before[None, None, :, None]), _curve(along)
+    curve = _outermost(_ends(along, (along[1] > along[0])[None]))
+    return _moves(after - before[None, None, :, None]), curve
 
 
 def _moves(changes: Array) -> Array:
@@ -58,10 +59,15 @@ def _moves(changes: Array) -> Array:
     return (moves | unknown).swapaxes(-1, -2)
 
 
-def _curve(values: Array) -> Array:
-    """From the ``(stretches, draws, m)`` values. One that leaves the domain counts as infinite."""
+def _ends(values: Array, rising: Array) -> Array:
+    """Minus the least, and the greatest, of ``(stretches, draws, m)`` values at each stretch.
+
+    One that has left the function's domain is infinite, on the side where it was ``rising`` to.
+    """
     xp = namespace(values)
-    rising = (values[1] > values[0])[None]
     values = xp.where(xp.isnan(values), xp.where(rising, xp.inf, -xp.inf), values)
-    extremes = xp.stack([-values.min(axis=1), values.max(axis=1)])
-    return np.maximum.accumulate(extremes, axis=1) if xp is np else lax.cummax(extremes, axis=1)
+    return xp.stack([-values.min(axis=1), values.max(axis=1)])
+
+
+def _outermost(ends: Array) -> Array:
+    return np.maximum.accumulate(ends, 1) if isinstance(ends, np.ndarray) else lax.cummax(ends, 1)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxrobust.analysis.allowance import Allowance
-from jaxrobust.analysis.marginals import own_interval, quantile
+from jaxrobust.analysis.marginals import intervals_of
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, namespace
 
 
@@ -25,9 +25,7 @@ def inherited(
         shortest: Whether those are HPD intervals.
     """
     xp = namespace(draws, allowances, moves)
-    parts = [
-        _by_stretch(*each, level, shortest) for each in zip(held(draws), allowances, strict=True)
-    ]
+    parts = [by_stretch(*each, level, shortest) for each in zip(draws, allowances, strict=True)]
     source = jax.tree.map(lambda *a: xp.concatenate(a, axis=-1)[..., None, :], *parts)
     if moves is None:
         moves = xp.ones((*source.rows.shape[:-2], 2, 2, *source.rows.shape[-2:]), bool)
@@ -45,26 +43,24 @@ def inherited(
     return Allowance(shares[..., 0, :], shares[..., 1, :], stretch, rows, at, reach=(counting,) * 2)
 
 
-def _by_stretch(draws: Array, allowance: Allowance, level: float, shortest: bool) -> Allowance:
-    """The same allowance, with a stretch in place of the rules of ranks and depths.
+@anywhere("level", "shortest")
+def by_stretch(draws: Array, allowance: Allowance, level: float, shortest: bool) -> Allowance:
+    """The same allowance, with a stretch that reaches as far as its depth, reach or curve does.
 
-    Those move ends by amounts in the source's units, which mean nothing after a function.
+    Those are in the units of the ``draws``, which mean nothing after a function or a difference.
     """
     xp, (*batch, size) = namespace(draws, allowance), allowance.rows.shape
-    below, above, stretch, rows, at, depth, reach, _ = allowance
+    below, above, stretch, rows, at, depth, reach, curve = allowance
     counting = xp.full_like(rows, -1) if reach is None else xp.minimum(reach[0], 0)
-    if size and draws.shape[len(batch)] > 1 and (depth is not None or reach is not None):
-        ordered = xp.sort(draws.reshape(*batch, -1, size).swapaxes(-1, -2) * 1.0, axis=-1)
-        centre, own = quantile(ordered, 0.5), own_interval(ordered, level, shortest)
-        stated = allowance.widen(ordered, *own)
+    if size and draws.shape[len(batch)] > 1 and jax.tree.leaves((depth, reach, curve)):
+        table = held(draws).reshape(*batch, -1, size)
+        centre, own, stated = intervals_of(table, allowance, level, shortest)
         down, up = (
-            xp.where(
-                xp.isfinite(end) & (end != drawn), xp.abs((end - centre) / (drawn - centre)), 1
-            )
+            xp.where(end == drawn, 1, xp.abs((end - centre) / (drawn - centre)))
             for end, drawn in zip(stated, own, strict=True)
         )
-        # No stretch moves an end on which half of the draws sit.
+        # No stretch reaches infinity, or moves an end on which half of the draws sit.
         below, above = xp.where(down == np.inf, 0, below), xp.where(up == np.inf, 0, above)
         for factor in down, up:
-            stretch = xp.maximum(stretch, xp.where(factor == np.inf, 1, factor))
+            stretch = xp.maximum(stretch, xp.where(xp.isfinite(factor), factor, 1))
     return Allowance(below, above, stretch, rows, at, reach=(counting, counting))

@@ -13,7 +13,8 @@ from jaxrobust.analysis import failures
 from jaxrobust.analysis.allowance import Allowance
 from jaxrobust.analysis.calibration import Calibration, as_drawn, calibrate
 from jaxrobust.analysis.intervals import allowance_for
-from jaxrobust.analysis.moments import held_in, holding, length, moments_of, thickness
+from jaxrobust.analysis.marginals import intervals_of
+from jaxrobust.analysis.moments import Moments, held_in, holding, length, moments_of, thickness
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
@@ -280,6 +281,13 @@ def _build(
     xp, shape = namespace(draws), statuses.shape[:-1] + draws.shape[statuses.ndim :]
     excused = failures.excused(statuses, level)
     draws = failures.without(draws.reshape(*statuses.shape, -1), excused)
+    stated = None
+    if allowance.curve is not None or (evidence is not None and evidence.derivations):
+        stated = intervals_of(draws, allowance, level)[2]
+        below, above = (
+            xp.where(xp.isinf(a), 0, b) for a, b in zip(stated, allowance, strict=False)
+        )
+        allowance = allowance._replace(below=below, above=above)
     free, middle = allowance.unbounded & (evidence is not None), draws.mean(axis=-2)
     draws = xp.where(free[..., None, :] & xp.isfinite(draws), xp.zeros((), draws.dtype), draws)
     d, moments = draws.shape[-1], moments_of(draws, kind == "box")
@@ -293,6 +301,8 @@ def _build(
             parts = failures.without(parts.reshape(*statuses.shape, -1), excused)
             evidence = dataclasses.replace(evidence, sample_draws=parts)
         calibration = calibrate(evidence, allowance, draws, moments)
+        if stated is not None:
+            calibration = _reaching(calibration, stated, moments, level)
         radius, valid = calibration.radius(level), valid & calibration.shortfalls.none
     # Draws on the boundary stay inside, and a flat region keeps the thickness of its rounding.
     dtype, oblique = held_in(draws), moments.rank < moments.varies.sum(axis=-1)
@@ -333,6 +343,17 @@ def _build(
         level=level,
     )
     return region, calibration
+
+
+def _reaching(
+    calibration: Calibration, stated: tuple[Array, Array], moments: Moments, level: float
+) -> Calibration:
+    """Widen a region of derived draws until it spans each entry's ``stated`` interval."""
+    xp = namespace(moments)
+    reach = xp.maximum(moments.centre - stated[0], stated[1] - moments.centre) / moments.unit
+    needed = xp.where(moments.varies, reach, 0).max(axis=-1).astype(moments.unit.dtype)
+    lacking = xp.maximum(needed - calibration.radius(level), 0)
+    return calibration._replace(bias=calibration.bias + lacking)
 
 
 def _with_free_axes(axes: Array, semi_axes: Array, free: Array) -> tuple[Array, Array]:

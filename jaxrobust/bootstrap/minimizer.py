@@ -15,9 +15,8 @@ from jaxrobust.bootstrap.inputs import OfPytree, function, working_data
 from jaxrobust.bootstrap.model import FunctionalModel
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
-from jaxrobust.core import checks
+from jaxrobust.core import callbacks, checks
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.callbacks import tracing
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import flagged
 from jaxrobust_kernels.jax_modes import any_mode
@@ -139,8 +138,7 @@ def _parameter(path: Any, value: Any) -> Array:
 
 
 def _one_number(loss: Callable[[Any, Any], Any], params: Any, row: Any) -> jax.Array:
-    with tracing("loss"):
-        leaves = jax.tree.leaves(value := loss(params, row))
+    leaves = jax.tree.leaves(value := callbacks.call("loss", loss, params, row))
     if len(leaves) != 1 or jnp.size(leaves[0]) != 1:
         raise ValueError(
             f"loss must return one number for one row, not {jax.tree.map(jnp.shape, value)}; "

@@ -75,7 +75,7 @@ def _checked_concentration(prior: DirichletProcess) -> tuple[Any, float]:
         return np.float64(mass), bound or mass
     if bound is None:
         raise TypeError(
-            "concentration is traced, but the number of atoms must be known; give "
+            "concentration must be static, as it sets the number of atoms. To trace it, give "
             "DirichletProcess a max_concentration."
         )
     if jnp.ndim(given):

@@ -16,8 +16,7 @@ from jaxrobust.bootstrap.inputs import OfPytree, function, working_data
 from jaxrobust.bootstrap.model import FunctionalModel
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
-from jaxrobust.core import checks
-from jaxrobust.core.callbacks import tracing
+from jaxrobust.core import callbacks, checks
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import Status, flagged
 from jaxrobust_kernels import jackknife, programs
@@ -128,8 +127,8 @@ class _Statistic(OfPytree):
 
 @programs.jit("num_draws")  # So that the statistic is traced once.
 def _evaluate(statistic: Callable[..., Any], rows: Any, weights: jax.Array, num_draws: int) -> Any:
-    with tracing("statistic"), jax.default_matmul_precision("highest"):
-        value = jax.tree.map(jnp.asarray, statistic(rows, weights))
+    with jax.default_matmul_precision("highest"):
+        value = jax.tree.map(jnp.asarray, callbacks.call("statistic", statistic, rows, weights))
     if not (leaves := jax.tree.leaves(value)):
         raise ValueError("statistic returned no arrays; return an array or a pytree of them.")
     size = sum(leaf.size for leaf in leaves)

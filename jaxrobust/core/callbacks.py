@@ -1,16 +1,17 @@
-"""Errors in users' own functions, which the package traces, said in the user's terms."""
+"""Calls of users' own functions, which the package traces. Errors are said in the user's terms."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 from jax import errors
 
+from jaxrobust_kernels.jax_modes import in_callers_mode
 
-@contextlib.contextmanager
-def tracing(name: str) -> Iterator[None]:
-    """Around a call of the user's function that is the argument ``name``."""
+
+def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the user's function that is the argument ``name``."""
     try:
-        yield
+        return in_callers_mode(function, *arguments)
     except (TypeError, IndexError) as error:
         if (cause := _cause(error)) is None:
             raise

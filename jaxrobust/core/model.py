@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxrobust.core import pytrees
-from jaxrobust.core.results import STATIC, Posterior
+from jaxrobust.core.results import STATIC, Posterior, by_name
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
 MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
@@ -24,12 +24,17 @@ class Derivation:
         moves: ``(2, 2, m, d)``: whether an entry can (fall, rise) as one of the source's (falls,
             rises). None if it may do either with any.
         curve: ``(2, stretches, m)``: minus the least, and the greatest, value of each entry as some
-            of the source's draws are stretched about their median. None if it is taken as linear.
+            of the source's draws are stretched about their median. None takes it as linear.
     """
 
     source: Posterior
     moves: Array | None = None
     curve: Array | None = None
+
+    @property
+    def evidence(self) -> "Evidence":
+        """That of the source's first variable, whose samples all its variables share."""
+        return model_of(self.source).evidence(self.source, next(iter(by_name(self.source.draws))))
 
 
 @pytrees.result
@@ -58,6 +63,7 @@ class Evidence:
         share: ``(samples, entries)``: for an entry that is twice a share of the rows plus a
             constant, that share.
         derivations: For draws that ``map`` made, where each sample's came from.
+        of_depths: For those that were made from depths, and so are biased: the sample's own value.
     """
 
     num_observations: Array
@@ -78,6 +84,7 @@ class Evidence:
     entry_piles: Array | None = None
     share: Array | None = None
     derivations: tuple[Derivation, ...] = ()
+    of_depths: Array | None = None
 
     @property
     def effective(self) -> Array:
@@ -101,6 +108,11 @@ class Evidence:
     def of_quantiles(self) -> bool:
         """Whether the draws are of medians or quantiles, rather than of means and their like."""
         return self.p is not None or self.levels is not None
+
+    @property
+    def rests_on_quantiles(self) -> bool:
+        """Whether the draws are of quantiles, or are derived from any."""
+        return self.of_quantiles or any(a.evidence.rests_on_quantiles for a in self.derivations)
 
 
 def by_sample(posterior: Posterior, sizes: Any) -> Array:

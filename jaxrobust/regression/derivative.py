@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
@@ -34,16 +35,26 @@ def following(target: Target, problem: RegressionProblem, x: Any, y: Any, good: 
         return constant_unless(good, table)
 
     maps = _Maps.of(problem.units, problem.model.intercept, dtype)
+    if (whole := problem.baseline.w) is not None:
+        # A remote row was shortened, and so is its change.
+        sizes = [jnp.abs(a).max(axis=0) for a in (target.w, whole)]
+        factors = jnp.where(sizes[1] > 0, sizes[0] / sizes[1], 1)
+        maps = maps._replace(factors=factors)
     w, y = _follow(target.w, target.y, rows("x", x), rows("y", y), maps)
     return dataclasses.replace(target, w=operand(w), y=operand(y))
 
 
 class _Maps(NamedTuple):
-    """What a unit of each predictor adds to a row's ``w`` and ``y``; and a unit of response."""
+    """What a unit of each predictor adds to a row's ``w`` and ``y``; and a unit of response.
+
+    Attributes:
+        factors: By which each row was shortened, if any may have been.
+    """
 
     x_to_w: Array
     x_to_y: Array
     y_to_y: Array
+    factors: Array | None = None
 
     @classmethod
     def of(cls, units: Units, intercept: bool, dtype: Any) -> "_Maps":
@@ -71,4 +82,6 @@ def _follow_jvp(inputs: Any, changes: Any) -> tuple[tuple[Array, Array], tuple[A
         dw, dy = matmul(change_x, maps.x_to_w).T, matmul(change_x, maps.x_to_y)
     if change_y is not None:
         dy += change_y[:, 0] * maps.y_to_y
+    if maps.factors is not None:
+        dw, dy = dw * maps.factors[None], dy * maps.factors
     return _follow(*inputs), (dw, dy)

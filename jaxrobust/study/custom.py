@@ -87,10 +87,14 @@ class Functions:
     def read_cell(self, given: dict[str, Any]) -> CustomCell:
         """Hand each of the ``given`` settings to the functions that have a parameter for it."""
         level, count = read_common(given)
-        calls = []
-        for role in ROLES:
-            function, (names, required, takes_any) = self.find(role, given[role])
-            own = {n: a for n, a in given.items() if n not in KEYS and (takes_any or n in names)}
+        calls, found = [], {role: self.find(role, given[role]) for role in ROLES}
+        declared = {name for _, parameters in found.values() for name in parameters.names}
+        for role, (function, (names, required, takes_any)) in found.items():
+            own = {
+                name: value
+                for name, value in given.items()
+                if name not in KEYS and (name in names or (takes_any and name not in declared))
+            }
             own |= {"level": level} if "level" in names else {}
             for name in (name for name in required if name not in own):
                 raise ValueError(f"{name} is missing; {given[role]} needs it.")

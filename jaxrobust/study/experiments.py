@@ -10,8 +10,8 @@ from jax.extend.core import Jaxpr
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from jaxrobust.core import callbacks
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.callbacks import tracing
 from jaxrobust.core.results import Posterior, warn
 from jaxrobust.regression.likelihood import RegressionFit
 from jaxrobust.study.signatures import signature
@@ -96,14 +96,12 @@ def trace(
 
     def replicate(keys: Keys, setting: Any) -> tuple[Any, ...]:
         simulate, fits, judge = experiment_at(setting)
-        with tracing("simulate"):
-            simulated = simulate(keys.data)
+        simulated = callbacks.call("simulate", simulate, keys.data)
         if not (isinstance(simulated, tuple) and len(simulated) == 2):
             raise TypeError("simulate must return a pair of the data and the truth.")
         (data, truth), results, judged = simulated, [], []
         for name, fit in fits.items():
-            with tracing(name):
-                results.append(fit(keys.fit, data))
+            results.append(callbacks.call(name, fit, keys.fit, data))
             try:
                 judged.append(judge(results[-1], truth, keys.ties))
             except (TypeError, ValueError) as error:

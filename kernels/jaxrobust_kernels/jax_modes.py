@@ -1,11 +1,11 @@
 """Let public functions work in JAX's stricter modes, which the code behind them need not know."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.extend.core import Primitive
@@ -16,6 +16,9 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Flat = Callable[..., list[jax.Array]]
 """A function from JAX arrays to a list of them."""
+
+_LONG = 1000
+_CALLERS_AXES: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("axes", default=())
 
 
 def standard_promotion(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -44,27 +47,40 @@ def any_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
         mesh = next((a.sharding.mesh for a in types if a.sharding.mesh.explicit_axes), None)
         if mesh is None and not varying:
             return function(*args, **kwargs)
-        outputs: list[_Arrays] = []
+        if mesh is not None and isinstance(own := kwargs.get("mesh"), Mesh):
+            if own.shape_tuple != mesh.shape_tuple:
+                raise ValueError(
+                    f"mesh has the axes {own.shape_tuple}, but the arguments lie on a mesh with "
+                    f"{mesh.shape_tuple}; use one mesh for both."
+                )
+            inputs = _Arrays((args, kwargs | {"mesh": Mesh(own.devices, own.axis_names)}))
 
-        def flat(*arrays: jax.Array) -> list[jax.Array]:
-            args, kwargs = inputs.given(arrays)
-            if mesh is not None and isinstance(own := kwargs.get("mesh"), Mesh):
-                kwargs["mesh"] = Mesh(own.devices, own.axis_names)
-            outputs.append(_Arrays(function(*args, **kwargs)))
-            return outputs[-1].arrays
+        def in_our_mode(flat: Flat, arrays: list[jax.Array]) -> list[jax.Array]:
+            run = flat if mesh is None else _with_auto_axes(flat, mesh)
+            return _on_each_device(run, arrays, varying) if varying else run(*arrays)
 
-        run = flat if mesh is None else _with_auto_axes(flat, mesh)
-        arrays = _on_each_device(run, inputs.arrays, varying) if varying else run(*inputs.arrays)
-        return outputs[-1].given(arrays)
+        return inputs.through(in_our_mode, function)
 
     return call
+
+
+def in_callers_mode(function: Callable[..., Result], *args: Any) -> Result:
+    """Call a user's function with their explicit axes, as the arrays in its closure need."""
+    axes = _CALLERS_AXES.get()
+    if not axes or not set(axes) <= set(jax.sharding.get_abstract_mesh().auto_axes):
+        return function(*args)
+
+    def explicitly(flat: Flat, arrays: list[jax.Array]) -> list[jax.Array]:
+        return jax.sharding.explicit_axes(flat, axes=axes, in_sharding=jax.P())(*arrays)
+
+    return _Arrays((args, {})).through(explicitly, function)
 
 
 class _Arrays:
     """The JAX arrays in a pytree. Its other leaves, host data among them, stay as they are."""
 
     def __init__(self, tree: Any) -> None:
-        self._leaves, self._structure = jax.tree.flatten(tree, is_leaf=_holds_numbers)
+        self._leaves, self._structure = jax.tree.flatten(tree, is_leaf=_is_long_table)
         self.arrays = [a for a in self._leaves if isinstance(a, jax.Array)]
 
     def given(self, arrays: Any) -> Any:
@@ -72,10 +88,28 @@ class _Arrays:
         leaves = (next(others) if isinstance(a, jax.Array) else a for a in self._leaves)
         return jax.tree.unflatten(self._structure, leaves)
 
+    def through(
+        self,
+        transform: Callable[[Flat, list[jax.Array]], list[jax.Array]],
+        function: Callable[..., Result],
+    ) -> Result:
+        """Call ``function`` with this pair of arguments and keywords, by way of ``transform``."""
+        outputs: list[_Arrays] = []
 
-def _holds_numbers(node: Any) -> bool:
-    """Whether a list is host data, which may be too long to walk."""
-    return type(node) is list and bool(node) and (np.isscalar(node[0]) or _holds_numbers(node[0]))
+        def flat(*arrays: jax.Array) -> list[jax.Array]:
+            args, kwargs = self.given(arrays)
+            outputs.append(_Arrays(function(*args, **kwargs)))
+            return outputs[-1].arrays
+
+        arrays = transform(flat, self.arrays)
+        return outputs[-1].given(arrays)
+
+
+def _is_long_table(node: Any) -> bool:
+    """Whether a list is host data, and too long to walk."""
+    if type(node) is not list or len(node) < _LONG:
+        return False
+    return not any(isinstance(a, jax.Array) for a in jax.tree.leaves(node[0]))
 
 
 def _with_auto_axes(function: Flat, mesh: Any) -> Flat:
@@ -84,7 +118,9 @@ def _with_auto_axes(function: Flat, mesh: Any) -> Flat:
     auto = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=whole)
 
     def gathered(*arrays: jax.Array) -> list[jax.Array]:
-        return auto(*jax.sharding.reshard(arrays, whole))
+        context = contextvars.copy_context()
+        context.run(_CALLERS_AXES.set, mesh.explicit_axes)
+        return context.run(auto, *jax.sharding.reshard(arrays, whole))
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         if not jax.sharding.get_abstract_mesh().empty:

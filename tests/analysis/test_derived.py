@@ -86,6 +86,8 @@ def test_chains_that_disagree_are_not_ok():
         (np.ones(10), 4, "10 draws do not make 4 chains"),
         (np.ones((4, 1000)), 1, "num_chains=4"),
         ({"a": [1.0, np.nan]}, 1, "Draw 1 of 'a'"),
+        (list(np.ones((200, 3))), 1, "list of 200 like items"),
+        (list(np.ones((2, 50))), 2, "list of 2 like items"),
         ([{"a": 1.0}, {"a": 2.0}], 1, "stack the draws"),
         ({}, 1, "no arrays"),
     ],
@@ -161,6 +163,27 @@ def test_a_monotone_function_maps_the_ends_of_a_widened_interval(n, level):
     np.testing.assert_allclose(np.log(found[:, 1]), [lower, upper], atol=0.02 * (upper - lower))
 
 
+@pytest.mark.parametrize("function", [jnp.exp, lambda a: jnp.maximum(a - 1.2, 0)])
+def test_further_steps_never_narrow_a_derived_interval(function):
+    source = mean_of(np.random.default_rng(1).normal(size=5))
+    derived, zero = source.map(function), source.map(lambda a: 0 * a)
+    lower, upper = ends(derived)[:, 0]
+    assert upper > derived.draws.max()
+    for later in derived.map(lambda a: a), jaxrobust.difference(derived, zero):
+        assert ends(later)[0] <= lower
+        assert ends(later)[1] >= upper * 0.999
+    if function is jnp.exp:
+        assert upper <= jaxrobust.confidence_region(derived).upper < np.inf
+        assert not jaxrobust.confidence_region(later).unbounded
+
+
+def test_a_function_of_a_wide_draw_is_still_widened_along_its_curve():
+    source = mean_of(np.random.default_rng(1).normal(size=(5, 1700)))
+    lower, upper = ends(source)[:, 0]
+    found = ends(source.map(lambda a: jnp.exp(a[0])))[:, 0]
+    np.testing.assert_allclose(np.log(found), [lower, upper], atol=0.02 * (upper - lower))
+
+
 def test_an_interval_that_leaves_the_functions_domain_is_unbounded_on_that_side():
     source = mean_of(np.array([0.1, 0.2, 0.5, 3.0]))
     assert ends(source)[0] < 0 < source.draws.min()
@@ -169,11 +192,13 @@ def test_an_interval_that_leaves_the_functions_domain_is_unbounded_on_that_side(
 
 def test_a_depth_keeps_the_allowance_for_its_bias():
     draws = np.random.default_rng(0).gamma(9, 0.01, (NUM_DRAWS, 1))
-    model = DepthModel(estimate=np.array([0.09]), num_observations=np.float64(100), order=2.0)
+    model = DepthModel(estimate=np.array([0.11]), num_observations=np.float64(100), order=2.0)
     source = Posterior({"depth": draws}, np.zeros(NUM_DRAWS, np.int32), model, 1, 100, None)
     assert summary(source).widened.all()
     twice = source.map(lambda draw: 1 - draw["depth"]).map(lambda score: 2 * score)
     assert ends(twice)[0] <= 2 * (1 - ends(source)[1]) + 1e-3
+    volumes = [jaxrobust.confidence_region(a).volume for a in (source, twice)]
+    assert volumes[1] >= 2 * volumes[0] * 0.999
 
 
 def test_a_ratio_of_means_of_few_rows_covers():

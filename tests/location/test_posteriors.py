@@ -175,7 +175,7 @@ def test_one_column_follows_its_exact_law(concentration, counted):
 )
 def test_draws_under_a_prior_solve_their_rows_and_atoms(base, p, rank_promotion):
     x, u, seed = student(np.random.default_rng(5), 15, 2), [0.3, -0.2], jax.random.key_data(KEY)
-    prior = Process(base, seed, 5.0, x64=False)
+    prior = Process(base, seed, 5.0, 5.0, x64=False)
     posterior = jaxrobust.sample_quantile(
         KEY, x, u, p=p, prior=DirichletProcess(5, base), num_draws=100
     )

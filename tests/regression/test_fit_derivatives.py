@@ -57,6 +57,15 @@ def test_all_numbers_match_finite_differences(family, x64):
 
 
 @slow
+def test_the_likelihood_falls_as_a_power_of_a_remote_response():
+    def logs(factor):
+        y = jnp.asarray(Y, float).at[3].set(1e15 * factor)
+        return fit_regression(X, y, family=StudentT(3.0)).log_likelihood
+
+    assert_allclose(jax.jvp(logs, (1.0,), (1.0,))[1], -4, rtol=1e-3)
+
+
+@slow
 def test_a_bad_data_set_adds_nothing_to_what_all_share():
     """In reverse mode, with a traced mask and power."""
     ys = np.stack([Y, np.r_[np.nan, Y[1:]], np.r_[np.nan, Y[1:]], X])

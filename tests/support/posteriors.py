@@ -20,7 +20,7 @@ def spatial_medians(draws, n):
         u=np.zeros_like(mean),
         num_observations=n,
         p=2.0,
-        concentration=0.0,
+        concentration=0 * n,
     )
     return posterior_of(draws, 0, n.ndim, model)
 
