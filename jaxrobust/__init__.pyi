@@ -43,10 +43,12 @@ from .location.posterior import sample_quantile as sample_quantile
 from .location.tyler import ShapeSolution as ShapeSolution
 from .location.tyler import hr_median as hr_median
 from .location.tyler import sample_hr_median as sample_hr_median
+from .mm.posterior import sample_mm_regression as sample_mm_regression
 from .quantile_regression.posterior import sample_quantile_regression as sample_quantile_regression
 from .regression.families import ExponentialPower as ExponentialPower
 from .regression.families import Normal as Normal
 from .regression.families import StudentT as StudentT
+from .regression.leverage import leverage as leverage
 from .regression.likelihood import RegressionFit as RegressionFit
 from .regression.likelihood import fit_regression as fit_regression
 from .regression.posterior import sample_regression as sample_regression

@@ -14,6 +14,8 @@ from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.placement import by_way_of_host
 from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
+from jaxrobust.core.model import model_of
+from jaxrobust.core.resistant import CARRIED, ResistantFit
 from jaxrobust.core.results import STATIC, Axis, Posterior, describe_failures, plain
 from jaxrobust.core.status import Status
 from jaxrobust_kernels.jax_modes import any_mode
@@ -44,6 +46,8 @@ class Summary:
         rhat: Like ``ess_bulk`` and ``ess_tail``, None for independent draws.
         nested_rhat: None for independent draws, and for fewer than 32 chains.
         of_depths: Whether the entries are depths, which have a reason of their own to be widened.
+        resistant: For a regression by likelihood: whether bad leverage points carry it, and if so
+            the estimate that resists them, which the table then shows beside the median.
     """
 
     median: Array
@@ -64,6 +68,22 @@ class Summary:
     ess_bulk: Array | None = None
     ess_tail: Array | None = None
     of_depths: bool = dataclasses.field(default=False, metadata=STATIC)
+    resistant: ResistantFit | None = None
+
+    @property
+    def carried(self) -> Array:
+        """Whether bad leverage points carry the fit."""
+        if self.resistant is None:
+            return np.zeros(self.tally.shape[:-1], bool)
+        return self.resistant.carried
+
+    def resistant_estimates(self) -> Array | None:
+        """For each entry, or NaN if it has none. None unless the fit is ``carried``."""
+        if self.resistant is None or not np.any(self.carried):
+            return None
+        values = np.full(self.median.shape, np.nan)
+        values[..., [label.startswith("coef[") for label in self.labels]] = self.resistant.coef
+        return np.where(np.asarray(self.carried)[..., None], values, np.nan)
 
     @property
     def num_failed(self) -> Array:
@@ -83,17 +103,25 @@ class Summary:
         ]
 
     def notes(self) -> list[str]:
-        """A sentence for each of the ``reasons``, with the entries that it applies to."""
+        """A sentence for each of the ``reasons``, with the entries that it applies to.
+
+        A last one says if the fit is ``carried``.
+        """
         entries: dict[str, dict[str, None]] = {}
         for label, reason in zip(itertools.cycle(self.labels), self.reasons()):
             if reason:
                 entries.setdefault(reason, {})[plain(label)] = None
-        return [
+        notes = [
             ", ".join(list(labels)[:_MAX_NAMED])
             + f" and {len(labels) - _MAX_NAMED} more" * (len(labels) > _MAX_NAMED)
             + f": {reason}."
             for reason, labels in entries.items()
         ]
+        if self.resistant is None or not (count := np.sum(self.carried)):
+            return notes
+        if self.median.ndim > 1:
+            return [*notes, f"{CARRIED} in {count} of the {self.carried.size} data sets."]
+        return [*notes, f'{self.resistant.describe()} Its estimate is under "resistant".']
 
     def to_frame(self) -> "pandas.DataFrame":
         """The table as a data frame; batch axes become outer levels of its index.
@@ -116,6 +144,7 @@ class Summary:
             low, high = (f"hpd{100 * self.level:.10g}_{end}" for end in ("lower", "upper"))
         columns = {
             "median": self.median,
+            "resistant": self.resistant_estimates(),
             "mode": None if self.rhat is None else self.mode,
             "mean": self.mean,
             "sd": self.sd,
@@ -130,7 +159,9 @@ class Summary:
             return f"Summary(labels={self.labels}, level={self.level})"
         host = jax.device_get(self)
         if host.median.ndim > 1:
-            return f"{host.to_frame()}\n{_footer(host.tally.reshape(-1, len(Status)).sum(axis=0))}"
+            footer = _footer(host.tally.reshape(-1, len(Status)).sum(axis=0))
+            finding = host.notes()[-1:] if host.carried.any() else []
+            return "\n".join([str(host.to_frame()), footer, *finding])
         columns = host._columns()
 
         def cell(name: str, i: int) -> str:
@@ -163,7 +194,8 @@ def summary(
 
     Failed draws are counted and not dropped, so a NaN draw gives NaN statistics. A batch of
     posteriors, as ``vmap`` returns, is summarised one by one. An interval that rests on few rows
-    is widened, or has an infinite end; the table says which and why.
+    is widened, or has an infinite end; the table says which and why. It also says if bad leverage
+    points carry a regression.
 
     Args:
         posterior: What a sampler returned.
@@ -182,7 +214,11 @@ def summary(
     checks.require_choice("interval", interval, marginals.INTERVALS)
     shortest = interval == "hpd"
     allowances = [allowance_for(posterior, var, level, shortest) for var in posterior.variables()]
-    return _summarise(dataclasses.replace(posterior, model=None), allowances, level, interval)
+    table = _summarise(dataclasses.replace(posterior, model=None), allowances, level, interval)
+    found, coef = model_of(posterior).resistant_fit(), posterior.variables().get("coef")
+    if found is None or coef is None or coef.draws.shape[-1:] != found.coef.shape[-1:]:
+        return table
+    return dataclasses.replace(table, resistant=found)
 
 
 @anywhere("level", "interval")

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -38,6 +39,10 @@ class Design(NamedTuple):
         first = centred[..., :1] - matmul(centred, self.centre[:, None])
         return xp.concatenate([first, centred[..., 1:]], axis=-1)
 
+    def fit(self, coef: Array, centre: Array, size: Array) -> Array:
+        """The same for one fit, to responses less their ``centre`` and over their ``size``."""
+        return centre * (np.arange(len(coef)) == 0) + size * self.coefficients(coef[None])[0]
+
 
 def response(y: Any, where: Array | None = None) -> Array:
     """A vector of responses, finite ``where`` kept."""
@@ -59,6 +64,26 @@ def predictors(
     if len(array) != n:
         raise ValueError(f"{name} has {len(array)} rows but y has {n}; give one row per response.")
     return array, names
+
+
+def regression_rows(
+    x: Any, y: Any, where: Array | None, intercept: bool
+) -> tuple[Array, Array, tuple[str, ...] | None]:
+    """Checked predictors, the responses as a table of one column, and the predictors' names."""
+    y = response(y, where)
+    x, names = predictors("x", x, len(y), where)
+    labels(names, x.shape[1], intercept)
+    return x, rearranged(lambda a: a[:, None], y), names
+
+
+def dtype_of(*arrays: Array) -> Any:
+    """The float to solve in: that of any JAX arrays, but at least float32; or else JAX's own."""
+    floats = [
+        jnp.promote_types(a.dtype, "float32") if jnp.issubdtype(a.dtype, jnp.floating) else float
+        for a in arrays
+        if isinstance(a, jax.Array)
+    ]
+    return jnp.result_type(*(jnp.result_type(a) for a in floats or [float]))
 
 
 def precision(given: Any) -> Array:

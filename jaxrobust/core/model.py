@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxrobust.core import pytrees
+from jaxrobust.core.resistant import ResistantFit
 from jaxrobust.core.results import STATIC, Posterior
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
@@ -131,6 +132,10 @@ class Model:
 
     def sample_depths(self, posterior: Posterior) -> Array | None:
         """The same if the draws are depths, which are biased low, and otherwise None."""
+        return None
+
+    def resistant_fit(self) -> ResistantFit | None:
+        """What a search for bad leverage points found, or None if there was none."""
         return None
 
 

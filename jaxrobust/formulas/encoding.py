@@ -176,6 +176,17 @@ class Formula:
         y = self.response.columns(table)[:, 0] if responses else np.zeros(len(table))
         return self.predictors.frame(table), y, self.scale.frame(table)
 
+    def numbers(self, data: Any) -> NDArray[Any]:
+        """A column for each numeric factor of the fit, without interactions or categories."""
+        table, factors = Columns(data), self.predictors.factors
+        single = [a for a in factors if a.levels is None and a.width is None]
+        # The variables behind a basis, such as a spline's, stand in for it.
+        behind = set(syntax.columns_of([a for a in factors if a.width]))
+        columns = [table.values(name) for name in sorted(behind - set(syntax.columns_of(single)))]
+        columns += [factor.columns(table) for factor in single]
+        numeric = [a for a in columns if isinstance(a, np.ndarray)]
+        return np.column_stack([np.zeros((len(table), 0)), *numeric])
+
     def meaning(self, var: str) -> dict[str, Any]:
         """What the rows decided about a variable, which must agree if two fits are compared."""
         facts: dict[str, Any] = {}

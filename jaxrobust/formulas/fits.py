@@ -11,23 +11,34 @@ from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.options import ROW_OPTIONS, from_columns, refuse_lacking
+from jaxrobust.core.options import ROW_OPTIONS, from_columns
 from jaxrobust.core.results import Posterior, warn
 from jaxrobust.formulas import syntax
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
+from jaxrobust.mm.posterior import sample_mm_regression
 from jaxrobust.quantile_regression.posterior import sample_quantile_regression
 from jaxrobust.regression.posterior import sample_regression
 from jaxrobust_kernels.jax_modes import any_mode
 
 _LISTED = 5
+_OWN_OPTIONS = {
+    "likelihood": ("family", "scale", "sampler", "num_chains", "num_warmup"),
+    "mm": ("weights", "counts", "clusters", "prior"),
+}
 _REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
 
 
 @any_mode
 def sample_formula(
-    key: jax.Array, formula: str, data: Any, *, scale: str | None = None, **options: Any
+    key: jax.Array,
+    formula: str,
+    data: Any,
+    *,
+    method: str = "likelihood",
+    scale: str | None = None,
+    **options: Any,
 ) -> Posterior:
     """``sample_regression`` for a formula. Missing values are errors, not dropped rows.
 
@@ -35,8 +46,9 @@ def sample_formula(
         key: A JAX PRNG key.
         formula: Such as ``"y ~ x + I(x**2) + group"``.
         data: A pandas or polars frame, or a dict of columns.
+        method: "likelihood", or "mm" for ``sample_mm_regression``.
         scale: Predictors of the log scale, such as ``"~ x"``.
-        **options: Those of ``sample_regression``, such as ``family``. ``where`` may name a
+        **options: Those of the sampler, such as ``family``. ``where`` and its like may name a
             column, which ``.`` then leaves out. The formula learns from the kept rows alone.
 
     Returns:
@@ -50,8 +62,15 @@ def sample_formula(
         >>> posterior.model.coef_names
         ('intercept', 'income')
     """
-    refuse_lacking("sample_formula", options.keys() - {"where"})
+    checks.require_choice("method", method, tuple(_OWN_OPTIONS))
+    _refuse_other_method(method, options.keys() | ({"scale"} if scale is not None else set()))
     fitted, (x, y, z), options = _arguments(formula, scale, data, options)
+    if method == "mm":
+        return dataclasses.replace(sample_mm_regression(key, x, y, **options), formula=fitted)
+    if hasattr(frame := Columns(data).data, "iloc"):  # Bad leverage points go by their labels.
+        x, z = (a if a is None else a.set_axis(frame.index) for a in (x, z))
+        if hasattr(options.get("where"), "iloc"):
+            options["where"] = options["where"].set_axis(frame.index)
     try:
         posterior = sample_regression(key, x, y, scale_x=z, **options)
     except ValueError as error:
@@ -80,6 +99,15 @@ def sample_quantile_formula(
     fitted, (x, y, _), options = _arguments(formula, None, data, options)
     posterior = sample_quantile_regression(key, x, y, levels, **options)
     return dataclasses.replace(posterior, formula=fitted)
+
+
+def _refuse_other_method(method: str, given: set[str]) -> None:
+    (other,) = _OWN_OPTIONS.keys() - {method}
+    for option in (a for a in _OWN_OPTIONS[other] if a in given):
+        raise TypeError(
+            f'sample_formula has no option {option}= with method="{method}"; method="{other}" '
+            "has it."
+        )
 
 
 def _arguments(

@@ -28,6 +28,8 @@ CLASSES = {
     "functional": "bootstrap.model.FunctionalModel",
     "quantile regression": "quantile_regression.posterior.QuantileRegressionModel",
     "regression": "regression.problem.RegressionModel",
+    "mm regression": "mm.posterior.MMRegressionModel",
+    "resistant fit": "core.resistant.ResistantFit",
     "fingerprint": "regression.fingerprint.Fingerprint",
     "student t": "regression.families.StudentT",
     "exponential power": "regression.families.ExponentialPower",

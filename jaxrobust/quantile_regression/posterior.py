@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -14,7 +13,7 @@ from jaxrobust.bootstrap.measure import cluster_worth, total_mass
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks, design, pytrees, rows
-from jaxrobust.core.backend import is_traced, rearranged
+from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import BootstrapModel, Evidence
 from jaxrobust.core.precision import fits_device
 from jaxrobust.core.results import STATIC, Axis, Posterior
@@ -124,10 +123,8 @@ class _Fits(Functional):
     row = "the columns of x and then y"
 
     def read(self, data: Any, where: Array | None) -> tuple[Any, tuple[str, ...] | None]:
-        y = design.response(self.y, where)
-        x, names = design.predictors("x", data, len(y), where)
-        design.labels(names, x.shape[1], self.intercept)
-        return (x, rearranged(lambda a: a[:, None], y)), names
+        x, y, names = design.regression_rows(data, self.y, where, self.intercept)
+        return (x, y), names
 
     def cost(self, sample: Sample) -> Cost:
         k = sample.data[0].shape[1] + self.intercept
@@ -139,7 +136,7 @@ class _Fits(Functional):
     def prepare(self, sample: Sample) -> Prepared:
         (x, y), present = sample.data, sample.present
         on_host = namespace(x, y) is np
-        dtype = jnp.result_type(*(_float(a) for a in (x, y) if on_host or isinstance(a, jax.Array)))
+        dtype = design.dtype_of(x, y)
         origins = np.zeros(x.shape[1], dtype), np.zeros(1, dtype)
         if present is not None:
             centred = self.intercept and is_traced(sample.where)
@@ -198,12 +195,6 @@ def _weighed(table: Array, present: Array, dtype: Any, centred: bool) -> tuple[A
         if not all(fits_device(np.unique(column)) for column in table.T):
             return table, origin
     return rows.replaced(table, ~present, present), origin
-
-
-def _float(array: Array) -> Any:
-    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jnp.floating):
-        return jnp.promote_types(array.dtype, "float32")
-    return jnp.result_type(float)
 
 
 def _levels(value: Any) -> Array:

@@ -66,6 +66,18 @@ class Standardised(NamedTuple):
     scale_sd: Array
     num_equal: Array
 
+    def coefficients(self, coef: Array) -> Array:
+        """A fit to ``rows``, in the data's units."""
+        return self.columns.fit(coef, self.centre, self.size)
+
+
+class Whitening(NamedTuple):
+    """A target's coefficients are ``factor @ (coef - origin)``, of those of standardised rows."""
+
+    origin: Array
+    factor: Array
+    inverse: Array
+
 
 @pytrees.exportable
 class Units(NamedTuple):
@@ -208,8 +220,8 @@ def _scale_predictors(z: Array, num_present: Array | None) -> tuple[Array, Array
 @anywhere()
 def around(
     standardised: Standardised, found: Modes
-) -> tuple[dict[str, Any], Units, Baseline, Array]:
-    """A ``Target``'s arrays around the best mode; the way back; that fit; and if it collapsed.
+) -> tuple[dict[str, Any], Units, Baseline, Whitening, Array]:
+    """A ``Target``'s arrays around the best mode; the way back; that fit; the map; and collapse.
 
     The array ``half`` is for a rounding step of one.
     """
@@ -243,9 +255,8 @@ def around(
         "starts": starts,
         "leaps": matmul(found.leaps, factor.T) / scale,
     }
-    offset = standardised.centre * (xp.arange(len(best.coef)) == 0)
     units = Units(
-        offset + size * columns.coefficients(best.coef[None])[0],
+        standardised.coefficients(best.coef),
         size * scale * columns.coefficients(inverse.T).T,
         size * scale,
         best.scale_coef,
@@ -259,4 +270,4 @@ def around(
         None if xp is np and not excess.any() else whitened(scales),
     )
     collapsed = ((scales < rows.tolerance(best.coef) / 4) & (roots > 0.5)).any()
-    return data, units, baseline, collapsed
+    return data, units, baseline, Whitening(best.coef, factor / scale, inverse * scale), collapsed

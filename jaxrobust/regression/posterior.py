@@ -13,22 +13,26 @@ from jaxrobust.core import checks
 from jaxrobust.core.backend import is_tracing, on_mesh, placed_like
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.precision import MIN_DRAWS, SD_PER_DEVIATION, is_coarse
-from jaxrobust.core.results import Axis, Posterior, warn_of_failures
+from jaxrobust.core.results import Axis, Posterior, plain, warn, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.core.threads import blas_for
+from jaxrobust.regression.carried import Moments, labelled, resistant_fit
 from jaxrobust.regression.conditioning import LEAST_LOG_SCALE, MOST_LOG_SCALE
 from jaxrobust.regression.families import Family, StudentT
 from jaxrobust.regression.problem import (
+    RegressionModel,
     RegressionProblem,
     in_dtype,
-    prepare_regression,
+    prepare_with_pilot,
 )
 from jaxrobust.regression.running import Lengths, run_chains
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import SAMPLERS, Draws
 
 _COLLAPSED_SHARE = 0.01  # Of a chain's draws.
+_MAX_SHOWN = 10  # Coefficients in a warning.
 _MOST_FETCHED = 2**23  # Entries of the draws. More are judged on the device, if the data are there.
 
 
@@ -71,6 +75,7 @@ def sample_regression(
     Returns:
         A ``Posterior`` whose ``draws`` are "coef", "scale", "df" or "power" unless that is fixed,
         and "scale_slope", the change in log scale for a unit of each column, given a ``scale_x``.
+        If bad leverage points carry the fit, a warning and ``model.resistant`` say so.
 
     Example:
         >>> import jax, jaxrobust
@@ -84,9 +89,7 @@ def sample_regression(
     num_draws = checks.positive_integer("num_draws", num_draws)
     num_warmup = checks.positive_integer("num_warmup", num_warmup, 0)
     checks.require_size("num_warmup", num_warmup, 10**9)
-    problem = prepare_regression(
-        x, y, family=family, intercept=intercept, scale_x=scale_x, where=where, sampler=sampler
-    )
+    problem, pilot = prepare_with_pilot(x, y, family, intercept, scale_x, where, sampler)
     target, model = problem.target, problem.model
     size = len(target.w) + len(target.z) + 2
     checks.require_size("The number of entries of all draws", num_chains * num_draws * size)
@@ -104,14 +107,21 @@ def sample_regression(
         # Names and the given number of rows are static, and would each compile it again.
         nameless = dataclasses.replace(model, coef_names=(), names=None, scale_names=None)
         bare = dataclasses.replace(problem, model=nameless, num_rows=0)
-        draws, status = _judge(on_mesh(mesh, bare), chains, dtype=target.y.dtype)
+        draws, status, moments = _judge(on_mesh(mesh, bare), chains, dtype=target.y.dtype)
     else:
         dtype = target.y.dtype if problem.on_device else np.float64
         with blas_for(num_draws * entries * size):
-            draws, status = _judge(jax.device_get(problem), chains, dtype=dtype)
+            draws, status, moments = _judge(jax.device_get(problem), chains, dtype=dtype)
         if problem.on_device:
             draws, status = on_mesh(mesh, placed_like((draws, status), key))
     warn_of_failures(status, "draws")
+    with blas_for(target.w.size * len(target.w)):
+        found = resistant_fit(pilot, moments if traced else jax.device_get(moments))
+    if problem.on_device or traced:
+        found = jax.device_put(jax.tree.map(lambda a: _rounded(a, target.y.dtype), found))
+    model = dataclasses.replace(model, resistant=labelled(found, y, x))
+    if not traced and found.carried:
+        warn(_explain_carried(model, draws["coef"]))
     axes = {
         "coef": (Axis("coefficient", model.coef_names),),
         "scale": (),
@@ -131,11 +141,27 @@ def sample_regression(
     )
 
 
+def _rounded(array: Array, dtype: DTypeLike) -> Array:
+    return array if array.dtype == bool else in_dtype(array, dtype)
+
+
+def _explain_carried(model: RegressionModel, coef: Array) -> str:
+    assert model.resistant is not None
+    own = np.median(np.asarray(coef), axis=0)
+    entries = zip(model.coef_names, np.asarray(model.resistant.coef), own, strict=True)
+    pairs = [f"{plain(name)} = {a:.4g} (here {b:.4g})" for name, a, b in entries]
+    return (
+        f"{model.resistant.describe()} That fit has {', '.join(pairs[:_MAX_SHOWN])}"
+        f"{', ...' * (len(pairs) > _MAX_SHOWN)}. Check those rows, or use sample_mm_regression, "
+        'which is method="mm" for a formula.'
+    )
+
+
 @anywhere("dtype")
 def _judge(
     problem: RegressionProblem, chains: Draws, dtype: DTypeLike
-) -> tuple[dict[str, Array], Array]:
-    """The ``(chain, draw)`` parameters in the data's units and ``dtype``, and their statuses."""
+) -> tuple[dict[str, Array], Array, Moments]:
+    """The ``(chain, draw)`` parameters in the data's units and ``dtype``, statuses and moments."""
     parameters, diverging = chains
     xp, target, shape = namespace(problem, parameters), problem.target, diverging.shape
     draws = in_dtype(problem.draws(parameters), dtype)
@@ -161,4 +187,8 @@ def _judge(
     for fault, found in faults.items():
         status = xp.where(found, np.int32(fault), status)
     status = xp.where(problem.status == Status.OK, status, problem.status)
-    return dict(sorted(draws.items())), status.ravel()
+    coef = parameters.coef.reshape(-1, len(target.w)).T
+    mean = coef.mean(axis=1, keepdims=True)
+    covariance = matmul(coef - mean, (coef - mean).T) / len(table.T)
+    moments = Moments(mean[:, 0], covariance, problem.status == Status.OK)
+    return dict(sorted(draws.items())), status.ravel(), moments

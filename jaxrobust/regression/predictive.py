@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core import checks, design, pytrees
-from jaxrobust.core.backend import is_traced
+from jaxrobust.core.backend import is_traced, placed_like
 from jaxrobust.core.model import BootstrapModel
 from jaxrobust.core.results import Posterior, warn
+from jaxrobust.mm.posterior import MMRegressionModel
 from jaxrobust.regression.batches import map_rows
 from jaxrobust.regression.families import fixed_shape, rounding_step
 from jaxrobust.regression.fingerprint import matches
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.jax_modes import any_mode
+from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.numerics.arrays import Array, Flag, Tree, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.random.philox import seed_from
@@ -157,6 +159,11 @@ def checked_rows(
 
     If they must be the ``fitted`` ones, and traced ones are not, ``y`` becomes NaN.
     """
+    if is_mm(posterior):
+        raise TypeError(
+            "An MM fit assumes no law of the errors, so it has no likelihood. It has predict, "
+            "outlier_weights and leverage; for the rest, use sample_regression."
+        )
     if not (isinstance(posterior, Posterior) and isinstance(posterior.model, RegressionModel)):
         raise TypeError("posterior must come from sample_regression or sample_formula.")
     model = posterior.model
@@ -210,11 +217,11 @@ def predict(
     They are not rounded. With ``noise=False`` they are the fitted values, without errors. A fit
     that has no predictors gives one column. For a fit by formula, ``x`` is a frame like the data,
     which need not have the response. A quantile regression has no law of errors, and gives its
-    fitted quantiles as ``(draws, levels, rows)``.
+    fitted quantiles as ``(draws, levels, rows)``. Nor has an MM fit, which gives fitted values.
     """
     key = checks.key(key)
-    if _is_quantile_regression(posterior):
-        return _quantiles(posterior, x, scale_x)
+    if is_mm(posterior) or _is_quantile_regression(posterior):
+        return _fitted_values(posterior, x, scale_x)
     rows = checked_rows(posterior, x, None, scale_x, responses=False)
     checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
     return rows.settle(rows.map(_predictions, posterior.model.family.law, key if noise else None))
@@ -237,16 +244,45 @@ def _is_quantile_regression(posterior: Posterior) -> bool:
     )
 
 
-def _quantiles(posterior: Posterior, x: Any, scale_x: Any) -> Array:
-    x, y, scale_x = from_frame(posterior, x, None, scale_x, False)
-    coef, intercept = posterior.draws["coef"], posterior.model.intercept
+def is_mm(posterior: Posterior) -> bool:
+    """Whether it comes from ``sample_mm_regression``."""
+    return isinstance(posterior, Posterior) and isinstance(posterior.model, MMRegressionModel)
+
+
+def is_linear(posterior: Posterior) -> bool:
+    """Whether it is of any of the three kinds of regression."""
+    likelihood = isinstance(posterior, Posterior) and isinstance(posterior.model, RegressionModel)
+    return likelihood or is_mm(posterior) or _is_quantile_regression(posterior)
+
+
+def linear_rows(
+    posterior: Posterior, x: Any, y: Any, scale_x: Any = None, responses: bool = True
+) -> tuple[Array, Array]:
+    """Checked predictors, with the intercept's ones, and responses. There is no ``scale_x``."""
+    x, y, _ = from_frame(posterior, x, y, scale_x, responses)
+    checks.require_aligned(y, x=x)
+    width, intercept = posterior.draws["coef"].shape[-1], posterior.model.intercept
     matched_columns("scale_x", scale_x, None, 0)
-    x = matched_columns("x", x, posterior.names, coef.shape[-1] - intercept)
-    x = _with_intercept(x, _response(y, x), intercept)
-    checks.require_size("The number of draws times levels and rows", coef[..., 0].size * len(x))
+    x = matched_columns("x", x, posterior.names, width - intercept)
+    y = _response(y, x)
+    return _with_intercept(x, y, intercept), y
+
+
+def robust_residuals(x: Array, y: Array, coef: Array, scale: Array) -> Array:
+    """In scales; in float64 on the host unless something is traced."""
+    if is_traced(x, y, coef):
+        return (y - matmul(jnp.asarray(x, coef.dtype), coef)) / scale
+    x, y, coef, scale = (np.asarray(a, np.float64) for a in (x, y, coef, scale))
+    with np.errstate(all="ignore"):
+        return (y - x @ coef) / scale
+
+
+def _fitted_values(posterior: Posterior, x: Any, scale_x: Any) -> Array:
+    x, coef = linear_rows(posterior, x, None, scale_x, False)[0], posterior.draws["coef"]
+    checks.require_size("The number of fitted values", coef[..., 0].size * len(x))
     xp = namespace(x, coef)
     columns = xp.asarray(x, coef.dtype).T
-    fitted = matmul(coef.reshape(-1, len(columns)), columns).reshape(*coef.shape[:2], len(x))
+    fitted = matmul(coef.reshape(-1, len(columns)), columns).reshape(*coef.shape[:-1], len(x))
     if xp is np:
         return fitted
     # Terms that cancel can leave less than their rounding.
@@ -311,9 +347,24 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
     ``(df + 1) / (df + z ** 2)``, where a rounded response may lie anywhere in its cell. Under EP
     it is one over that of its latent width, ``1 + |z| ** power / power``. Under normal errors it
     is one.
+
+    For an MM fit it is the bisquare weight, from one down to zero for a rejected row. So it is for
+    a likelihood fit that bad leverage points carry, whose own weights would blame the wrong rows.
     """
+    if is_mm(posterior):
+        (x, y), model = linear_rows(posterior, x, y, scale_x), posterior.model
+        weights = bisquare.weight(robust_residuals(x, y, model.estimate, model.scale))
+        if is_traced(weights) or namespace(posterior.draws) is np:
+            return _warned(weights)
+        return placed_like(_warned(weights).astype(model.scale.dtype), model.scale)
     rows = checked_rows(posterior, x, y, scale_x)
-    return rows.settle(rows.map(_weights, posterior.model.family.law))
+    found = posterior.model.resistant
+    if found is None or not (is_traced(found) or found.carried):
+        return rows.settle(rows.map(_weights, posterior.model.family.law))
+    weights = bisquare.weight(robust_residuals(rows.x, rows.y, found.coef, found.scale))
+    if is_traced(found):
+        weights = jnp.where(found.carried, weights, rows.map(_weights, posterior.model.family.law))
+    return rows.settle(weights)
 
 
 def _weights(rows: ScoredRows, law: str, index: Array) -> Array:

@@ -12,12 +12,14 @@ from jaxrobust.core import checks, design, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import Evidence, Model, by_sample
 from jaxrobust.core.options import explains_lacking
+from jaxrobust.core.resistant import ResistantFit
 from jaxrobust.core.results import STATIC, Posterior, warn, warn_of_failures
 from jaxrobust.core.sizes import padded_rows
 from jaxrobust.core.status import Status
 from jaxrobust.core.threads import blas_for
 from jaxrobust.regression import conditioning, families, responses
 from jaxrobust.regression.bounds import Bounds, Count, shape_bounds, ties_raise_df_min
+from jaxrobust.regression.carried import Pilot
 from jaxrobust.regression.conditioning import Baseline, Standardised, Units
 from jaxrobust.regression.families import Family, StudentT, rounding_step
 from jaxrobust.regression.fingerprint import Fingerprint, fingerprint
@@ -61,6 +63,8 @@ class RegressionModel(Model):
         scale_names: Those of ``scale_x``.
         fingerprint: Of the data; None in a posterior from a file of format 1.
         num_kept: The number of rows that ``where`` kept, or None for a fit without it.
+        resistant: Whether bad leverage points carry the posterior, and if so the fit that resists
+            them. None before sampling, and in files that do not hold it.
     """
 
     family: Family
@@ -75,6 +79,7 @@ class RegressionModel(Model):
     scale_names: tuple[str, ...] | None = dataclasses.field(metadata=STATIC)
     fingerprint: Fingerprint | None = None
     num_kept: Array | None = None
+    resistant: ResistantFit | None = None
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The likelihood, which needs no correction."""
@@ -85,6 +90,10 @@ class RegressionModel(Model):
     def meaning(self, posterior: Posterior, var: str) -> dict[str, Any]:
         """The law of the errors, for their scale."""
         return {"family, which defines the scale": self.family.law} if var == "scale" else {}
+
+    def resistant_fit(self) -> ResistantFit | None:
+        """``resistant``."""
+        return self.resistant
 
 
 for _class in CHAIN_CLASSES:
@@ -175,6 +184,13 @@ def prepare_regression(
 
     Without a ``sampler`` the problem suits all three, so no rounding is inferred from ties.
     """
+    return prepare_with_pilot(x, y, family, intercept, scale_x, where, sampler)[0]
+
+
+def prepare_with_pilot(
+    x: Any, y: Any, family: Family, intercept: bool, scale_x: Any, where: Any, sampler: str | None
+) -> tuple[RegressionProblem, Pilot]:
+    """The problem, and what the search for bad leverage points can use again."""
     if sampler is not None:
         checks.require_choice("sampler", sampler, tuple(SAMPLERS))
     family, valid = families.checked(family)
@@ -187,24 +203,25 @@ def prepare_regression(
 
 def _prepare(
     data: Observations, family: Family, valid: Any, intercept: bool, sampler: str | None
-) -> RegressionProblem:
+) -> tuple[RegressionProblem, Pilot]:
     valid &= _check_predictors(data, family, intercept)
     standardised = conditioning.standardise(data, family, intercept)
     labels = design.labels(data.x.names, data.x.values.shape[1], intercept)
     fit, exact = _least_squares(standardised.rows, family)
     starts, untied = [fit], np.int64(len(labels))
     ties: Count = untied
-    found = None
+    found = spare = None
     if isinstance(family, StudentT):
-        robust, *tied = robust_starts(standardised.rows)
+        robust, spare, *tied = robust_starts(standardised.rows)
         starts += robust
+        spare = namespace(spare).vstack([*robust, spare])
         if family.rounding is None:
             ties, found = _count_ties(standardised, data, labels, *tied)
         if found and sampler not in (None, "nuts"):
             family, standardised = _with_rounding(family, standardised, ties, found)
     binding = ties if rounding_step(family) is None else untied
     bounds, modes = _survey(standardised, family, starts, binding, found)
-    arrays, units, baseline, collapsed = conditioning.around(standardised, modes)
+    arrays, units, baseline, whitening, collapsed = conditioning.around(standardised, modes)
     if not is_traced(collapsed):
         _require_resolved(arrays, collapsed, bool(data.z.values.size))
 
@@ -222,7 +239,8 @@ def _prepare(
     baseline = baseline._replace(w=in_dtype(baseline.w, data.dtype))
     if data.where is not None:
         baseline = baseline._replace(where=data.where, positions=data.positions)
-    return RegressionProblem(target, units, baseline, model, status.astype("int32"), data.num_given)
+    status, pilot = status.astype("int32"), Pilot(data, standardised, spare, whitening)
+    return RegressionProblem(target, units, baseline, model, status, data.num_given), pilot
 
 
 def in_dtype(tree: Any, dtype: DTypeLike) -> Any:

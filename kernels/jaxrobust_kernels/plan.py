@@ -49,6 +49,7 @@ class Kernel(Cost, enum.Enum):
     TYLER = 2**15, 2**8, 12
     BISECTION = 2**17, 2**10, 8
     SIMPLEX = 2**15, 2**7, 16
+    MM = 2**17, 2**7, 12
     SIGNS = 2**20, 2**20, 8
     RANKS = 2**24, 2**9, 8
     CHAINS = 2**22, 2**22, 4

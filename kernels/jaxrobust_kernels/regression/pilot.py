@@ -23,6 +23,7 @@ from jaxrobust_kernels.regression import padding
 
 _NUM_SUBSETS = 3000
 _NUM_TRACED_SUBSETS = 64
+_NUM_SPARE = 32
 _NUM_SCORED_ROWS = 300
 _MAX_SUBSET_WORK = 10**8  # Subsets times the cube of the number of coefficients.
 _MAX_REFITS = 25
@@ -127,16 +128,19 @@ def least_squares(rows: ScaledRows) -> tuple[Array, Flag]:
 
 
 @anywhere()
-def robust_starts(rows: ScaledRows) -> tuple[list[Array], Array, Array]:
-    """Fits that resist outliers; the fit found to meet the most rows exactly; and those rows."""
+def robust_starts(rows: ScaledRows) -> tuple[list[Array], Array, Array, Array]:
+    """Fits that resist outliers, and more through random rows; then the ties.
+
+    Those are the fit found to meet the most rows exactly, and which rows it meets.
+    """
     xp = namespace(rows)
     least = _reweigh(rows, xp.zeros_like(rows.x[0]), 0.5, 1e-3)
     snapped = _reweigh(rows, least, 1.0, 0.0)
     tolerance = rows.tolerance(snapped) + 1e-9 * rows.typical(snapped)
-    closest, other, tied = _subset_fits(rows, tolerance, rows.sizes(least))
+    closest, other, tied, spare = _subset_fits(rows, tolerance, rows.sizes(least))
     first, second = (rows.kept(rows.sizes(coef) <= tolerance).sum() for coef in (snapped, tied))
     exact = xp.where(first >= second, snapped, tied)
-    return [least, other, closest], exact, rows.kept(rows.sizes(exact) <= tolerance)
+    return [least, other, closest], spare, exact, rows.kept(rows.sizes(exact) <= tolerance)
 
 
 def _reweigh(rows: ScaledRows, coef: Array, order: float, smoothing: float) -> Array:
@@ -183,7 +187,8 @@ def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Arra
     """The best of many exact fits through random rows, which resist even outlying predictors.
 
     One is closest to all rows, one to the half that the first fits worse, and one meets the most.
-    Every other subset comes from the third of the rows with the smallest ``sizes``.
+    Every other subset comes from the third of the rows with the smallest ``sizes``. Last come
+    the first few fits of the rest, as they are.
     """
     xp, n, k = namespace(rows), rows.num_rows, rows.x.shape[1]
     count = max(2, min(_NUM_SUBSETS if xp is np else _NUM_TRACED_SUBSETS, _MAX_SUBSET_WORK // k**3))
@@ -208,4 +213,4 @@ def _subset_fits(rows: ScaledRows, tolerance: Array, sizes: Array) -> tuple[Arra
     own = xp.where(present, xp.abs(matmul(table, fitted[first])), -1)
     half = xp.argsort(own)[size // 2 :]
     second = _totals(table[half], fitted, own[half] > lower_median(own, present))[0].argmin()
-    return fits[first], fits[second], fits[num_met.argmax()]
+    return fits[first], fits[second], fits[num_met.argmax()], fits[: 2 * _NUM_SPARE : 2]

@@ -1,0 +1,1 @@
+"""MM regression, which resists outlying predictors as well as outlying responses."""

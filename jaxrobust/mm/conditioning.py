@@ -1,0 +1,109 @@
+"""Move an MM regression into coordinates where float32 can draw from it.
+
+Offsets and units go first, and the estimate is found there, in float64 unless something is traced.
+The rows are then centred on it and whitened under its weights, so outliers use up no digits.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust.core import rows as absent
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.design import Design
+from jaxrobust.core.precision import centres_and_spreads
+from jaxrobust_kernels.mm import Estimate, Job, bisquare, root_weights
+from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import ScaledRows
+
+_REACH = 1e4  # In standard errors and scales. No draw comes near a rejected row beyond it.
+_HEADROOM = 1e8
+
+
+class Scaling(NamedTuple):
+    """What was taken out of the data.
+
+    Attributes:
+        columns: The map from coefficients of the scaled rows to those of the predictors as given.
+        centre: What was subtracted from the responses.
+        size: What they were then divided by.
+    """
+
+    columns: Design
+    centre: Array
+    size: Array
+
+    def coefficients(self, coef: Array) -> Array:
+        """A fit in the data's units."""
+        return self.columns.fit(coef, self.centre, self.size)
+
+
+def standardise(
+    table: Array, eps: Array, present: Array, intercept: bool, dtype: Any
+) -> tuple[ScaledRows, Scaling]:
+    """From the columns of x and then y, which were given with the relative rounding ``eps``."""
+    origin: Array = np.zeros(table.shape[1], table.dtype)
+    if is_traced(present) and not is_traced(table):
+        table, origin = absent.without_offset(table, present, dtype, intercept)
+    return _standardise(table, origin, eps.astype(table.dtype), present, intercept)
+
+
+@anywhere("intercept")
+def _standardise(
+    table: Array, origin: Array, eps: Array, present: Array, intercept: bool
+) -> tuple[ScaledRows, Scaling]:
+    xp, info = namespace(table), jnp.finfo(table.dtype)
+    table = absent.replaced(table, ~present, present)
+    centres, sizes = centres_and_spreads(table, present)
+    if not intercept:
+        centres, sizes = 0 * centres, xp.maximum(sizes, abs(centres))
+    sizes = xp.where(sizes > 0, sizes, 1)
+    limit = float(info.max) ** 0.5 / _HEADROOM  # Such numbers often stand in for missing ones.
+    scaled = ((table - centres[None]) / sizes[None]).clip(-limit, limit)
+    errors = eps[None] * abs(scaled + ((centres + origin) / sizes)[None]) + info.eps * abs(scaled)
+    ones = xp.ones((len(table), int(intercept)), table.dtype)
+    x = xp.concatenate([ones, scaled[:, :-1]], axis=1)
+    x_error = xp.concatenate([info.eps * ones, errors[:, :-1]], axis=1)
+    # A rotation parts nearly collinear columns. Remote rows are shortened, or they would decide it.
+    capped = x * (present / xp.maximum(1, abs(x).max(axis=1)))[:, None]
+    inverse = linalg(xp).inv(linalg(xp).qr(capped, mode="r")) * present.sum(dtype=x.dtype) ** 0.5
+    rows = ScaledRows(
+        matmul(x, inverse),
+        scaled[:, -1],
+        x[:, :0],
+        errors[:, -1] + info.eps,
+        matmul(x_error, abs(inverse)),
+        0.0,
+    )
+    centres = centres + origin
+    columns = Design(
+        None,
+        xp.concatenate([0 * ones[0], centres[:-1]]),
+        inverse / xp.concatenate([ones[0], sizes[:-1]])[:, None],
+        np.array(True),
+    )
+    return rows, Scaling(columns, centres[-1], sizes[-1])
+
+
+@anywhere("intercept")
+def around(
+    rows: ScaledRows, masses: Array, found: Estimate, scaling: Scaling, intercept: bool
+) -> tuple[Job, Array]:
+    """The job of the draws, and the ``(k, k)`` map from its coefficients to the data's units."""
+    xp, columns, u = namespace(rows, masses), scaling.columns, found.residuals(rows)
+    inverse = linalg(xp).inv(rows.factor(root_weights(u, masses)))
+    x, s_residuals = matmul(rows.x, inverse), (rows.y - matmul(rows.x, found.s_coef)) / found.scale
+    remote = (abs(u) > bisquare.M_TUNING) & (abs(x).max(axis=1) > _REACH) | (abs(u) > _REACH**2)
+    x = xp.where((remote | (masses == 0))[:, None], 0, x)
+    residuals = xp.stack([u, s_residuals], axis=1).clip(-(_REACH**2), _REACH**2)
+    level, slope = (matmul(masses, a) / masses.sum() for a in bisquare.scale_terms(s_residuals))
+
+    fits = xp.stack([found.coef, found.s_coef], axis=1)
+    of_x = matmul(columns.mixing, xp.concatenate([inverse, -fits / found.scale], axis=1))
+    of_y = (np.arange(len(inverse) + 2) >= len(inverse)) / (scaling.size * found.scale)
+    mixing = xp.concatenate([0 * of_x[: 1 - intercept], of_x, of_y[None]])
+    centre = xp.concatenate([columns.centre[int(intercept) :], scaling.centre[None]])
+    job = Job(xp.concatenate([x, residuals], axis=1), centre, mixing, level, slope, ~found.exact)
+    return job, scaling.size * found.scale * columns.coefficients(inverse.T)

@@ -1,0 +1,84 @@
+"""Look for bad leverage points that carry a likelihood fit."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.resistant import ResistantFit
+from jaxrobust.regression.conditioning import Standardised, Whitening
+from jaxrobust.regression.observations import Observations
+from jaxrobust_kernels import mm
+from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
+
+_ROUGHLY_SETTLED = 0.05  # In standard errors.
+
+
+class Pilot(NamedTuple):
+    """What preparing a regression leaves for the search.
+
+    Attributes:
+        starts: ``(fits, k)`` exact fits through random rows, if the pilot made any.
+    """
+
+    data: Observations
+    standardised: Standardised
+    starts: Array | None
+    whitening: Whitening
+
+
+class Moments(NamedTuple):
+    """Of the draws of a target's coefficients, which are not ``usable`` if its data were bad."""
+
+    mean: Array
+    covariance: Array
+    usable: Array
+
+
+def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
+    """Judge a posterior by the MM estimate of its data.
+
+    A rough high-breakdown fit clears nearly all clean data. Where it does not, and nothing is
+    traced, the full search of ``sample_mm_regression`` has the last word.
+    """
+    (data, standardised, starts, whitening), (mean, covariance, usable) = pilot, moments
+    rows, traced = standardised.rows, is_traced(standardised.rows, mean)
+    masses = rows.kept(namespace(rows).ones_like(rows.y))
+    with np.errstate(all="ignore"):
+        centre = whitening.origin + matmul(whitening.inverse, mean)
+    fit = mm.Likelihood(centre, whitening.factor, covariance)
+    clear = ResistantFit(
+        np.asarray(False), np.zeros(len(mean)), np.zeros(()), np.zeros(data.num_given, bool)
+    )
+    if not data.x.values.size or not (traced or usable):
+        return clear
+    rough = mm.rough_s_estimate(rows, masses, starts)
+    if not (traced or mm.may_be_carried(rows, *rough, fit)):
+        return clear
+    found = mm.m_step(rows, masses, *rough, _ROUGHLY_SETTLED)
+    if not traced:
+        if not mm.may_be_carried(rows, found.coef, found.scale, fit):
+            return clear
+        found = mm.estimate(rows, masses)
+    carried = mm.is_carried(rows, masses, found, fit) & usable
+    with np.errstate(all="ignore"):
+        rejected = rows.kept(abs(found.residuals(rows)) > mm.bisquare.M_TUNING)
+        values = standardised.coefficients(found.coef), standardised.size * found.scale
+    if is_traced(rejected, data.positions):
+        rejected = jnp.asarray(clear.rejected).at[data.positions].max(rejected)
+    else:
+        rejected = np.isin(np.arange(data.num_given), data.positions[rejected])
+    xp, whole = namespace(carried), ResistantFit(carried, *values, rejected)
+    return jax.tree.map(lambda a, b: xp.where(carried, a, xp.zeros_like(b)), whole, clear)
+
+
+def labelled(found: ResistantFit, *given: Any) -> ResistantFit:
+    """``found``, naming its rows by the index of the first pandas object among those ``given``."""
+    index = next((a.index for a in given if hasattr(a, "iloc")), None)
+    if index is None or is_traced(found) or not found.carried:
+        return found
+    return dataclasses.replace(found, labels=tuple(map(str, index[found.named()])))

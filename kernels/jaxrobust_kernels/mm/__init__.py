@@ -1,0 +1,22 @@
+"""MM regression (Yohai 1987): a fit that up to half of the rows cannot carry away."""
+
+from jaxrobust_kernels.mm import bisquare
+from jaxrobust_kernels.mm.carried import Likelihood, is_carried, may_be_carried
+from jaxrobust_kernels.mm.distances import robust_distances
+from jaxrobust_kernels.mm.draws import Job, draw_fits
+from jaxrobust_kernels.mm.estimate import Estimate, estimate, m_step, root_weights, rough_s_estimate
+
+__all__ = [
+    "Estimate",
+    "Job",
+    "Likelihood",
+    "bisquare",
+    "draw_fits",
+    "estimate",
+    "is_carried",
+    "m_step",
+    "may_be_carried",
+    "robust_distances",
+    "root_weights",
+    "rough_s_estimate",
+]

@@ -1,0 +1,92 @@
+"""Whether bad leverage points carry a likelihood fit away from the MM estimate.
+
+Three things must hold. Each alone is common enough in clean data.
+
+1. The fit has moved far toward rows that the MM estimate rejects, mostly leverage points.
+2. The rows that the MM estimate keeps reject the fit, by a test in which no one row decides.
+3. The posterior rules the MM estimate out.
+"""
+
+from typing import NamedTuple
+
+from jaxrobust_kernels.mm import bisquare
+from jaxrobust_kernels.mm.estimate import Estimate, root_weights
+from jaxrobust_kernels.numerics.arrays import Array, Flag, anywhere, linalg, namespace
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import ScaledRows
+
+# Levels, as quantiles of the normal law. They were chosen by simulation; see bench/leverage.py.
+_LEVERAGE, _KEPT_ROWS_REJECT, _RULED_OUT = 1.96, 3.3, 2.5
+_SLACK = 0.7  # For a rough estimate.
+
+
+class Likelihood(NamedTuple):
+    """A likelihood's posterior of the coefficients of ``ScaledRows``.
+
+    Attributes:
+        whitening: ``(k, k)``: a map to coordinates in which it is nearly round.
+        covariance: In those coordinates.
+    """
+
+    mean: Array
+    whitening: Array
+    covariance: Array
+
+
+def _chi_square(df: int, z: float) -> float:
+    """Its quantile, by Wilson and Hilferty's formula."""
+    variance = 2 / (9 * max(df, 1))
+    return max(df, 1) * (1 - variance + z * variance**0.5) ** 3
+
+
+def _pulled(
+    rows: ScaledRows, coef: Array, scale: Array, fit: Likelihood, slack: float = 1.0
+) -> tuple[Array, Array, Array]:
+    """In scales: residuals, and how far the fit has moved. Then the rejected rows that it nears."""
+    u, moved = (rows.y - matmul(rows.x, coef)) / scale, matmul(rows.x, fit.mean - coef) / scale
+    toward = moved * namespace(u).sign(u) > slack * bisquare.OUTLYING
+    return u, moved, rows.kept(toward & (abs(u) > slack * bisquare.M_TUNING))
+
+
+@anywhere()
+def may_be_carried(rows: ScaledRows, coef: Array, scale: Array, fit: Likelihood) -> Flag:
+    """A cheap screen, given a rough high-breakdown fit."""
+    return _pulled(rows, coef, scale, fit, _SLACK)[2].any()
+
+
+@anywhere()
+def is_carried(rows: ScaledRows, masses: Array, resistant: Estimate, fit: Likelihood) -> Flag:
+    """The verdict."""
+    xp, k, n = namespace(rows, fit), rows.x.shape[1], masses.sum()
+    u, moved, pulled = _pulled(rows, resistant.coef, resistant.scale, fit)
+    roots = root_weights(u, masses)
+    whitened = matmul(rows.x, linalg(xp).inv(rows.factor(roots)))
+    distances = (whitened**2).sum(axis=1) * (roots**2).sum() - 1
+    pull = xp.where(pulled, abs(moved).clip(0, 1e15) ** 2, 0)
+    by_leverage = xp.where(distances > _chi_square(k - 1, _LEVERAGE), pull, -pull).sum() > 0
+
+    kept = masses * (abs(u) < bisquare.M_TUNING)
+    rise = matmul(kept, bisquare.loss(u - moved) - bisquare.loss(u)) * bisquare.M_TUNING**2 / 3
+
+    shift = matmul(fit.whitening, fit.mean - resistant.coef)
+    direction = shift / abs(shift).max()
+    variance = matmul(direction, matmul(fit.covariance, direction))
+    apart = matmul(direction, shift) ** 2 / variance
+    if STATS is not None:
+        STATS.append(
+            (
+                float(n),
+                k,
+                bool(by_leverage),
+                float(rise),
+                float(apart),
+                int(pulled.sum()),
+                float(kept.sum()),
+                float(abs(u * pulled).max()),
+            )
+        )
+    found = by_leverage & (rise > _chi_square(k, _KEPT_ROWS_REJECT))
+    return found & (apart > _chi_square(k, _RULED_OUT)) & ~resistant.exact
+
+
+STATS = None
