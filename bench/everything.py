@@ -221,6 +221,7 @@ of(
 )
 of("prepare_regression RegressionProblem", line, jr.prepare_regression, ROWS)
 of("sample_quantile_regression", line, sampler(jr.sample_quantile_regression, [0.5]), ROWS, TABLES)
+of("sample_mm_regression", line, sampler(jr.sample_mm_regression), ROWS, TABLES)
 
 
 @entry("sample_formula", ROWS, ("frame",))
@@ -265,6 +266,7 @@ def new_rows(n):
 of("predict", new_rows, lambda posterior, x, _: jr.predict(KEY, posterior, x), ROWS)
 of("log_likelihood", new_rows, jr.log_likelihood, ROWS)
 of("outlier_weights", new_rows, jr.outlier_weights, ROWS)
+of("leverage", regression, jr.leverage, ROWS)
 of("loo Loo", regression, jr.loo, ROWS)
 of("compare", lambda n: [jr.loo(*regression(n))], lambda a: jr.compare({"a": a, "b": a}), ROWS)
 
@@ -330,7 +332,7 @@ def picture(name, inputs, axis, panels=1):
     of(f"plots.{name}", inputs, draw, axis, ("numpy",))
 
 
-for name in "fit", "residuals", "outlier_weights":
+for name in "fit", "residuals", "outlier_weights", "leverage":
     picture(name, regression, ROWS)
 picture("likelihood", regression, ROWS, 2)
 picture("regions", lambda n: (*medians(4001), data(n, 3)), MANY_ROWS)
@@ -419,6 +421,7 @@ on_file("median", "parquet", MANY_ROWS, *COLUMNS, "--draws", 101)
 on_file("median", "xlsx", ROWS, *COLUMNS, "--draws", NUM_DRAWS)
 on_file("quantile", "csv", ROWS, *COLUMNS, "--u=0.3,0,-0.2", "--u=0,0.5,0.1", "--draws", NUM_DRAWS)
 on_file("regress", "csv", ROWS, FORMULA)
+on_file("regress", "parquet", ROWS, FORMULA, "--method", "mm", "--draws", NUM_DRAWS)
 on_file("quantreg", "csv", ROWS, FORMULA, "--draws", NUM_DRAWS)
 entry("command.demo", ("copies", 1, 1), ("command",))(lambda *_: lambda: command("demo"))
 

@@ -99,6 +99,7 @@ PROGRAMS = {
     "minimizer": (_minimizer, 10**5, 3),
     "quantile regression": (regress("sample_quantile_regression", [0.1, 0.5, 0.9]), 10**5, 5),
     "quantile formula": (_formula("sample_quantile_formula", 0.5), 1000, 3),
+    "MM regression": (regress("sample_mm_regression"), 10**4, 5),
     "t regression": (regression, 2000, 10),
     "t regression, NUTS": (regress("sample_regression", sampler="nuts"), 50, 3),
     "t regression, mixture": (regress("sample_regression", sampler="mixture"), 50, 3),

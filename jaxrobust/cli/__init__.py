@@ -23,6 +23,13 @@ class Family(enum.StrEnum):
     normal = "normal"
 
 
+class Method(enum.StrEnum):
+    """The ways to fit a linear regression."""
+
+    likelihood = "likelihood"
+    mm = "mm"
+
+
 @app.callback()
 def main() -> None:
     """Robust Bayesian inference in JAX."""
@@ -124,9 +131,19 @@ def quantile(
 def regress(
     file: o.File,
     formula: o.Formula,
+    method: Annotated[
+        Method,
+        typer.Option(
+            case_sensitive=False,
+            help="mm resists outlying predictors too, and takes weights, clusters and a prior.",
+        ),
+    ] = Method.likelihood,
     family: Annotated[
-        Family, typer.Option(case_sensitive=False, help="Student-t, exponential power or normal.")
-    ] = Family.t,
+        Family | None,
+        typer.Option(
+            case_sensitive=False, help="Student-t (the default), exponential power or normal."
+        ),
+    ] = None,
     scale: Annotated[str | None, typer.Option(help='Predictors of the log scale: "~ x".')] = None,
     df: Annotated[float | None, typer.Option(help="Fix t's degrees of freedom.")] = None,
     df_min: Annotated[float | None, typer.Option(help="Cut off their prior here.")] = None,
@@ -135,13 +152,15 @@ def regress(
     ] = None,
     power: Annotated[float | None, typer.Option(help="Fix the power of ep.")] = None,
     where: o.Where = None,
-    weights: o.Lacking = None,
-    counts: o.Lacking = None,
-    clusters: o.Lacking = None,
-    prior: o.Lacking = None,
-    draws: o.Draws = 1000,
-    chains: o.Chains = 4,
-    warmup: o.Warmup = 1000,
+    weights: o.Weights = None,
+    counts: o.Counts = None,
+    clusters: o.Clusters = None,
+    prior: o.Prior = None,
+    prior_mean: o.PriorMean = None,
+    prior_sd: o.PriorSd = None,
+    draws: o.RegressionDraws = None,
+    chains: o.Chains = None,
+    warmup: o.Warmup = None,
     seed: o.Seed = 0,
     x64: o.X64 = False,
     json: o.Json = False,
@@ -161,14 +180,20 @@ def regress(
         from jaxrobust.cli import regression
 
         output = Output(file, json, out, plot, level, hpd)
-        regression.refuse(weights=weights, counts=counts, clusters=clusters, prior=prior)
-        law = regression.family(family, df=df, df_min=df_min, rounding=rounding, power=power)
+        rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
+        shapes = {"df": df, "df_min": df_min, "rounding": rounding, "power": power}
+        if method is Method.mm:
+            chained = {"family": family, "scale": scale, "chains": chains, "warmup": warmup}
+            regression.refuse("likelihood", **chained, **shapes)
+        else:
+            regression.refuse("mm", **rows._replace(where=None)._asdict())
+        law = regression.family(family or Family.t, **shapes)
         table = read(file, separator, decimal, encoding, sheet, header_row, na)
-        output.deliver(
-            regression.regress(
-                table, RowOptions(where), formula, scale, law, seed, draws, chains, warmup
-            )
-        )
+        if method is Method.mm:
+            output.deliver(regression.mm(table, rows, formula, seed, draws or 4000))
+        else:
+            lengths = draws or 1000, chains or 4, 1000 if warmup is None else warmup
+            output.deliver(regression.regress(table, rows, formula, scale, law, seed, *lengths))
 
 
 @app.command()

@@ -29,16 +29,20 @@ Counts = Annotated[str | None, _in("Rows", "A column: the observations that each
 Clusters = Annotated[
     str | None, _in("Rows", "A column of labels, shared by rows that are related.")
 ]
-Lacking = Annotated[str | None, typer.Option(hidden=True)]
 
 Prior = Annotated[float | None, _in("Prior", "The rows that a normal prior guess is worth.")]
 PriorMean = Annotated[str | None, _in("Prior", "Its mean in each column, as in 5,3.")]
 PriorSd = Annotated[str | None, _in("Prior", "Its standard deviations, likewise.")]
 
 Seed = Annotated[int, _in("Sampling", "Seed of the draws.", min=0, max=2**32 - 1)]
-Draws = Annotated[int, _in("Sampling", "Number of draws; for regress, in each chain.", min=10)]
-Chains = Annotated[int, _in("Sampling", "Number of Markov chains.", min=1)]
-Warmup = Annotated[int, _in("Sampling", "Steps that each chain discards first.", min=0)]
+Draws = Annotated[int, _in("Sampling", "Number of draws.", min=10)]
+RegressionDraws = Annotated[
+    int | None, _in("Sampling", "Number of draws: 1000 in each chain, or 4000 for mm.", min=10)
+]
+Chains = Annotated[int | None, _in("Sampling", "Number of Markov chains; 4 by default.", min=1)]
+Warmup = Annotated[
+    int | None, _in("Sampling", "Steps that each chain discards first; 1000 by default.", min=0)
+]
 X64 = Annotated[bool, _in("Sampling", "Compute in double precision.", "--x64")]
 
 Json = Annotated[bool, _in("Output", "Print JSON in place of the table.", "--json")]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
-from jaxrobust.cli.running import FAILED_FIT, note, reworded
+from jaxrobust.cli.running import BAD_LEVERAGE, FAILED_FIT, note, reworded
 from jaxrobust.core.files import replacing
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Output:
             raise ValueError(f"{option} would overwrite the input, {path}; choose another name.")
 
     def deliver(self, fit: Report) -> None:
-        """Print the table. Then write the files, unless a draw failed."""
+        """Print the table. Then write the files, unless a draw failed. Bad leverage ends last."""
         from jaxrobust.analysis.summaries import summary
         from jaxrobust.core.results import describe_failures
 
@@ -84,6 +84,12 @@ class Output:
 
             pictures.write(pictures.draw(*fit, self.level), self.plot)
             note(f"Wrote {self.plot}.")
+        if table.carried:
+            note(
+                "Warning: Bad leverage points carry this fit. Check the outliers, or give regress "
+                "--method mm."
+            )
+            raise typer.Exit(BAD_LEVERAGE)
 
 
 def as_text(cell: str) -> str:
@@ -112,6 +118,7 @@ def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> N
 
 def _heading(posterior: "Posterior") -> str:
     from jaxrobust.core.results import plain
+    from jaxrobust.mm.posterior import MMRegressionModel
     from jaxrobust.regression.families import StudentT
     from jaxrobust.regression.problem import RegressionModel
 
@@ -122,11 +129,14 @@ def _heading(posterior: "Posterior") -> str:
         parts.append(f"family {model.family.law}")
         if isinstance(model.family, StudentT) and model.family.rounding is not None:
             parts.append(f"rounded to {float(model.family.rounding):.6g}")
+    if isinstance(model, MMRegressionModel):
+        parts.append(f"method mm, scale {float(model.scale):.4g}")
     return plain(", ".join([*parts, f"{posterior.num_rows} rows"])) + "\n"
 
 
 def _statistics(table: "Summary") -> dict[str, list[float]]:
     columns = {name: getattr(table, name) for name in _STATISTICS.split()}
+    columns["resistant"] = table.resistant_estimates()
     return {name: a.tolist() for name, a in columns.items() if a is not None}
 
 
@@ -142,9 +152,17 @@ def _record(posterior: "Posterior", table: "Summary") -> dict[str, Any]:
         | {name: reasons[i] for name, flag in flags.items() if flag[i]}
         for i, label in enumerate(table.labels)
     ]
+    finding = {}
+    if (found := table.resistant) is not None and found.carried:
+        finding["bad_leverage"] = {
+            "message": found.describe(),
+            "num_outliers": int(found.rejected.sum()),
+            "outliers": found.names(),
+        }
     return {
         "format": FORMAT,
-        "ok": not table.num_failed,
+        "ok": not (table.num_failed or finding),
+        **finding,
         "num_rows": posterior.num_rows,
         "num_draws": len(posterior.status),
         "num_failed": int(table.num_failed),

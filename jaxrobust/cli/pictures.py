@@ -11,6 +11,7 @@ from jaxrobust import plots
 from jaxrobust.cli.running import note
 from jaxrobust.core.files import replacing
 from jaxrobust.core.results import Posterior
+from jaxrobust.regression.predictive import is_mm
 
 matplotlib.use("agg")  # No window, and no search for a display.
 
@@ -27,21 +28,22 @@ def draw(posterior: Posterior, data: tuple[Any, ...], level: float) -> Any:
             return plots.marginals(posterior, level=level)
     if posterior.formula.predictors.empty_cells or posterior.formula.scale.empty_cells:
         return plots.marginals(posterior, level=level)  # A curve could pass through such a cell.
-    if posterior.markov:
+    if posterior.markov or is_mm(posterior):
         return _regression(posterior, data[0], level)
     return plots.fit(posterior, *data, level=level)
 
 
 def _regression(posterior: Posterior, frame: Any, level: float) -> Any:
-    """The fit and its residuals, with the outlier weights unless the errors are normal."""
-    robust = posterior.model.family.law != "normal"
-    layout = [["fit", "weights" if robust else "residuals"], ["fit", "residuals"]]
+    """The fit, over any outlier weights and the residuals; or leverage, for a resistant fit."""
+    resistant = is_mm(posterior) or posterior.model.resistant.carried
+    lower = "leverage" if resistant else "residuals"
+    upper = "outlier_weights" if resistant or posterior.model.family.law != "normal" else lower
+    layout = [["fit", upper], ["fit", lower]]
     _, axes = pyplot.subplot_mosaic(layout, figsize=(12, 6), layout="constrained")  # type: ignore[arg-type]
     for ax in axes.values():
         ax.spines[["top", "right"]].set_visible(False)
-    if robust:
-        plots.outlier_weights(posterior, frame, ax=axes["weights"])
-    plots.residuals(posterior, frame, ax=axes["residuals"])
+    for name in dict.fromkeys([upper, lower]):
+        getattr(plots, name)(posterior, frame, ax=axes[name])
     return plots.fit(posterior, frame, level=level, ax=axes["fit"])
 
 

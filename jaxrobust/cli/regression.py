@@ -1,9 +1,11 @@
 """``jaxrobust regress`` and ``jaxrobust quantreg``."""
 
 import dataclasses
+import functools
 import itertools
 import re
 import warnings
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from jaxrobust.cli.reader.cells import holds_times
 from jaxrobust.cli.reader.tables import Kind, Table, listing
 from jaxrobust.cli.rows import RowOptions, numbered_as_in_file
 from jaxrobust.cli.running import note, working
+from jaxrobust.core.results import Posterior
 from jaxrobust.formulas import expressions, sample_formula, sample_quantile_formula, syntax
 from jaxrobust.formulas.fits import learn
 from jaxrobust.regression.families import ExponentialPower, Family, Normal, StudentT
@@ -44,7 +47,7 @@ def regress(
     chains: int,
     warmup: int,
 ) -> Report:
-    """The posterior of a regression. Under Student-t, its outliers are noted."""
+    """The posterior of a regression. Under Student-t or bad leverage, its outliers are noted."""
     frame = _data(table, formula, scale, rows)
     with working(f"Running {chains} chains on {len(frame)} rows"), numbered_as_in_file(frame):
         posterior = sample_formula(
@@ -57,27 +60,60 @@ def regress(
             num_chains=chains,
             num_warmup=warmup,
         )
-    if isinstance(law, StudentT) and posterior.ok.all() and len(frame) <= _MAX_WEIGHED:
+    if (found := posterior.model.resistant).carried:
+        _note_rejected(table, frame.index[np.asarray(found.rejected)])
+    elif isinstance(law, StudentT) and posterior.ok.all() and len(frame) <= _MAX_WEIGHED:
         weights = pandas.Series(outlier_weights(posterior, frame), frame.index, float)
         if len(low := weights[weights < _LOW_WEIGHT].sort_values(kind="stable")):
             listed = map("{} {:.2f}".format, table.describe(low.index[:100]), low)
             note(f"Outliers, with weights where the average is 1: {listing(listed, len(low))}.")
-    names = table.row_names
-    return Report(posterior, (frame if names is None else frame.set_axis(names.loc[frame.index]),))
+    return Report(posterior, (_named(table, frame),))
+
+
+def mm(table: Table, rows: RowOptions, formula: str, seed: int, draws: int) -> Report:
+    """The posterior of an MM regression. The rows that it rejects are noted."""
+    sampler = functools.partial(sample_formula, method="mm")
+    posterior, data = _bootstrap(sampler, table, rows, formula, seed, draws)
+    if posterior.ok.all():
+        _note_rejected(table, data.index[outlier_weights(posterior, data) == 0])
+    return Report(posterior, (_named(table, data),))
 
 
 def quantreg(
     table: Table, rows: RowOptions, formula: str, levels: str, seed: int, draws: int
 ) -> Report:
     """The joint posterior of regression quantiles."""
-    shares, frame = np.array(inputs.levels(levels)), _data(table, formula, None, rows)
+    sampler = functools.partial(sample_quantile_formula, levels=np.array(inputs.levels(levels)))
+    posterior, data = _bootstrap(sampler, table, rows, formula, seed, draws)
+    return Report(posterior, (data,))
+
+
+def _bootstrap(
+    sampler: Callable[..., Posterior],
+    table: Table,
+    rows: RowOptions,
+    formula: str,
+    seed: int,
+    draws: int,
+) -> tuple[Posterior, pandas.DataFrame]:
+    """The posterior from a Bayesian bootstrap of a formula, and its data."""
+    frame = _data(table, formula, None, rows)
     unused = [name for name in rows.kinds() if name not in syntax.variables(formula, [])]
     data = frame.drop(columns=unused)
     with working(f"Drawing {draws} fits to {len(frame)} rows"), numbered_as_in_file(frame):
         columns = [] if rows.prior is None else _row_of(formula, data)
         options = rows.for_sampler(frame, columns) | {"num_draws": draws}
-        posterior = sample_quantile_formula(jax.random.key(seed), formula, data, shares, **options)
-    return Report(posterior, (data,))
+        return sampler(jax.random.key(seed), formula, data, **options), data
+
+
+def _note_rejected(table: Table, rejected: "pandas.Index[int]") -> None:
+    if len(rejected):
+        listed = listing(table.describe(rejected[:100]), len(rejected))
+        note(f"Outliers, which the high-breakdown fit rejects: {listed}.")
+
+
+def _named(table: Table, frame: pandas.DataFrame) -> pandas.DataFrame:
+    return frame if (names := table.row_names) is None else frame.set_axis(names.loc[frame.index])
 
 
 def _row_of(formula: str, data: pandas.DataFrame) -> list[str]:
@@ -88,12 +124,10 @@ def _row_of(formula: str, data: pandas.DataFrame) -> list[str]:
     return [*(() if x is None else x.columns), fitted.response.name]
 
 
-def refuse(**options: str | None) -> None:
-    """Refuse the options of the Bayesian bootstrap, which a likelihood does not take."""
+def refuse(method: str, /, **options: object) -> None:
+    """Refuse any of these options that was given, as they belong to another ``method``."""
     for option in (name for name, value in options.items() if value is not None):
-        raise ValueError(
-            f"regress has no option --{option}; quantreg, median and quantile have it."
-        )
+        raise ValueError(f"regress has --{option.replace('_', '-')} only with --method {method}.")
 
 
 def _data(table: Table, formula: str, scale: str | None, rows: RowOptions) -> pandas.DataFrame:

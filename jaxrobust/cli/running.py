@@ -16,7 +16,7 @@ from typing import Any
 
 import typer
 
-BAD_INPUT, FAILED_FIT = 1, 3  # Typer ends with 2 for a wrong option.
+BAD_INPUT, FAILED_FIT, BAD_LEVERAGE = 1, 3, 4  # Typer ends with 2 for a wrong option.
 MAX_CACHE_BYTES = 2**29
 
 SECONDS_BETWEEN_LINES = 20
@@ -64,12 +64,14 @@ def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     _keep_compilations()
     with warnings.catch_warnings(), jax.enable_x64() if x64 else contextlib.nullcontext():
+        from jaxrobust.core.resistant import CARRIED
         from jaxrobust.core.results import ReliabilityWarning
 
         warnings.showwarning = show
         warnings.simplefilter("default", ReliabilityWarning)
         warnings.filterwarnings("always", _CACHE_FAULT)
-        # Failed draws are reported once, as the error that ends the command.
+        # Failed draws are reported once, as the error that ends the command. So is bad leverage.
+        warnings.filterwarnings("ignore", CARRIED, ReliabilityWarning)
         warnings.filterwarnings("ignore", r"\d+ of \d+ draws are ", ReliabilityWarning)
         try:
             yield

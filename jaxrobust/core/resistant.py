@@ -35,9 +35,13 @@ class ResistantFit:
         """The positions of the rejected rows that messages name."""
         return np.flatnonzero(self.rejected)[:_MAX_NAMED]
 
+    def names(self) -> list[str]:
+        """Their labels, or else those positions."""
+        return list(self.labels or map(str, self.named()))
+
     def describe(self) -> str:
         """The finding of one concrete fit, in a sentence."""
-        names, count = self.labels or map(str, self.named()), int(np.sum(self.rejected))
+        names, count = self.names(), int(np.sum(self.rejected))
         more = f" and {count - _MAX_NAMED} more" * (count > _MAX_NAMED)
         rows = "the outlier is row" if count == 1 else "the outliers are rows"
         return f"{CARRIED}: by a high-breakdown fit, {rows} {plain(', '.join(names))}{more}."

@@ -10,6 +10,7 @@ from jaxrobust.analysis.summaries import summary
 from jaxrobust.core import checks, design
 from jaxrobust.core.results import Posterior
 from jaxrobust.formulas import columns, expressions
+from jaxrobust.mm.posterior import leverages
 from jaxrobust.plots import canvas
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.plots.laws import standard_law
@@ -17,6 +18,7 @@ from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
 from jaxrobust.regression import predictive
 from jaxrobust.regression.problem import RegressionModel
+from jaxrobust_kernels.mm import root_weights
 from jaxrobust_kernels.numerics.arrays import Array
 
 _NUM_POINTS = 100
@@ -49,10 +51,11 @@ def fit(
 
     The first categorical variable of a formula gets a curve for each level. Other variables are
     held at their median or commonest value, and the responses are adjusted to those. A quantile
-    regression gets a curve and a credible band for each of its levels.
+    regression gets a curve and a credible band for each of its levels. An MM fit has no predictive
+    band. A fit that bad leverage points carry gets the MM estimate beside it, dashed.
 
     Args:
-        posterior: A regression or a quantile regression.
+        posterior: A regression of any kind.
         x: The predictors, or the frame of a fit by formula.
         y: The responses, unless the fit is by formula.
         scale_x: As in the fit.
@@ -64,7 +67,7 @@ def fit(
 
     posterior, level = canvas.on_host(posterior), checks.level(level)
     quantiles = isinstance(posterior.model, QuantileRegressionModel)
-    if not (quantiles or isinstance(posterior.model, RegressionModel)):
+    if not predictive.is_linear(posterior):
         raise TypeError("posterior must be of a regression or a quantile regression.")
     data = _gather(posterior, *canvas.fetched(x, y, scale_x))
     along, by, held = _roles(data, along, quantiles)
@@ -101,12 +104,16 @@ def fit(
             at = None if discrete else grid[along].to_numpy()
             line = _draw(ax, at, middle, bands, canvas.colour(g + j))
             entries.append((line, f"{by} = {group}" if by else label))
-            kept += (
-                [middle, bands[-1][np.isfinite(bands[-1])]] if quantiles else [bands[-1].ravel()]
-            )
+            kept += [middle, bands[-1][np.isfinite(bands[-1])]]
             if np.isinf(bands[0]).any():
                 endless.append((label, at, bands[0], canvas.colour(g + j)))
+        if found := canvas.carrying(posterior):
+            middle = _centre(posterior, data, grid, found.coef)
+            dashed = _draw(ax, at, middle, [], canvas.colour(g) if by else "0.1")
+            dashed.set_linestyle("--")
     tint = canvas.colour(0) if len(entries) == 1 else "0.3"
+    if found:
+        entries.append((dashed, "resistant fit"))
     for kind, alpha in list(_BANDS.items())[: len(bands)]:
         swatch = Patch(color=tint, alpha=alpha, lw=0)
         entries.append((swatch, f"{canvas.percent(level)} {kind} band"))
@@ -202,14 +209,15 @@ def _fitted(posterior: Posterior, data: _Data, frame: Any) -> Array:
     return np.asarray(values).reshape(len(values), -1, values.shape[-1])
 
 
-def _centre(posterior: Posterior, data: _Data, frame: Any) -> Array:
-    """The mean fit at each row, over the draws and any levels."""
+def _centre(posterior: Posterior, data: _Data, frame: Any, coef: Array | None = None) -> Array:
+    """The mean fit at each row, over the draws and any levels; or else the fit of ``coef``."""
     draws = {name: a.mean(axis=0, keepdims=True) for name, a in posterior.draws.items()}
+    draws |= {} if coef is None else {"coef": coef[None]}
     return _fitted(dataclasses.replace(posterior, draws=draws), data, frame).mean(axis=(0, 1))
 
 
 def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> Posterior:
-    """The posterior of regression quantiles ``fitted`` on a grid, with the rows behind each."""
+    """The Bayesian bootstrap of values ``fitted`` on a grid, with the rows behind each."""
     model, k = posterior.model, posterior.draws["coef"].shape[-1]
     # The fit of each unit vector of coefficients is a column of the design.
     units = dataclasses.replace(posterior, draws={"coef": np.eye(k)[:, None]})
@@ -218,9 +226,16 @@ def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> P
         whitened = design.whiten("x", seen[:, model.intercept :], None, model.intercept)
     except ValueError as error:
         raise ValueError(f"Bands need the rows that were fitted. {error}") from None
-    rows, like_quantile = deciding_rows(whitened, None, new)
-    rows = rows * model.num_observations / len(seen)
-    model = dataclasses.replace(model, deciding_rows=rows, like_quantile=like_quantile)
+    share = model.num_observations / len(seen)
+    if predictive.is_mm(posterior):
+        u = predictive.robust_residuals(seen, data.y, model.estimate, model.scale)
+        roots = root_weights(u, np.ones(len(seen)))
+        inverse = np.linalg.inv(np.linalg.qr(seen * roots[:, None], mode="r"))
+        leverage = leverages(seen @ inverse, u, None, (new @ inverse).T) / share
+        model = dataclasses.replace(model, leverage={"fit": np.nan_to_num(leverage)})
+    else:
+        rows, like_quantile = deciding_rows(whitened, None, new)
+        model = dataclasses.replace(model, deciding_rows=rows * share, like_quantile=like_quantile)
     return dataclasses.replace(posterior, draws={"fit": fitted}, model=model, axes=())
 
 
@@ -230,12 +245,13 @@ def _curves(
     """The label, the mean and the ``(2, rows)`` bands of each curve."""
     fitted, ends = _fitted(posterior, data, grid), [(1 - level) / 2, (1 + level) / 2]
     middle, credible = fitted.mean(axis=0), np.quantile(fitted, ends, axis=0)
-    if isinstance(model := posterior.model, QuantileRegressionModel):
+    if (model := posterior.model).from_rows:
         table = summary(_of_fitted(posterior, data, grid, fitted), level=level)
         credible = np.reshape([table.lower, table.upper], credible.shape)
-        return [
-            (f"{a:.7g} quantile", middle[j], [credible[:, j]]) for j, a in enumerate(model.levels)
-        ]
+        labels = ["fit"]
+        if isinstance(model, QuantileRegressionModel):
+            labels = [f"{a:.7g} quantile" for a in model.levels]
+        return [(label, middle[j], [credible[:, j]]) for j, label in enumerate(labels)]
     x, z = _arguments(posterior, data, grid)
     rows = predictive.checked_rows(posterior, x, None, z, responses=False)
     _, scales = rows.errors(np.arange(len(rows.y)))

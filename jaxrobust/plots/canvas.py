@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxrobust.core.backend import is_traced
+from jaxrobust.core.model import model_of
+from jaxrobust.core.resistant import ResistantFit
 from jaxrobust.core.results import Posterior, plain
 from jaxrobust.core.status import Status
 from jaxrobust_kernels.numerics.arrays import Array
@@ -67,6 +69,12 @@ def on_host(posterior: Any) -> Posterior:
     if not all(np.isfinite(a).all() for a in jax.tree.leaves(posterior.draws)):
         raise ValueError("Some draws are not finite, so there is no picture; see the summary.")
     return jax.device_get(posterior)
+
+
+def carrying(posterior: Posterior) -> ResistantFit | None:
+    """The resistant fit, if bad leverage points carry the posterior."""
+    found = model_of(posterior).resistant_fit()
+    return found if found is not None and found.carried else None
 
 
 def fetched(*data: Any) -> list[Any]:

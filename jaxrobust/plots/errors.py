@@ -27,6 +27,7 @@ def outlier_weights(
     """Each row's outlier weight. Up to five with under half of the median weight are named.
 
     The arguments are those of ``jaxrobust.outlier_weights``. Names come from a pandas index.
+    Of a high-breakdown fit's weights, only those of rejected rows are named.
     """
     posterior = canvas.on_host(posterior)
     weights = np.asarray(predictive.outlier_weights(posterior, x, y, scale_x=scale_x))
@@ -39,8 +40,12 @@ def outlier_weights(
         ax.vlines(places, weights, typical, color="0.85", lw=1)
     ax.axhline(typical, color="0.6", lw=0.8)
     canvas.dots(ax, places, weights, canvas.colour(0))
-    lowest = [i for i in np.argsort(weights)[:_NUM_NAMED] if weights[i] < typical / 2]
-    ax.plot(places[lowest], weights[lowest], "o", color=canvas.colour(1), ms=5)
+    lowest = [i for i in np.argsort(weights, stable=True)[:_NUM_NAMED] if weights[i] < typical / 2]
+    marked = lowest
+    if predictive.is_mm(posterior) or canvas.carrying(posterior):
+        marked = list(np.flatnonzero(weights == 0))
+        lowest = marked[:_NUM_NAMED]
+    ax.plot(places[marked], weights[marked], "o", color=canvas.colour(1), ms=5)
     height, top = -np.inf, 1.08 * weights.max()
     for i in lowest:
         height = max(weights[i], height + 0.045 * top)

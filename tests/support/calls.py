@@ -12,6 +12,7 @@ from jaxrobust import distributions, samplers
 
 OF_HOST_DATA = {
     "compare",
+    "leverage",
     "load",
     "load_study",
     "sample_formula",
@@ -94,6 +95,13 @@ def quantile_regression(key, x):
     return jr.sample_quantile_regression(key, x[:, 1:], x[:, 0], [0.3, 0.5], **FEW)
 
 
+def mm_regression(key, x):
+    data = x[:, 1:], x[:, 0]
+    posterior = jr.sample_mm_regression(key, *data, weights=1 + x[:, 1] ** 2, **FEW)
+    after = jr.predict(key, posterior, data[0]), jr.outlier_weights(posterior, *data)
+    return posterior, after, jr.summary(posterior)
+
+
 def regression(key, x):
     data = x[:, 1:], x[:, 0]
     posterior = jr.sample_regression(key, *data, **CHAINS)
@@ -171,6 +179,6 @@ CALLS = {
     call.__name__: with_properties(call)
     for call in (
         *(location, estimates, affine, shapes, groups, analyses, chains, minimizer),
-        *(quantile_regression, regression, likelihood, steps, laws, study),
+        *(quantile_regression, mm_regression, regression, likelihood, steps, laws, study),
     )
 }
