@@ -222,7 +222,7 @@ def fit(
 def _explain_exact(on_fit: Array, scaling: Scaling, coef: Array, labels: tuple[str, ...]) -> str:
     values = scaling.coefficients(coef)
     noise = 1e-9 * scaling.size * abs(scaling.columns.mixing).max(axis=1)
-    terms = [f"{a} = {b:.6g}" for a, b in zip(labels, values * (abs(values) > noise), strict=True)]
+    terms = [f"{a} = {b:z.6g}" for a, b in zip(labels, values * (abs(values) > noise), strict=True)]
     return (
         f"An MM fit has no scale here, because {on_fit.sum()} of the {len(on_fit)} rows, with over "
         f"half of the weight, lie exactly on the fit with {', '.join(terms[:10])}"

@@ -361,7 +361,8 @@ def test_a_strong_prior_holds_the_median(rank_promotion):
         (("median", "--where", "plot"), "row 2 of 'plot' holds 'p00'"),
         (("median", "--where", "use", "--counts", "w"), "counts is not a whole number in row 2 "),
         (("median", "--where", "use", "--prior", 3), "a number for each of 'sepal_length'"),
-        (("regress", "w ~ n", "--weights", "w"), "no option --weights; quantreg"),
+        (("regress", "w ~ n", "--weights", "w"), "--weights only with --method mm"),
+        (("regress", "w ~ n", "--method", "mm", "--df", "3"), "--df only with --method likelihood"),
     ],
 )
 def test_bad_row_options_are_named(words, message):

@@ -5,6 +5,8 @@ Three things must hold. Each alone is common enough in clean data.
 1. The fit has moved far toward rows that the MM estimate rejects, mostly leverage points.
 2. The rows that the MM estimate keeps reject the fit, by a test in which no one row decides.
 3. The posterior rules the MM estimate out.
+
+Both tests are near chi-square. Each must pass a mild level, and their geometric mean a strict one.
 """
 
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import ScaledRows
 
 # Levels, as quantiles of the normal law. They were chosen by simulation; see bench/leverage.py.
-_LEVERAGE, _KEPT_ROWS_REJECT, _RULED_OUT = 1.96, 3.3, 2.5
+_LEVERAGE, _EACH_TEST, _BOTH_TESTS = 1.96, 2.33, 3.3
 _SLACK = 0.7  # For a rough estimate.
 
 
@@ -57,7 +59,7 @@ def may_be_carried(rows: ScaledRows, coef: Array, scale: Array, fit: Likelihood)
 @anywhere()
 def is_carried(rows: ScaledRows, masses: Array, resistant: Estimate, fit: Likelihood) -> Flag:
     """The verdict."""
-    xp, k, n = namespace(rows, fit), rows.x.shape[1], masses.sum()
+    xp, k = namespace(rows, fit), rows.x.shape[1]
     u, moved, pulled = _pulled(rows, resistant.coef, resistant.scale, fit)
     roots = root_weights(u, masses)
     whitened = matmul(rows.x, linalg(xp).inv(rows.factor(roots)))
@@ -72,21 +74,6 @@ def is_carried(rows: ScaledRows, masses: Array, resistant: Estimate, fit: Likeli
     direction = shift / abs(shift).max()
     variance = matmul(direction, matmul(fit.covariance, direction))
     apart = matmul(direction, shift) ** 2 / variance
-    if STATS is not None:
-        STATS.append(
-            (
-                float(n),
-                k,
-                bool(by_leverage),
-                float(rise),
-                float(apart),
-                int(pulled.sum()),
-                float(kept.sum()),
-                float(abs(u * pulled).max()),
-            )
-        )
-    found = by_leverage & (rise > _chi_square(k, _KEPT_ROWS_REJECT))
-    return found & (apart > _chi_square(k, _RULED_OUT)) & ~resistant.exact
-
-
-STATS = None
+    each = xp.minimum(rise, apart) > _chi_square(k, _EACH_TEST)
+    together = rise * apart > (2 * _chi_square(k, _BOTH_TESTS)) ** 2
+    return by_leverage & each & together & ~resistant.exact

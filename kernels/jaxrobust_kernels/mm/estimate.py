@@ -73,6 +73,17 @@ def _started(rows: Pool, coef: Array) -> _Fits:
     return _Fits(coef, xp.maximum(rows.medians(sizes) / _MAD_PER_SD, xp.finfo(sizes.dtype).eps))
 
 
+def _solved(rows: Pool, fits: _Fits, tolerance: float) -> _Fits:
+    """The fits, each with the scale of its own residuals."""
+    residuals = rows.residuals(fits.coef)
+
+    def step(scales: Array) -> tuple[Array, Flag]:
+        following = _rescaled(rows, residuals, scales)
+        return following, ~(abs(following / scales - 1) >= tolerance).any()
+
+    return _Fits(fits.coef, iterate(namespace(rows, fits), step, fits.scales, _MAX_STEPS))
+
+
 def _improved(rows: Pool, fits: _Fits, limit: int, tolerance: float = 0.0) -> _Fits:
     """Reweighted least squares, each step of which lowers the scale."""
     xp = namespace(rows, fits)
@@ -82,7 +93,8 @@ def _improved(rows: Pool, fits: _Fits, limit: int, tolerance: float = 0.0) -> _F
         weights = bisquare.weight(residuals / fits.scales[:, None], bisquare.S_TUNING)
         coef = rows.refit(fits.coef, residuals, weights)
         scales = _rescaled(rows, rows.residuals(coef), fits.scales)
-        return _Fits(coef, scales), ~(abs(scales / fits.scales - 1) >= tolerance).any()
+        settled = ~(abs(scales / fits.scales - 1) >= tolerance).any()
+        return _Fits(coef, scales), settled if tolerance else np.False_
 
     return iterate(xp, step, fits, limit)
 
@@ -113,8 +125,11 @@ def estimate(rows: ScaledRows, masses: Array) -> Estimate:
     starts = subsets.central_fits(pool), subsets.exact_fits(pool, _num_subsets(_NUM_SUBSETS, pool))
     fits = _improved(pool, _started(pool, xp.concatenate(starts)), 3)
     tolerance = max(_SETTLED_SCALE, 8 * float(xp.finfo(rows.x.dtype).eps))
-    fits = _best(_improved(pool, _best(fits, _NUM_FINALISTS), _MAX_STEPS, tolerance**0.75), 1)
-    whole = Pool(rows.x, rows.y, masses)
+    # The central fits go on in any case, so that the finalists are seldom all alike.
+    finalists = zip(fits, _best(fits, _NUM_FINALISTS), strict=True)
+    fits = _Fits(*(xp.concatenate([a[: len(starts[0])], b]) for a, b in finalists))
+    fits, whole = _improved(pool, fits, _MAX_STEPS, tolerance**0.75), Pool(rows.x, rows.y, masses)
+    fits = _best(_solved(whole, fits, _SETTLED) if n > size else fits, 1)
 
     def step(fit: _Fits) -> tuple[_Fits, Flag]:
         u = whole.residuals(fit.coef)[0] / fit.scales[0]
@@ -144,13 +159,8 @@ def m_step(
 ) -> Estimate:
     """Descend from an S-estimate, until a step is below ``tolerance`` standard errors."""
     xp, whole = namespace(rows, masses), Pool(rows.x, rows.y, masses)
-    residuals, eps = whole.residuals(start[None]), xp.finfo(rows.x.dtype).eps
-
-    def rescale(scales: Array) -> tuple[Array, Flag]:
-        following = _rescaled(whole, residuals, scales)
-        return following, ~(abs(following[0] / scales[0] - 1) >= tolerance)
-
-    scale = iterate(xp, rescale, scale[None], _MAX_STEPS)[0]
+    eps = xp.finfo(rows.x.dtype).eps
+    scale = _solved(whole, _Fits(start[None], scale[None]), tolerance).scales[0]
     exact = scale <= lower_median(rows.tolerance(start), masses > 0)
 
     def step(state: tuple[Array, Flag]) -> tuple[tuple[Array, Flag], Flag]:
