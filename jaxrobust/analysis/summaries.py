@@ -248,6 +248,7 @@ def _summarise(
         effective_rows=allowance.rows,
         quantile=allowance.quantile,
         of_depths=allowance.depth is not None,
+        resistant=None,
         tally=xp.stack([(posterior.status == status).sum(axis=-1) for status in Status], axis=-1),
         labels=tuple(itertools.chain(*labels.values())),
         level=level,

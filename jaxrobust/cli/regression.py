@@ -75,7 +75,7 @@ def mm(table: Table, rows: RowOptions, formula: str, seed: int, draws: int) -> R
     sampler = functools.partial(sample_formula, method="mm")
     posterior, data = _bootstrap(sampler, table, rows, formula, seed, draws)
     if posterior.ok.all():
-        _note_rejected(table, data.index[outlier_weights(posterior, data) == 0])
+        _note_rejected(table, data.index[np.flatnonzero(outlier_weights(posterior, data) == 0)])
     return Report(posterior, (_named(table, data),))
 
 

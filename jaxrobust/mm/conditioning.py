@@ -14,11 +14,10 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import Design
 from jaxrobust.core.precision import centres_and_spreads
 from jaxrobust_kernels.mm import Estimate, Job, bisquare, root_weights
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import ScaledRows
 
-_REACH = 1e4  # In standard errors and scales. No draw comes near a rejected row beyond it.
 _HEADROOM = 1e8
 
 
@@ -58,23 +57,25 @@ def _standardise(
     table = absent.replaced(table, ~present, present)
     centres, sizes = centres_and_spreads(table, present)
     if not intercept:
-        centres, sizes = 0 * centres, xp.maximum(sizes, abs(centres))
+        centres, sizes = 0 * centres, xp.maximum(sizes, absolute(centres))
     sizes = xp.where(sizes > 0, sizes, 1)
     limit = float(info.max) ** 0.5 / _HEADROOM  # Such numbers often stand in for missing ones.
     scaled = ((table - centres[None]) / sizes[None]).clip(-limit, limit)
-    errors = eps[None] * abs(scaled + ((centres + origin) / sizes)[None]) + info.eps * abs(scaled)
+    errors = eps[None] * absolute(
+        scaled + ((centres + origin) / sizes)[None]
+    ) + info.eps * absolute(scaled)
     ones = xp.ones((len(table), int(intercept)), table.dtype)
     x = xp.concatenate([ones, scaled[:, :-1]], axis=1)
     x_error = xp.concatenate([info.eps * ones, errors[:, :-1]], axis=1)
     # A rotation parts nearly collinear columns. Remote rows are shortened, or they would decide it.
-    capped = x * (present / xp.maximum(1, abs(x).max(axis=1)))[:, None]
+    capped = x * (present / xp.maximum(1, absolute(x).max(axis=1)))[:, None]
     inverse = linalg(xp).inv(linalg(xp).qr(capped, mode="r")) * present.sum(dtype=x.dtype) ** 0.5
     rows = ScaledRows(
         matmul(x, inverse),
         scaled[:, -1],
         x[:, :0],
         errors[:, -1] + info.eps,
-        matmul(x_error, abs(inverse)),
+        matmul(x_error, absolute(inverse)),
         0.0,
     )
     centres = centres + origin
@@ -95,9 +96,8 @@ def around(
     xp, columns, u = namespace(rows, masses), scaling.columns, found.residuals(rows)
     inverse = linalg(xp).inv(rows.factor(root_weights(u, masses)))
     x, s_residuals = matmul(rows.x, inverse), (rows.y - matmul(rows.x, found.s_coef)) / found.scale
-    remote = (abs(u) > bisquare.M_TUNING) & (abs(x).max(axis=1) > _REACH) | (abs(u) > _REACH**2)
-    x = xp.where((remote | (masses == 0))[:, None], 0, x)
-    residuals = xp.stack([u, s_residuals], axis=1).clip(-(_REACH**2), _REACH**2)
+    x = xp.where(((absolute(u) < bisquare.M_TUNING) & (masses > 0))[:, None], x, 0)
+    residuals = xp.stack([u, s_residuals], axis=1).clip(-bisquare.M_TUNING, bisquare.M_TUNING)
     level, slope = (matmul(masses, a) / masses.sum() for a in bisquare.scale_terms(s_residuals))
 
     fits = xp.stack([found.coef, found.s_coef], axis=1)
@@ -105,5 +105,6 @@ def around(
     of_y = (np.arange(len(inverse) + 2) >= len(inverse)) / (scaling.size * found.scale)
     mixing = xp.concatenate([0 * of_x[: 1 - intercept], of_x, of_y[None]])
     centre = xp.concatenate([columns.centre[int(intercept) :], scaling.centre[None]])
-    job = Job(xp.concatenate([x, residuals], axis=1), centre, mixing, level, slope, ~found.exact)
+    table = xp.concatenate([x, residuals], axis=1)
+    job = Job(table, centre, mixing, level, slope, xp.asarray(~found.exact))
     return job, scaling.size * found.scale * columns.coefficients(inverse.T)

@@ -26,7 +26,7 @@ from jaxrobust_kernels import mm as kernels
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.mm import Estimate, bisquare
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, namespace, operand
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.regression import ScaledRows
@@ -70,9 +70,9 @@ def sample_mm_regression(
     """Draw from the posterior of a linear regression that resists outlying predictors.
 
     The MM estimate (Yohai 1987) withstands up to half of the rows, and is 95% efficient for normal
-    errors. Draw ``i`` solves its equations under the weights of ``draw_weights(key, n, [i])``, so
-    no law of the errors is assumed. ``sample_quantile`` describes the options. Names of columns
-    refer to a frame ``x``, and a prior's base draws rows ``(*x, y)`` of ``d + 1`` numbers.
+    errors. Draw ``i`` solves its equations under the weights of ``draw_weights(key, n, [i])``, with
+    a correction for leverage, so no law of the errors is assumed. ``sample_quantile`` describes the
+    options. Names of columns refer to a frame ``x``, and a prior's base draws rows ``(*x, y)``.
 
     Args:
         key: A JAX PRNG key. Without a prior, the estimate does not depend on it.
@@ -148,7 +148,7 @@ class _MM(Functional):
         if isinstance(used, np.ndarray):
             whole = np.zeros((len(used), job.table.shape[1]))
             whole[used] = job.table
-            job = job._replace(table=whole)
+            job = job._replace(table=operand(whole))
         xp, valid = namespace(job, valid), valid & ~found.exact
         job = job._replace(table=job.table[: len(y)])
         leverage = leverages(job.table[:, :-2], job.table[:, -2], measure, mixing)
@@ -164,9 +164,9 @@ class _MM(Functional):
         context, dtype = prepared.context, prepared.dtype
         if not prepared.on_host:
             with np.errstate(over="ignore"):
-                floats = (a.astype(dtype) for a in context[:-1])
-                context = _Context(*floats, context.status)
-        coef, status, context = _restore(*draws, context)
+                rounded = jax.tree.map(lambda a: a.astype(dtype), context)
+            context = rounded._replace(status=context.status)
+        coef, status, context = _restore(draws[0], draws[1], context)
         masses = prepared.measure.masses
         size = len(sample.data[1]) if masses is None else masses.sum()
         status = flagged(status, np.True_ & (jnp.finfo(dtype).eps * size**0.5 > _COARSEST))
@@ -221,8 +221,10 @@ def fit(
 
 def _explain_exact(on_fit: Array, scaling: Scaling, coef: Array, labels: tuple[str, ...]) -> str:
     values = scaling.coefficients(coef)
-    noise = 1e-9 * scaling.size * abs(scaling.columns.mixing).max(axis=1)
-    terms = [f"{a} = {b:z.6g}" for a, b in zip(labels, values * (abs(values) > noise), strict=True)]
+    noise = 1e-9 * scaling.size * absolute(scaling.columns.mixing).max(axis=1)
+    terms = [
+        f"{a} = {b:z.6g}" for a, b in zip(labels, values * (absolute(values) > noise), strict=True)
+    ]
     return (
         f"An MM fit has no scale here, because {on_fit.sum()} of the {len(on_fit)} rows, with over "
         f"half of the weight, lie exactly on the fit with {', '.join(terms[:10])}"
@@ -240,7 +242,7 @@ def leverages(x: Array, u: Array, measure: RandomMeasure | None, combinations: A
     xp, weights = namespace(x, u, combinations), bisquare.weight(u)
     masses = None if measure is None else measure.masses
     with np.errstate(all="ignore"):
-        loadings = matmul(x, combinations / abs(combinations).max(axis=0, keepdims=True))
+        loadings = matmul(x, combinations / absolute(combinations).max(axis=0, keepdims=True))
         shares = loadings**2 * (weights if masses is None else weights * masses)[:, None]
         shares = shares / shares.sum(axis=0, keepdims=True)
     if measure is not None and measure.clusters is not None:
@@ -255,7 +257,7 @@ def _restore(whitened: Array, status: Array, context: _Context) -> tuple[Array, 
     """The draws in the data's units, their statuses, and the context with NaN if it is invalid."""
     xp, (estimate, scale, mixing, leverage, own) = namespace(whitened, context), context
     coef = estimate[None] + matmul(whitened.astype(mixing.dtype), mixing)
-    coarse = is_coarse(estimate, abs(mixing).max(axis=0)).any()
+    coarse = is_coarse(estimate, absolute(mixing).max(axis=0)).any()
     status = flagged(xp.where(own == Status.OK, status, own), coarse)
     status = flagged(status, ~xp.isfinite(coef).all(axis=1), Status.OUT_OF_RANGE)
     coef = xp.where((status == Status.INVALID_INPUT)[:, None], xp.nan, coef)

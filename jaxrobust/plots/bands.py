@@ -74,9 +74,11 @@ def fit(
     frame = data.frame.copy()
     for name, value in held.items():
         frame[name] = value
-    adjusted = data.y
+    adjusted, found = data.y, canvas.carrying(posterior)
     if held:
-        adjusted = data.y + (_centre(posterior, data, frame) - _centre(posterior, data, data.frame))
+        trusted = None if found is None else found.coef
+        there, here = (_centre(posterior, data, rows, trusted) for rows in (frame, data.frame))
+        adjusted = data.y + (there - here)
 
     kept: list[Array] = []
     ax, entries, endless = canvas.panel(ax), [], []
@@ -107,7 +109,7 @@ def fit(
             kept += [middle, bands[-1][np.isfinite(bands[-1])]]
             if np.isinf(bands[0]).any():
                 endless.append((label, at, bands[0], canvas.colour(g + j)))
-        if found := canvas.carrying(posterior):
+        if found:
             middle = _centre(posterior, data, grid, found.coef)
             dashed = _draw(ax, at, middle, [], canvas.colour(g) if by else "0.1")
             dashed.set_linestyle("--")

@@ -12,7 +12,7 @@ from jaxrobust.core.resistant import ResistantFit
 from jaxrobust.regression.conditioning import Standardised, Whitening
 from jaxrobust.regression.observations import Observations
 from jaxrobust_kernels import mm
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
 _ROUGHLY_SETTLED = 0.05  # In standard errors.
@@ -66,7 +66,7 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
         found = mm.estimate(rows, masses)
     carried = mm.is_carried(rows, masses, found, fit) & usable
     with np.errstate(all="ignore"):
-        rejected = rows.kept(abs(found.residuals(rows)) > mm.bisquare.M_TUNING)
+        rejected = rows.kept(absolute(found.residuals(rows)) > mm.bisquare.M_TUNING)
         values = standardised.coefficients(found.coef), standardised.size * found.scale
     if is_traced(rejected, data.positions):
         rejected = jnp.asarray(clear.rejected).at[data.positions].max(rejected)

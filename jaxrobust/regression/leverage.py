@@ -15,7 +15,7 @@ from jaxrobust.mm.posterior import fit, joined
 from jaxrobust.regression import predictive
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.mm import bisquare, robust_distances
-from jaxrobust_kernels.numerics.arrays import Array
+from jaxrobust_kernels.numerics.arrays import Array, absolute
 
 if TYPE_CHECKING:
     import pandas
@@ -74,7 +74,9 @@ def diagnose(posterior: Posterior, x: Any, y: Any) -> Diagnosis:
         distances, cutoff = robust_distances(_continuous(np.asarray(columns, np.float64)))
     if np.isnan(residuals).any():
         raise ValueError("The fit failed, so its rows have no residuals; see the summary.")
-    kinds = np.array(KINDS, object)[(distances > cutoff) + 2 * (abs(residuals) > bisquare.OUTLYING)]
+    kinds = np.array(KINDS, object)[
+        (distances > cutoff) + 2 * (absolute(residuals) > bisquare.OUTLYING)
+    ]
     index = next((a.index for a in (y, x) if hasattr(a, "iloc")), None)
     frame = pandas.DataFrame({"distance": distances, "residual": residuals, "kind": kinds}, index)
     return Diagnosis(frame, cutoff)

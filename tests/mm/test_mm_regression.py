@@ -49,7 +49,7 @@ def test_a_draw_solves_the_weighted_problem_and_makes_up_for_leverage(posterior)
         draws, np.asarray(jaxrobust.draw_weights(KEY, 60, range(5))), strict=False
     ):
         own = scale * np.exp((weights @ losses - losses.mean()) / (1e6 * (losses - wider).mean()))
-        expected = leveraged.m_fit(DESIGN, Y, own, coef, weights)
+        expected = leveraged.m_fit(DESIGN, Y, own, coef, weights * (robustness > 0))
         expected += influence @ ((60 * weights - 1) * residuals * hats / (1 - hats))
         assert (abs(draw - expected) < 0.01 * draws.std(axis=0)).all()
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.mm.estimate import Estimate, root_weights
-from jaxrobust_kernels.numerics.arrays import Array, Flag, anywhere, linalg, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import ScaledRows
 
@@ -47,7 +47,7 @@ def _pulled(
     """In scales: residuals, and how far the fit has moved. Then the rejected rows that it nears."""
     u, moved = (rows.y - matmul(rows.x, coef)) / scale, matmul(rows.x, fit.mean - coef) / scale
     toward = moved * namespace(u).sign(u) > slack * bisquare.OUTLYING
-    return u, moved, rows.kept(toward & (abs(u) > slack * bisquare.M_TUNING))
+    return u, moved, rows.kept(toward & (absolute(u) > slack * bisquare.M_TUNING))
 
 
 @anywhere()
@@ -64,14 +64,14 @@ def is_carried(rows: ScaledRows, masses: Array, resistant: Estimate, fit: Likeli
     roots = root_weights(u, masses)
     whitened = matmul(rows.x, linalg(xp).inv(rows.factor(roots)))
     distances = (whitened**2).sum(axis=1) * (roots**2).sum() - 1
-    pull = xp.where(pulled, abs(moved).clip(0, 1e15) ** 2, 0)
+    pull = xp.where(pulled, absolute(moved).clip(0, 1e15) ** 2, 0)
     by_leverage = xp.where(distances > _chi_square(k - 1, _LEVERAGE), pull, -pull).sum() > 0
 
-    kept = masses * (abs(u) < bisquare.M_TUNING)
+    kept = masses * (absolute(u) < bisquare.M_TUNING)
     rise = matmul(kept, bisquare.loss(u - moved) - bisquare.loss(u)) * bisquare.M_TUNING**2 / 3
 
     shift = matmul(fit.whitening, fit.mean - resistant.coef)
-    direction = shift / abs(shift).max()
+    direction = shift / absolute(shift).max()
     variance = matmul(direction, matmul(fit.covariance, direction))
     apart = matmul(direction, shift) ** 2 / variance
     each = xp.minimum(rise, apart) > _chi_square(k, _EACH_TEST)

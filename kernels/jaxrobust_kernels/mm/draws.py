@@ -1,9 +1,9 @@
 """Bayesian-bootstrap draws of an MM estimate.
 
 A draw solves the M-step's equations under its own weights, by reweighted least squares from the
-sample's solution, so it does not jump to outliers that it happens to upweight. Its scale takes one
-Newton step from the sample's, which cannot break down. The S-estimate minimises that scale, so its
-coefficients have no first-order effect on it, and stay as they are.
+sample's solution. Rows that the sample rejects stay out, so a draw that happens to upweight them
+does not slide toward them. Its scale takes one Newton step from the sample's, which cannot break
+down. The S-estimate minimises that scale, so its coefficients have no first-order effect on it.
 
 A fit shrinks the residual of a row of leverage h by 1 - h, so the solutions alone vary too little.
 Each gets a linear term of mean zero that makes up for it, as HC3 does for a sandwich variance.
@@ -30,7 +30,7 @@ _MAX_LOG_SCALE = 1.0
 _MAX_PRODUCTS = 2**24  # Entries of a table of each row's outer product.
 _MAX_LEVERAGE = 0.5
 _RIDGE = 1e-6
-_REACH = 1e6
+_CUTOFF = bisquare.M_TUNING
 
 
 class Job(NamedTuple):
@@ -38,6 +38,7 @@ class Job(NamedTuple):
 
     Attributes:
         table: ``(n, k + 2)``: predictors, then the residuals of the MM and S-estimates in scales.
+            The predictors of a rejected row are zero.
         centre: What to subtract from a prior's atoms.
         mixing: What takes them, with a one in front, to rows of the ``table``.
         level: The mean loss in the scale's equation.
@@ -70,8 +71,9 @@ def _parts(job: Job, measure: RandomMeasure, index: Array) -> list[tuple[Array, 
         atoms, weights = measure.atoms(index)
         atoms = (atoms - job.centre[None]).astype(job.table.dtype)
         table = job.mixing[:1] + matmul(atoms, job.mixing[1:])
-        remote = (jnp.abs(table).max(axis=1, keepdims=True) / _REACH).clip(1)
-        parts.append((table / remote, weights))
+        residuals = table[:, -2:].clip(-_CUTOFF, _CUTOFF)
+        x = jnp.where(jnp.abs(residuals[:, :1]) < _CUTOFF, table[:, :-2], 0)
+        parts.append((jnp.concatenate([x, residuals], axis=1), weights))
     return parts
 
 

@@ -7,11 +7,14 @@ few go on. The M-step then descends a wider loss from there, with s fixed.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxrobust_kernels.mm import bisquare, subsets
 from jaxrobust_kernels.mm.subsets import Pool
 from jaxrobust_kernels.numerics.arrays import (
     Array,
     Flag,
+    absolute,
     anywhere,
     iterate,
     lower_median,
@@ -69,7 +72,7 @@ def _rescaled(rows: Pool, residuals: Array, scales: Array) -> Array:
 
 
 def _started(rows: Pool, coef: Array) -> _Fits:
-    xp, sizes = namespace(rows, coef), abs(rows.residuals(coef))
+    xp, sizes = namespace(rows, coef), absolute(rows.residuals(coef))
     return _Fits(coef, xp.maximum(rows.medians(sizes) / _MAD_PER_SD, xp.finfo(sizes.dtype).eps))
 
 
@@ -79,7 +82,7 @@ def _solved(rows: Pool, fits: _Fits, tolerance: float) -> _Fits:
 
     def step(scales: Array) -> tuple[Array, Flag]:
         following = _rescaled(rows, residuals, scales)
-        return following, ~(abs(following / scales - 1) >= tolerance).any()
+        return following, ~(absolute(following / scales - 1) >= tolerance).any()
 
     return _Fits(fits.coef, iterate(namespace(rows, fits), step, fits.scales, _MAX_STEPS))
 
@@ -93,7 +96,7 @@ def _improved(rows: Pool, fits: _Fits, limit: int, tolerance: float = 0.0) -> _F
         weights = bisquare.weight(residuals / fits.scales[:, None], bisquare.S_TUNING)
         coef = rows.refit(fits.coef, residuals, weights)
         scales = _rescaled(rows, rows.residuals(coef), fits.scales)
-        settled = ~(abs(scales / fits.scales - 1) >= tolerance).any()
+        settled = ~(absolute(scales / fits.scales - 1) >= tolerance).any()
         return _Fits(coef, scales), settled if tolerance else np.False_
 
     return iterate(xp, step, fits, limit)
@@ -110,7 +113,7 @@ def _num_subsets(most: int, rows: Pool) -> int:
 
 def root_weights(u: Array, masses: Array, tuning: float = bisquare.M_TUNING) -> Array:
     """For ``ScaledRows``. A trace of weight holds a category whose rows are all rejected."""
-    least = _LEAST_WEIGHT / (1 + abs(u).clip(0, 1e15)) ** 2 * (abs(u) < 1e15)
+    least = _LEAST_WEIGHT / (1 + absolute(u).clip(0, 1e15)) ** 2 * (absolute(u) < 1e15)
     return (masses * (bisquare.weight(u, tuning) + least)) ** 0.5
 
 
@@ -135,7 +138,7 @@ def estimate(rows: ScaledRows, masses: Array) -> Estimate:
         u = whole.residuals(fit.coef)[0] / fit.scales[0]
         coef = rows.refit(fit.coef[0], root_weights(u, masses, bisquare.S_TUNING))[None]
         scales = _rescaled(whole, whole.residuals(coef), fit.scales)
-        return _Fits(coef, scales), ~(abs(scales[0] / fit.scales[0] - 1) >= tolerance)
+        return _Fits(coef, scales), ~(absolute(scales[0] / fit.scales[0] - 1) >= tolerance)
 
     fits = iterate(xp, step, fits, _MAX_STEPS)
     return m_step(rows, masses, fits.coef[0], fits.scales[0], _SETTLED)
@@ -168,7 +171,7 @@ def m_step(
         roots = root_weights(u, masses)
         coef = rows.refit(state[0], roots)
         moved = roots * matmul(rows.x, coef - state[0]) / scale
-        rounding = 4 * eps * roots * (matmul(abs(rows.x), abs(coef)) / scale + 1)
+        rounding = 4 * eps * roots * (matmul(absolute(rows.x), absolute(coef)) / scale + 1)
         settled = (moved**2).sum() <= tolerance**2 + (rounding**2).sum()
         return (coef, settled), settled | exact | ~xp.isfinite(scale)
 

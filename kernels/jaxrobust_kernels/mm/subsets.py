@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrobust_kernels.numerics.arrays import Array, iterate, linalg, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, iterate, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
 _L1_STEPS = 4
@@ -97,6 +97,6 @@ def central_fits(rows: Pool) -> Array:
 
     def step(coef: Array) -> tuple[Array, bool]:
         residuals = rows.residuals(coef)
-        return rows.refit(coef, residuals, trust / (abs(residuals) + _LEAST_RESIDUAL)), False
+        return rows.refit(coef, residuals, trust / (absolute(residuals) + _LEAST_RESIDUAL)), False
 
     return iterate(xp, step, xp.zeros((2, rows.x.shape[1]), rows.x.dtype), _L1_STEPS)
