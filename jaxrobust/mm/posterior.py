@@ -27,7 +27,7 @@ from jaxrobust_kernels import programs
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.mm import Estimate, bisquare
 from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, namespace, operand
-from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.linalg import MAX_DENSE, matmul
 from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.regression import ScaledRows
 
@@ -121,7 +121,7 @@ class _MM(Functional):
 
     def cost(self, sample: Sample) -> Cost:
         k = sample.data[0].shape[1] + self.intercept
-        return Cost(k, _SECONDS + _SECONDS_PER_PRODUCT * k * k, setup=1)
+        return Cost(k, _SECONDS + _SECONDS_PER_PRODUCT * k * min(k, MAX_DENSE), setup=1)
 
     def prepare(self, sample: Sample) -> Prepared:
         x, y = sample.data

@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jaxrobust_kernels.batching import drain
 from jaxrobust_kernels.mm import bisquare
-from jaxrobust_kernels.numerics.linalg import invert, matmul
+from jaxrobust_kernels.numerics.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
 from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.status import PENDING, Outcome
@@ -86,6 +86,18 @@ def _lost_influence(job: Job, measure: RandomMeasure) -> Array:
     return x * (weights * u * leverages / (1 - leverages))[:, None]
 
 
+def _least_squares(parts: list[tuple[Array, Array]], products: Array | None, score: Array) -> Array:
+    """Solve the normal equations of weighted predictors, whose matrix is near the identity."""
+    k = len(score)
+    if products is None:
+        return conjugate_gradients(
+            lambda v: _RIDGE * v + sum(matmul(w * matmul(v, x.T), x) for x, w in parts), score
+        )
+    gram = _RIDGE * jnp.eye(k, dtype=score.dtype) + matmul(parts[0][1], products).reshape(k, k)
+    gram += sum(matmul(x.T * w[None], x) for x, w in parts[1:])
+    return (invert(gram) * score[None]).sum(axis=1)
+
+
 def draw_fits(
     job: Job, measure: RandomMeasure, count: int, plan: Plan, batch_size: int | None
 ) -> tuple[tuple[Array, Array], None]:
@@ -94,7 +106,7 @@ def draw_fits(
     k, mass = width - 2, measure.mean().sum() + measure.concentration
     tolerance = k * jnp.maximum(_SETTLED**2, (4 * jnp.finfo(dtype).eps) ** 2 * mass)
     products, lost = None, _lost_influence(job, measure)
-    if n * k * k <= _MAX_PRODUCTS:  # A batch's Gram matrices are then one matrix product.
+    if k <= MAX_DENSE and n * k * k <= _MAX_PRODUCTS:  # Gram matrices are then one product.
         products = (job.table[:, :k, None] * job.table[:, None, :k]).reshape(n, -1)
 
     def load_one(index: Array) -> tuple[list[Array], list[Array], Array, Array]:
@@ -109,17 +121,13 @@ def draw_fits(
     def step(
         draw: _Draw, atoms: list[Array], weights: list[Array], scale: Array, correction: Array
     ) -> _Draw:
-        gram, score = _RIDGE * jnp.eye(k, dtype=dtype), jnp.zeros(k, dtype)
+        parts, score = [], jnp.zeros(k, dtype)
         for table, own in zip([job.table, *atoms], weights, strict=True):
-            x = table[:, :k]
-            residuals = table[:, k] - matmul(draw.coef, x.T)
+            residuals = table[:, k] - matmul(draw.coef, table[:, :k].T)
             own = own * bisquare.weight(residuals / scale)
-            score += matmul(own * residuals, x)
-            if products is not None and table is job.table:
-                gram += matmul(own, products).reshape(k, k)
-            else:
-                gram += matmul(x.T * own[None], x)
-        change = (invert(gram) * score[None]).sum(axis=1)
+            score += matmul(own * residuals, table[:, :k])
+            parts.append((table[:, :k], own))
+        change = _least_squares(parts, products, score)
         size = (change**2).sum()
         status = jnp.select(
             [~jnp.isfinite(size), size < tolerance, draw.turns >= _MAX_TURNS],
@@ -143,6 +151,6 @@ def draw_fits(
     status = jnp.where(job.valid, PENDING, Outcome.INVALID_INPUT.value).astype(jnp.int32)
     draws = _Draw(jnp.zeros((count, k), dtype), jnp.zeros(count, jnp.int32), status.repeat(count))
     atoms = measure.prior.num_atoms * width if measure.prior else 0
-    entries = n * (k if products is None else 1) + atoms + k * k
+    entries = n + atoms + k * min(k, MAX_DENSE)
     draws = drain(load, draws, plan.widths(Kernel.MM, entries, count, batch_size))
     return (draws.coef, draws.status), None
