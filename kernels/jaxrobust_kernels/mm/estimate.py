@@ -152,7 +152,11 @@ def rough_s_estimate(rows: ScaledRows, masses: Array, starts: Array | None) -> t
     count = _num_subsets(_NUM_ROUGH_SUBSETS, pool)
     starts = subsets.exact_fits(pool, count) if starts is None else starts[:count]
     fits = _started(pool, xp.concatenate([subsets.central_fits(pool), starts]))
-    fits = _best(_improved(pool, _best(_improved(pool, fits, 1), 4), 2), 1)
+    if xp is np:  # Traced, a second loop would cost more to compile than it saves.
+        fits = _improved(pool, _best(_improved(pool, fits, 1), 4), 2)
+    else:
+        fits = _improved(pool, fits, 3)
+    fits = _best(fits, 1)
     return fits.coef[0], fits.scales[0]
 
 
