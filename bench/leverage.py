@@ -169,6 +169,8 @@ def alarms(count):
         "n = 30, skewed x": {"n": 30, "skewed": True},
         "n = 30, skewed x, t3": {"n": 30, "skewed": True, "errors": "t3"},
         "n = 30, categories, t3": {"n": 30, "p": 1, "shares": (0.85, 0.15), "errors": "t3"},
+        "n = 20, five predictors": {"n": 20, "p": 5},
+        "n = 30, five skewed, t3": {"n": 30, "p": 5, "skewed": True, "errors": "t3"},
         "normal": {},
         "t3": {"errors": "t3"},
         "Cauchy": {"errors": "Cauchy"},
