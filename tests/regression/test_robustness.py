@@ -100,6 +100,7 @@ def test_two_crossing_lines_share_the_posterior():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.1, 0.14, 0.16, 0.2])
+@pytest.mark.filterwarnings("ignore:The fit is carried by bad leverage")
 def test_a_cluster_of_outlying_predictors_gets_its_due(noise):
     x = np.r_[X[:40], 8 + 0.2 * X[40:]]
     y = np.r_[2 * X[:40], np.zeros(10)] + noise * ERRORS
