@@ -32,6 +32,7 @@ _COMMANDS = {
     "studies": "bench/studies.py",
     "quantile-regression": "bench/quantile_regression.py --part all",
     "regression": "bench/regression.py",
+    "leverage": "bench/leverage.py",
     "slow-tests": f"{PYTEST} -m slow",
 }
 STEPS = {name: shlex.split(command) for name, command in _COMMANDS.items()}

@@ -58,8 +58,9 @@ def test_the_calls_below_leave_out_no_function_that_composes():
 @slow
 @pytest.mark.parametrize("name", calls.CALLS)
 def test_every_function_exports_under_strict_promotion_and_explicit_axes(name, mesh):
+    function = jax.vmap(jax.jit(calls.CALLS[name]))  # Rules for vmap then run after the call.
     with jax.numpy_dtype_promotion("strict"):
-        exported = jax.export.export(jax.jit(jax.vmap(calls.CALLS[name])))(*split(mesh, KEYS, X))
+        exported = jax.export.export(jax.jit(function))(*split(mesh, KEYS, X))
     restored = jax.export.deserialize(exported.serialize())
     assert restored.out_tree == exported.out_tree
     assert restored.nr_devices == 3
@@ -107,7 +108,7 @@ def test_medians_of_sharded_data_sets_and_their_gradients(way, mesh):
         value = jaxrobust.median(x).value
         return value[0], value
 
-    function = jax.vmap(jax.grad(first, has_aux=True))
+    function = jax.vmap(jax.grad(jax.jit(first), has_aux=True))
     with jax.numpy_dtype_promotion("strict"):
         function = jax.jit(function if way == "vmap" else on_each(mesh, function))
         gradients, values = jax.device_get(function(*split(mesh, X)))

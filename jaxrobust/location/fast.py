@@ -22,6 +22,7 @@ from jaxrobust.location.conditioning import rescale, working_dtype
 from jaxrobust.location.restore import ACCURACY
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import redo_unless
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.location import Limits, attempt_quantiles
 from jaxrobust_kernels.numerics.arrays import Array, Flag, anywhere, each, namespace, operand
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -231,5 +232,5 @@ def _in_one_program(
         return redo_unless(final, first, second, (x, weights, u, limits, first), widths)
 
     # Derivatives are taken in the conditioned frame.
-    solve.defjvp(functools.partial(jax.jvp, slowly))
+    solve.defjvp(standard_promotion(functools.partial(jax.jvp, slowly)))
     return solve(x, weights, u, limits)

@@ -22,6 +22,7 @@ from jaxrobust.location.restore import ACCURACY
 from jaxrobust.location.trees import Tree, common_dtype, on_host
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import select
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.location import Limits, Table, span, span_steps, usual_tolerance
 from jaxrobust_kernels.numerics.arrays import Array, Flag, anywhere, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -67,7 +68,7 @@ def with_derivatives_of(
     if not traced:
         return leafwise(*arguments)
     solve = jax.custom_jvp(functools.partial(call, leafwise))
-    solve.defjvp(functools.partial(jax.jvp, functools.partial(call, flat)))
+    solve.defjvp(standard_promotion(functools.partial(jax.jvp, functools.partial(call, flat))))
     return solve(traced)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.numerics.reductions import count, over_vmaps
 
 
@@ -199,6 +200,7 @@ def drain_pooled(
         return drain(load_batch, states, widths(total))
 
     @run.def_vmap
+    @standard_promotion
     def pool(members: int, mapped: list[Any], leaves: list[Array], states: State) -> Any:
         def load_member(leaves: list[Array], index: Array) -> Job:
             member, index = jnp.divmod(index, total)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.batching import map_batches
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.location import face
 from jaxrobust_kernels.location.curvature import hessian_product, hessian_solver, row_terms
 from jaxrobust_kernels.location.problem import Problem, Problems
@@ -36,6 +37,7 @@ def attach_rule(
 
 
 @attach_rule.defjvp
+@standard_promotion
 def _attach_jvp(
     rule: Rule,
     plan: Plan,

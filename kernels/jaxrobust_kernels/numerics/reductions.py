@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxrobust_kernels.jax_modes import standard_promotion
+
 _MAX_UNROLLED = 16
 
 MAX_IN_SEQUENCE = 512
@@ -112,6 +114,7 @@ def mean_over_vmaps(a: Array) -> Array:
 
 
 @mean_over_vmaps.def_vmap
+@standard_promotion
 def _mean_over_one_vmap(size: int, _batched: list[bool], a: Array) -> tuple[Array, bool]:
     return mean_over_vmaps(jnp.sum(a, axis=0) / max(size, 1)), False
 

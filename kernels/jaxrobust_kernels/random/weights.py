@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.numerics.reductions import together
 from jaxrobust_kernels.random.philox import philox, uniform
 
@@ -158,6 +159,7 @@ def differentiable_gamma(drawn: Array, concentration: Array) -> Array:
 
 
 @differentiable_gamma.defjvp
+@standard_promotion
 def _quantile_jvp(
     inputs: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxrobust_kernels.batching import select
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.numerics.linalg import invert, matmul
 from jaxrobust_kernels.regression import densities
 from jaxrobust_kernels.regression.target import Parameters, Target
@@ -100,6 +101,7 @@ def attach(target: Target, at: Parameters, value: Array) -> tuple[Parameters, Ar
 
 
 @attach.defjvp
+@standard_promotion
 def _attach_jvp(inputs: Any, changes: Any) -> tuple[Any, Any]:
     target, change = inputs[0], changes[0]
     at, value = attach(*inputs)  # So that higher derivatives see the maximum move.

@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import select
+from jaxrobust_kernels.jax_modes import standard_promotion
 from jaxrobust_kernels.regression import densities
 
 LEAST_POWER = 0.01
@@ -153,6 +154,7 @@ def _log_outside(law: str, z: Array, shape: Array) -> Array:
 
 
 @functools.partial(_log_outside.defjvp, symbolic_zeros=True)
+@standard_promotion
 def _log_outside_jvp(law: str, inputs: Any, changes: Any) -> tuple[Array, Array]:
     tail, moved = _partials(law, inputs[0], inputs[1], changes[1])
     if not isinstance(changes[0], SymbolicZero):
@@ -235,6 +237,7 @@ def _radius(law: str, log_outside: Array, shape: Array) -> Array:
 
 
 @functools.partial(_radius.defjvp, symbolic_zeros=True)
+@standard_promotion
 def _radius_jvp(law: str, inputs: Any, changes: Any) -> tuple[Array, Array]:
     z = _radius(law, *inputs)
     finite = jnp.isfinite(z)
