@@ -57,7 +57,9 @@ def test_the_calls_below_leave_out_no_function_that_composes():
 
 @slow
 @pytest.mark.parametrize("name", calls.CALLS)
-def test_every_function_exports_under_strict_promotion_and_explicit_axes(name, mesh):
+def test_every_function_exports_under_strict_promotion_and_explicit_axes(
+    name, mesh, rank_promotion
+):
     function = jax.vmap(jax.jit(calls.CALLS[name]))  # Rules for vmap then run after the call.
     with jax.numpy_dtype_promotion("strict"):
         exported = jax.export.export(jax.jit(function))(*split(mesh, KEYS, X))
@@ -68,7 +70,7 @@ def test_every_function_exports_under_strict_promotion_and_explicit_axes(name, m
 
 @slow
 @pytest.mark.parametrize("name", calls.CALLS)
-def test_every_function_traces_within_shard_map(name, mesh):
+def test_every_function_traces_within_shard_map(name, mesh, rank_promotion):
     shapes = jax.eval_shape(on_each(mesh, jax.vmap(calls.CALLS[name])), *split(mesh, KEYS, X))
     assert {len(a) for a in jax.tree.leaves(shapes)} == {3}
 

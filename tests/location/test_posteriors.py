@@ -122,6 +122,7 @@ def test_the_fast_path_certifies_no_point_that_has_run_off(p):
     assert (step_to(np.logspace(3, 38, 71) * np.array([[1], [0.3]])).outcome[-1] <= 0).all()
 
 
+@pytest.mark.slow
 def test_a_thousand_columns_meet_the_optimality_condition():
     x = student(np.random.default_rng(2), 30, 1000)
     draws = jaxrobust.sample_median(KEY, x, num_draws=40).draws["median"]

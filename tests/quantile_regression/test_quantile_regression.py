@@ -136,6 +136,7 @@ def test_derivatives_are_refused():
         jax.grad(lambda y: coef(X, y).sum())(jnp.asarray(Y))
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_isolate_bad_data_sets():
     xs, ys = np.stack([X] * 5).astype("f"), np.stack([Y] * 5).astype("f")
     levels = np.tile(LEVELS, (5, 1))

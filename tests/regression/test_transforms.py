@@ -19,6 +19,7 @@ Y = 1 + 2 * X + RNG.standard_t(4, 25)
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_vmap_over_data_sets_isolates_bad_ones():
     tied, exact = np.where(np.arange(25) < 15, 0, Y), 3 + X
     ys = np.stack([Y, np.r_[np.nan, Y[1:]], exact, tied, np.r_[1e30, Y[1:]]])
