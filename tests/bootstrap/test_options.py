@@ -260,7 +260,7 @@ def test_every_sampler_has_every_option_and_other_functions_say_who_does():
         assert ALL.keys() <= inspect.signature(getattr(jaxrobust, name)).parameters.keys()
     with pytest.raises(TypeError, match=r"median has no option clusters=; .*sample_median"):
         jaxrobust.median(X, clusters=CLUSTERS)
-    with pytest.raises(TypeError, match='no option weights= .* method="mm" has it'):
+    with pytest.raises(TypeError, match=r'no option weights= .* method="mm" has it'):
         jaxrobust.sample_formula(KEY, "w ~ v", FRAME, weights="size")
     with pytest.raises(TypeError, match=r"no option clusters=; .*sample_quantile_regression"):
         jaxrobust.sample_regression(KEY, None, jnp.ones(N), clusters=CLUSTERS)
