@@ -150,7 +150,7 @@ def test_functions_may_close_over_arrays_made_under_an_explicit_mesh(mesh):
         posterior = jaxrobust.bayesian_bootstrap(
             key, lambda x, w: w @ x - shift, X[0], num_draws=20
         )
-        restored = posterior.map(lambda draw: draw + shift)
+        restored = posterior.map(jax.tree_util.Partial(jnp.add, shift))
         minimizers = jaxrobust.sample_minimizer(
             key, lambda t, row: ((t - row + shift) ** 2).sum(), shift, X[0], num_draws=20
         )

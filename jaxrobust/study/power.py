@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced, is_tracing
@@ -124,7 +125,7 @@ def power_curve(
         return jax.tree.map(lambda a: a[number], settings)
 
     def experiment_at(setting: Any) -> Experiment:
-        return scored._replace(simulate=lambda key: simulate(key, setting))
+        return scored._replace(simulate=Partial(_simulated_at, simulate, setting))
 
     traced = trace(experiment_at, setting(0), mesh)
     layout = runner.lay_out(traced, options, count)
@@ -137,6 +138,10 @@ def power_curve(
     study = stack([study_at(setting(i)) for i in steps(range(count), "Settings")])
     coverage.warn_of_failures(study)
     return PowerCurve(settings, study)
+
+
+def _simulated_at(simulate: Callable[..., Any], setting: Any, key: jax.Array) -> Any:
+    return simulate(key, setting)
 
 
 def _read_settings(settings: Any) -> tuple[Any, int]:

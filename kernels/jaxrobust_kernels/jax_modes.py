@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -73,7 +74,8 @@ def in_callers_mode(function: Callable[..., Result], *args: Any) -> Result:
     def explicitly(flat: Flat, arrays: list[jax.Array]) -> list[jax.Array]:
         return jax.sharding.explicit_axes(flat, axes=axes, in_sharding=jax.P())(*arrays)
 
-    return _Arrays((args, {})).through(explicitly, function)
+    # A ``Partial`` holds arrays too.
+    return _Arrays(((function, *args), {})).through(explicitly, operator.call)
 
 
 class _Arrays:
