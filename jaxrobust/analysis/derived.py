@@ -11,12 +11,13 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxrobust.analysis import failures, probes
-from jaxrobust.analysis.draws import DrawsModel, finite_draws
+from jaxrobust.analysis.draws import DrawsModel
 from jaxrobust.core import callbacks, checks, pytrees
 from jaxrobust.core.backend import host_float64, is_traced, is_tracing, placed_like, rearranged
 from jaxrobust.core.model import Derivation, Evidence, Model, model_of
 from jaxrobust.core.precision import is_coarse
 from jaxrobust.core.results import Posterior, by_name, warn_of_failures
+from jaxrobust.core.rows import finite_rows
 from jaxrobust.core.status import Status, flagged
 from jaxrobust_kernels import footprint
 from jaxrobust_kernels.batching import map_side_by_side
@@ -194,7 +195,7 @@ def _status(source: Posterior, draws: Any, applied: _Applied) -> Array:
     """The source's, unless a result is not finite or a trace has rounded host draws too far."""
     status, draws = (a if is_traced(a) else jax.device_get(a) for a in (source.status, draws))
     for leaf in jax.tree.leaves(draws):
-        status = flagged(status, ~finite_draws(leaf), Status.INVALID_INPUT)
+        status = flagged(status, ~finite_rows(leaf), Status.INVALID_INPUT)
     for given, taken in zip(*map(jax.tree.leaves, (source.draws, applied.draw)), strict=True):
         if isinstance(given, np.ndarray) and given.dtype != taken.dtype and given.dtype.kind == "f":
             with np.errstate(all="ignore"):

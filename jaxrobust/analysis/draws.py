@@ -13,6 +13,7 @@ from jaxrobust.core import checks, pytrees, tables
 from jaxrobust.core.backend import is_traced, placed_like, rearranged
 from jaxrobust.core.model import Evidence, Model
 from jaxrobust.core.results import Posterior, by_name
+from jaxrobust.core.rows import finite_rows
 from jaxrobust.core.status import Status, flagged
 from jaxrobust_kernels.numerics.arrays import Array, Flag, held, namespace
 
@@ -53,7 +54,7 @@ def from_draws(given: Any, num_chains: int) -> Posterior:
     values = leaves if is_traced(leaves) else jax.device_get(leaves)
     status = namespace(values).zeros(total, np.int32)
     for name, a in values.items():
-        bad = ~finite_draws(a)
+        bad = ~finite_rows(a)
         if not is_traced(bad) and bad.any():
             raise ValueError(
                 f"Draw {bad.argmax()} of {name!r} is not finite; leave that variable out, or "
@@ -68,11 +69,6 @@ def from_draws(given: Any, num_chains: int) -> Posterior:
     if not is_traced(status):
         status = placed_like(status, next(iter(leaves.values())))
     return Posterior(draws, status, DrawsModel(), num_chains, 0, None, markov=markov)
-
-
-def finite_draws(draws: Array) -> Array:
-    """Whether all the entries of each draw are finite."""
-    return namespace(draws).isfinite(draws).all(axis=tuple(range(1, draws.ndim)))
 
 
 def _read(given: Any) -> Any:

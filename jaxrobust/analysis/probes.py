@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxrobust.analysis.allowance import STRETCHES
-from jaxrobust_kernels.numerics.arrays import Array, each, namespace
+from jaxrobust_kernels.numerics.arrays import Array, each, namespace, running_max
 
 _STEPS = np.array([0.25, 4, 1e2, 1e6])  # Of one entry, in ranges of its draws.
 _NUM_STARTS = 3
@@ -32,7 +32,7 @@ def probe(function: Function, draws: Array, m: int) -> tuple[Array | None, Array
         rising = (function(centre + stretches[1] * offsets) > function(centre))[None]
         mapped = each if xp is np else lax.map
         ends = mapped(lambda s: _ends(function(centre + s * offsets)[None], rising), stretches)
-        return None, _outermost(ends[:, :, 0].swapaxes(0, 1))
+        return None, running_max(xp, ends[:, :, 0].swapaxes(0, 1), axis=1)
 
     starts = draws[np.arange(_NUM_STARTS) % len(draws)]
     span = xp.ptp(draws, axis=0)
@@ -46,7 +46,7 @@ def probe(function: Function, draws: Array, m: int) -> tuple[Array | None, Array
     before, after, along = (
         part.reshape(*a.shape[:-1], -1) for part, a in zip(parts, trials, strict=True)
     )
-    curve = _outermost(_ends(along, (along[1] > along[0])[None]))
+    curve = running_max(xp, _ends(along, (along[1] > along[0])[None]), axis=1)
     return _moves(after - before[None, None, :, None]), curve
 
 
@@ -67,7 +67,3 @@ def _ends(values: Array, rising: Array) -> Array:
     xp = namespace(values)
     values = xp.where(xp.isnan(values), xp.where(rising, xp.inf, -xp.inf), values)
     return xp.stack([-values.min(axis=1), values.max(axis=1)])
-
-
-def _outermost(ends: Array) -> Array:
-    return np.maximum.accumulate(ends, 1) if isinstance(ends, np.ndarray) else lax.cummax(ends, 1)

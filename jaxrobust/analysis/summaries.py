@@ -256,8 +256,9 @@ def _summarise(
     )
 
 
-def entry_labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...]) -> list[str]:
+def entry_labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...] = ()) -> list[str]:
     """What the table calls the entries of a variable, in their order."""
+    axes = axes or (Axis(name),) * len(shape)
     ticks = [axis.labels or map(str, range(size)) for axis, size in zip(axes, shape, strict=True)]
     return [f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*ticks)]
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxrobust.analysis.summaries import entry_labels
 from jaxrobust.core.backend import is_traced
-from jaxrobust.study.scores import ESTIMATE, INTERVAL, TEST, Scores, having, labels
+from jaxrobust.study.scores import ESTIMATE, INTERVAL, TEST, Scores, having
 
 if TYPE_CHECKING:
     import pandas
@@ -59,7 +60,7 @@ def columns_of(
     columns, used = {}, {*_RESERVED, *taken}
     for name, array in arrays.items():
         entries = np.moveaxis(np.reshape(array, (*np.shape(array)[:rank], -1)), -1, 0)
-        for label, entry in zip(labels(name, np.shape(array)[rank:]), entries, strict=True):
+        for label, entry in zip(entry_labels(name, np.shape(array)[rank:]), entries, strict=True):
             used.add(free := free_name(label, prefix, used, arrays))
             columns[free] = entry
     return columns

@@ -16,13 +16,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrobust.analysis.convergence import ess_bulk
+from jaxrobust.analysis.summaries import entry_labels
 from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, Posterior, warn
 from jaxrobust.study import frames, runner
 from jaxrobust.study.experiments import Experiment, trace
 from jaxrobust.study.moments import ratio
-from jaxrobust.study.scores import labels, matched
+from jaxrobust.study.scores import matched
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace, special
 
@@ -214,7 +215,7 @@ def _rank(posterior: Any, truth: Any, key: jax.Array) -> Ranks:
     share = jax.random.uniform(key, true.shape, dtype) * (tied + 1).astype(dtype)
     rank = below + jnp.minimum(share.astype(tied.dtype), tied)
     fraction = (below.astype(dtype) + share) / (count + 1).astype(dtype)
-    quantities = tuple(label for name, a in truths.items() for label in labels(name, a.shape))
+    quantities = tuple(label for name, a in truths.items() for label in entry_labels(name, a.shape))
     ok = posterior.ok.all() & defined.all()
     return Ranks(rank, jnp.where(defined, count, 0), fraction, ok, quantities)
 

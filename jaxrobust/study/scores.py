@@ -1,7 +1,6 @@
 """Set what a method says about one data set beside the truth."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.analysis.hypotheses import LocationTest
+from jaxrobust.analysis.summaries import entry_labels
 from jaxrobust.core import checks, pytrees
 from jaxrobust.core.results import STATIC, Posterior, Solution, by_name
 from jaxrobust.regression.likelihood import RegressionFit
@@ -63,12 +63,6 @@ class Scores:
 def having(rows: Rows, *kinds: str, joint: bool) -> np.ndarray[Any, Any]:
     """Which ``rows`` are of one of these ``kinds`` or, if ``joint``, of a joint region."""
     return np.array([label in kinds if label in KINDS else joint for _, label in rows], bool)
-
-
-def labels(name: str, shape: tuple[int, ...]) -> list[str]:
-    """Such as "a[0, 1]", for each entry of an array."""
-    indices = itertools.product(*(map(str, range(size)) for size in shape))
-    return [f"{name}[{', '.join(i)}]" if i else name for i in indices]
 
 
 def score(
@@ -170,7 +164,7 @@ def _score(inference: Inference, truth: Any, null: Any, keep: bool) -> Scores:
         inside = [(lower <= point) & (point <= upper) for point in points]
         parts.append((length, estimate - true, true, estimate, lower, upper, *inside))
         target = Target(_BARE if len(truths) == 1 else name, true.size, None)
-        rows += [(label, kind) for label in labels(name, true.shape)]
+        rows += [(label, kind) for label in entry_labels(name, true.shape)]
         targets += [target._replace(entry=i) for i in range(true.size)]
         for (variable, label), region in (inference.regions or {}).items():
             if label in KINDS:

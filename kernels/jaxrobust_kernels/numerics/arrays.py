@@ -107,9 +107,9 @@ def iterate(xp: Any, step: Callable[[Tree], tuple[Tree, Any]], state: Tree, limi
     return state
 
 
-def running_max(xp: Any, values: Any) -> Any:
-    """The maxima of a vector's beginnings. ``jnp.maximum.accumulate`` would be a serial loop."""
-    return np.maximum.accumulate(values) if xp is np else lax.cummax(values)
+def running_max(xp: Any, values: Any, axis: int = 0) -> Any:
+    """The maxima so far along an axis. ``jnp.maximum.accumulate`` would be a serial loop."""
+    return np.maximum.accumulate(values, axis) if xp is np else lax.cummax(values, axis)
 
 
 def power_of_two(xp: Any, exponent: Any, dtype: Any) -> Any:
