@@ -171,10 +171,14 @@ class Formula:
     def arguments(
         self, data: Any, responses: bool = True, where: NDArray[Any] | None = None
     ) -> tuple[Any, NDArray[Any], Any]:
-        """``x``, ``y`` and ``scale_x`` for a frame. Without ``responses``, ``y`` is zero."""
+        """``x``, ``y`` and ``scale_x`` for a frame. Without ``responses``, those count as zero."""
         table = Columns(data, where)
         y = self.response.columns(table)[:, 0] if responses else np.zeros(len(table))
         return self.predictors.frame(table), y, self.scale.frame(table)
+
+    def responses(self, data: Any) -> NDArray[Any]:
+        """The left side of the formula, for each row of a frame."""
+        return self.response.columns(Columns(data))[:, 0]
 
     def numbers(self, data: Any) -> NDArray[Any]:
         """A column for each numeric factor of the fit, without interactions or categories."""

@@ -134,6 +134,26 @@ def from_frame(
     return formula.arguments(x, responses)
 
 
+class Observed(NamedTuple):
+    """Responses as they were recorded, and their detection limits; each ``(rows,)``.
+
+    They are on the scale of ``predict``: a formula's transform is applied, and its offset is not
+    taken off. A response is censored where it equals a limit. An absent limit is infinite.
+    """
+
+    y: Array
+    lower: Array
+    upper: Array
+
+
+def observed(posterior: Posterior, x: Any, y: Any = None, scale_x: Any = None) -> Observed:
+    """The responses of some rows, for any of the three kinds of regression."""
+    y = design.response(from_frame(posterior, x, y, scale_x)[1])
+    if posterior.formula is not None:
+        y = posterior.formula.responses(x)
+    return Observed(y, np.full(len(y), -np.inf), np.full(len(y), np.inf))
+
+
 def _with_intercept(x: Array, y: Any, intercept: bool) -> Array:
     x, _ = design.predictors("x", x, len(y))
     return namespace(x).concatenate([np.ones((len(y), int(intercept)), x.dtype), x], axis=1)
@@ -278,11 +298,13 @@ def robust_residuals(x: Array, y: Array, coef: Array, scale: Array) -> Array:
 
 
 def _fitted_values(posterior: Posterior, x: Any, scale_x: Any) -> Array:
-    x, coef = linear_rows(posterior, x, None, scale_x, False)[0], posterior.draws["coef"]
+    (x, zero), coef = linear_rows(posterior, x, None, scale_x, False), posterior.draws["coef"]
     checks.require_size("The number of fitted values", coef[..., 0].size * len(x))
     xp = namespace(x, coef)
     columns = xp.asarray(x, coef.dtype).T
     fitted = matmul(coef.reshape(-1, len(columns)), columns).reshape(*coef.shape[:-1], len(x))
+    if zero.any():  # A response of zero, less a formula's offset.
+        fitted = fitted - xp.broadcast_to(xp.asarray(zero, coef.dtype), fitted.shape)
     if xp is np:
         return fitted
     # Terms that cancel can leave less than their rounding.

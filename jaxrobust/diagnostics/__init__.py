@@ -1,0 +1,1 @@
+"""Whether a regression suits its data: residuals and predictive checks."""

@@ -1,0 +1,1 @@
+"""What a regression says about new rows and about its predictors."""
