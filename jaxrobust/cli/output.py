@@ -120,7 +120,7 @@ def _heading(posterior: "Posterior") -> str:
     from jaxrobust.core.results import plain
     from jaxrobust.mm.posterior import MMRegressionModel
     from jaxrobust.regression.families import StudentT
-    from jaxrobust.regression.problem import RegressionModel
+    from jaxrobust.regression.model import RegressionModel
 
     parts = []
     if formula := posterior.formula:

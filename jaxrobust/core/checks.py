@@ -68,14 +68,15 @@ def _is_float(array: Array) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
-def _refuse_name(name: str, value: Any) -> None:
+def refuse_name(name: str, value: Any) -> None:
+    """Refuse the name of a column, where there is no frame."""
     if isinstance(value, str):
         raise TypeError(f"{name} is {value!r}, but there is no data frame to find that column in.")
 
 
 def by_row(name: str, value: Any, n: int, what: str = "") -> Any:
     """``value``, if it has one entry for each of ``n`` rows."""
-    _refuse_name(name, value)
+    refuse_name(name, value)
     value = jnp.asarray(value) if is_traced(value) else value
     if np.shape(value) != (n,):
         raise ValueError(
@@ -100,7 +101,7 @@ def mask(where: Any) -> Array | None:
     """The option ``where``: a boolean for each row, or None. A bad traced one keeps no row."""
     if where is None:
         return None
-    _refuse_name("where", where)
+    refuse_name("where", where)
     array = numbers("where", where)
     if array.ndim != 1:
         raise ValueError(f"where must have one entry for each row, not shape {array.shape}.")
@@ -191,7 +192,7 @@ def _describe(value: Any) -> str:
 
 def weights(name: str, value: Any, n: int, where: Array | None = None) -> Array:
     """One finite weight per row, none negative and not all zero. It is zero outside ``where``."""
-    _refuse_name(name, value)
+    refuse_name(name, value)
     array = by_row(name, numbers(name, value), n)
     if where is not None:
         array = (jnp if is_traced(array, where) else np).where(where, array, 0)

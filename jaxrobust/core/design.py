@@ -139,6 +139,13 @@ def whiten(
     return design
 
 
+def independent(x: Array, intercept: bool, eps: Array) -> Array:
+    """Whether each concrete predictor adds more than its rounding to the ones before it."""
+    if not x.size:
+        return np.ones(0, bool)
+    return _orthogonalise(x, np.ones(len(x), bool), intercept, eps)[1]
+
+
 @anywhere("intercept")
 def _orthogonalise(
     x: Array, present: Array, intercept: bool, eps: Array | float

@@ -17,7 +17,7 @@ from jaxrobust.core import checks, files
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior
 from jaxrobust.io import codec
-from jaxrobust.regression.problem import RegressionModel
+from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels.numerics.arrays import Array
 
 FORMAT = 2

@@ -17,7 +17,7 @@ from jaxrobust.plots.laws import standard_law
 from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
 from jaxrobust.regression import predictive
-from jaxrobust.regression.problem import RegressionModel
+from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels.mm import root_weights
 from jaxrobust_kernels.numerics.arrays import Array
 

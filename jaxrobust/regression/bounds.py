@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import warn
+from jaxrobust.regression import priors
 from jaxrobust.regression.families import (
     ExponentialPower,
     Family,
@@ -66,36 +66,12 @@ def shape_bounds(family: Family, n: Count, k: int, ties: Count, found: Ties | No
 
 
 def _support(prior: Any) -> tuple[Array, Array]:
-    """The ends of a prior's support. NumPyro forgets those that an affine map has moved."""
-    support, moves = getattr(prior, "support", None), getattr(prior, "transforms", ())
-    if moves and all(type(move).__name__ == "AffineTransform" for move in moves):
-        support = prior.base_dist.support
-    else:
-        moves = ()
-    support = getattr(support, "base_constraint", support)
-    ends: Any = (
-        getattr(support, "lower_bound", -math.inf),
-        getattr(support, "upper_bound", math.inf),
-    )
-    xp = np if not is_traced(ends, [(move.loc, move.scale) for move in moves]) else jnp
-    ends = xp.stack([xp.asarray(end, float).reshape(()) for end in ends])
-    for move in moves:
-        ends = xp.asarray(move.loc, float).ravel() + xp.asarray(move.scale, float).ravel() * ends
-    return xp.maximum(ends.min(), 0), ends.max()
-
-
-def _is_flat(prior: Any) -> bool:
-    kind = type(prior).__name__
-    masked = kind == "MaskedDistribution" and getattr(prior, "_mask", True) is False
-    return (
-        masked
-        or kind == "ImproperUniform"
-        or (hasattr(prior, "base_dist") and _is_flat(prior.base_dist))
-    )
+    low, high = priors.support(prior)
+    return namespace(low).maximum(low, 0), high
 
 
 def _has_range(name: str, prior: Any, least: Array, most: Array) -> Array:
-    if _is_flat(prior):
+    if priors.is_flat(prior):
         _require(
             most < math.inf,
             lambda: (

@@ -81,13 +81,18 @@ class Whitening(NamedTuple):
 
 @pytrees.exportable
 class Units(NamedTuple):
-    """The affine maps from conditioned parameters back to the data's units."""
+    """The affine maps from conditioned parameters back to the data's units.
+
+    Attributes:
+        ranges: ``(2, k)``: the ends of the coefficients' priors, which rounding must not pass.
+    """
 
     coef: Array
     mixing: Array
     scale: Array
     scale_coef: Array
     rotation: Array
+    ranges: Array | None = None
 
 
 @pytrees.exportable
@@ -111,8 +116,23 @@ class Baseline(NamedTuple):
     positions: Array | None = None
 
 
-def standardise(data: Observations, family: Family, intercept: bool) -> Standardised:
-    """Standardise x, y and z, in float64 unless traced."""
+class Conditioned(NamedTuple):
+    """Rows in a target's coordinates.
+
+    Attributes:
+        arrays: Those of a ``Target``. ``half`` is for a rounding step of one.
+        collapsed: Whether the scale of some rows has fallen to their rounding.
+    """
+
+    arrays: dict[str, Any]
+    units: Units
+    baseline: Baseline
+    whitening: Whitening
+    collapsed: Array
+
+
+def standardise(data: Observations, family: Family, intercept: bool, *others: Any) -> Standardised:
+    """Standardise x, y and z, in float64 unless they, or ``others`` that they meet, are traced."""
     dtype, step, num_present = data.dtype, rounding_step(family), data.y.num_present
     x, y, z = (
         a.astype(dtype) if is_traced(a) else a
@@ -122,7 +142,7 @@ def standardise(data: Observations, family: Family, intercept: bool) -> Standard
         np.maximum(e, jnp.finfo(a.dtype).eps).astype(a.dtype)
         for e, a in ((data.x.eps, x), (data.y.eps, y))
     )
-    traced = is_traced(x, y, z, step)
+    traced = is_traced(x, y, z, step, others)
     rotate, robust = traced and not is_traced(x), family.law == "t"
     columns, x_error = _predictors(x, x_eps, data.x.num_present, intercept, rotate)
     standard, centre, size, y_error, num_equal = _responses(
@@ -147,7 +167,10 @@ def standardise(data: Observations, family: Family, intercept: bool) -> Standard
     if traced:
         rows, ulp = jax.tree.map(lambda a: jnp.asarray(a, dtype), rows), jnp.finfo(dtype).eps
         rows = rows._replace(y_error=rows.y_error + ulp, x_error=rows.x_error + ulp * abs(rows.x))
-    rows, columns = rows._replace(num_present=num_present), columns._replace(basis=None)
+    rows, columns = (
+        rows._replace(num_present=num_present, sides=data.sides),
+        columns._replace(basis=None),
+    )
     return Standardised(rows, columns, centre, size, rotation, mean, sd, num_equal)
 
 
@@ -197,11 +220,17 @@ def _responses(
     if robust:  # The dtype's largest number is a common stand-in for a missing value.
         limit = xp.finfo(y.dtype).max / 1e8
         standard = xp.where(xp.isfinite(y), xp.clip(standard, -limit, limit), xp.nan)
+    error = eps * (absolute(standard + centre / size) + 0.5)
+    return standard, centre, size, error, count_equal(y, num_present, intercept)
+
+
+def count_equal(y: Array, num_present: Array | None, intercept: bool) -> Array:
+    """How many equal responses a constant fit can pass through."""
+    xp = namespace(y, num_present)
     ordered, place = xp.sort(padding.kept(y, num_present, np.inf)), xp.arange(len(y))
     first = running_max(xp, xp.where(ordered != xp.roll(ordered, 1), place, 0))
     equal = padding.kept(place - first + 1 if intercept else y == 0, num_present)
-    num_equal = equal.max() if intercept else equal.sum()
-    return standard, centre, size, eps * (absolute(standard + centre / size) + 0.5), num_equal
+    return equal.max() if intercept else equal.sum()
 
 
 @anywhere()
@@ -218,23 +247,33 @@ def _scale_predictors(z: Array, num_present: Array | None) -> tuple[Array, Array
 
 
 @anywhere()
-def around(
-    standardised: Standardised, found: Modes
-) -> tuple[dict[str, Any], Units, Baseline, Whitening, Array]:
-    """A ``Target``'s arrays around the best mode; the way back; that fit; the map; and collapse.
+def whitening_factor(rows: ScaledRows, found: Modes) -> Array:
+    """That of the predictors, under the weights of the best mode."""
+    xp, (roots, _, logs) = namespace(rows), root_weights(rows, found.best)
+    return rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
 
-    The array ``half`` is for a rounding step of one.
-    """
-    rows, columns, size = standardised.rows, standardised.columns, standardised.size
-    modes, best = found.pair, LocalMode(*(a[0] for a in found.pair))
+
+def units_at(standardised: Standardised, mode: LocalMode, inverse: Array) -> Units:
+    """The way back from coordinates about a mode, given the inverse of their whitening factor."""
+    scale = standardised.size * namespace(mode).exp(mode.log_scale)
+    mixing = scale * standardised.columns.coefficients(inverse.T).T
+    coef = standardised.coefficients(mode.coef)
+    return Units(coef, mixing, scale, mode.scale_coef, standardised.rotation)
+
+
+@anywhere()
+def around(standardised: Standardised, found: Modes, factor: Array) -> Conditioned:
+    """The rows around the best mode, and whitened by ``factor``."""
+    rows, size, modes, best = standardised.rows, standardised.size, found.pair, found.best
     xp = namespace(rows)
     roots, _, logs = root_weights(rows, best)
-    factor = rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
     inverse, scale = linalg(xp).inv(factor), xp.exp(best.log_scale)
     fitted, scales = matmul(rows.x, best.coef), scale * xp.exp(logs)
     residuals = rows.y - fitted
     excess = xp.maximum(0, xp.log(abs(residuals) / REACH) - xp.log(scales))
     divisors = scales * xp.exp(excess)
+    if rows.sides is not None:  # Far beyond its limit, a row has probability one at any distance.
+        excess = xp.where(rows.beyond(best.coef), 0, excess)
     starts = Parameters(
         matmul(modes.coef - best.coef[None], factor.T) / scale,
         operand(modes.scale_coef - best.scale_coef[None]),
@@ -255,13 +294,7 @@ def around(
         "starts": starts,
         "leaps": matmul(found.leaps, factor.T) / scale,
     }
-    units = Units(
-        standardised.coefficients(best.coef),
-        size * scale * columns.coefficients(inverse.T).T,
-        size * scale,
-        best.scale_coef,
-        standardised.rotation,
-    )
+    units = units_at(standardised, best, inverse)
     fitted = standardised.centre + size * fitted
     baseline = Baseline(
         fitted,
@@ -270,4 +303,5 @@ def around(
         None if xp is np and not excess.any() else whitened(scales),
     )
     collapsed = ((scales < rows.tolerance(best.coef) / 4) & (roots > 0.5)).any()
-    return data, units, baseline, Whitening(best.coef, factor / scale, inverse * scale), collapsed
+    whitening = Whitening(best.coef, factor / scale, inverse * scale)
+    return Conditioned(data, units, baseline, whitening, collapsed)

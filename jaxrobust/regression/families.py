@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
+from jaxrobust.regression import priors
+from jaxrobust_kernels.numerics.arrays import Flag
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -147,13 +149,13 @@ def checked(family: Any) -> tuple[Family, Any]:
             )
         valid = valid & good
     if not isinstance(family.prior, str):
-        _check_distribution(family)
+        valid = valid & _check_distribution(family)
     elif family.law in PRIORS:
         checks.require_choice("prior", family.prior, PRIORS[family.law])
     return changed(family, **numbers), valid
 
 
-def _check_distribution(family: Family) -> None:
+def _check_distribution(family: Family) -> Flag:
     from numpyro.distributions import Distribution
 
     prior: Any = family.prior
@@ -163,8 +165,4 @@ def _check_distribution(family: Family) -> None:
         raise ValueError(
             f"{family.shape_name} is fixed, so it takes no prior; give one or the other."
         )
-    if math.prod(prior.shape()) != 1 or prior.support.is_discrete:
-        raise ValueError(f"prior must be a continuous distribution of one {family.shape_name}.")
-    for leaf in jax.tree.leaves(prior):
-        if not is_traced(leaf) and np.isnan(np.asarray(leaf)).any():
-            raise ValueError("prior has a NaN parameter.")
+    return priors.check("prior", prior, family.shape_name)

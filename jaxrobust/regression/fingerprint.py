@@ -8,6 +8,7 @@ import numpy as np
 from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.regression.conditioning import centre_and_scale
+from jaxrobust.regression.limits import Limits
 from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, anywhere, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import padding
@@ -33,23 +34,26 @@ class Fingerprint(NamedTuple):
     error: Array
 
 
-def fingerprint(x: Array, y: Array, z: Array, num_present: Array | None) -> Fingerprint:
-    """That of predictors, responses and predictors of the scale, in their first rows."""
-    return _take(_table(x, y, z), num_present)
+def fingerprint(
+    x: Array, y: Array, z: Array, limits: Limits | None, num_present: Array | None
+) -> Fingerprint:
+    """That of predictors, responses, predictors of the scale and limits, in their first rows."""
+    return _take(_table(x, y, z, limits), num_present)
 
 
-def matches(known: Fingerprint, x: Array, y: Array, z: Array) -> Flag:
+def matches(known: Fingerprint, x: Array, y: Array, z: Array, limits: Limits | None) -> Flag:
     """Whether these are the ``known`` data, to within the rounding of either."""
-    means, error = _waves(_table(x, y, z), known.centre, known.size, None)
+    means, error = _waves(_table(x, y, z, limits), known.centre, known.size, None)
     return ~(absolute(means - known.means) > error + known.error).any()
 
 
-def _table(x: Array, y: Array, z: Array) -> Array:
+def _table(x: Array, y: Array, z: Array, limits: Limits | None) -> Array:
     """All columns, in float64 on the host unless one is traced."""
-    if traced := [a for a in (x, y, z) if is_traced(a)]:
+    columns = x, y, z, *([] if limits is None else limits.by_row)
+    if traced := [a for a in columns if is_traced(a)]:
         dtype = jnp.result_type(jnp.float32, *traced)
-        return jnp.column_stack([jnp.asarray(a, dtype) for a in (x, y, z)])
-    return np.vstack([np.asarray(a, np.float64).T for a in (x, y, z)]).T
+        return jnp.column_stack([jnp.asarray(a, dtype) for a in columns])
+    return np.vstack([np.asarray(a, np.float64).T for a in columns]).T
 
 
 @anywhere()

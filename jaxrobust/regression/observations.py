@@ -14,6 +14,7 @@ from jaxrobust.core import checks, design
 from jaxrobust.core.backend import is_traced, refuse_derivatives
 from jaxrobust.core.options import from_columns
 from jaxrobust.core.rows import take, without_offset
+from jaxrobust.regression.limits import NAMES, Limits, censor, checked, pair, warn_of_missed_piles
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.regression import padding
 
@@ -45,6 +46,21 @@ class Argument(NamedTuple):
         return design.whiten(name, self.values, self.names, intercept, self.eps, present).valid
 
 
+class Subset(NamedTuple):
+    """The rows that a mask keeps. If it is traced, copies of the first follow ``count`` rows."""
+
+    index: Array
+    count: Array | None
+
+    @classmethod
+    def of(cls, mask: Array) -> "Subset":
+        """``count`` is None if the mask is concrete."""
+        if not is_traced(mask):
+            return cls(np.flatnonzero(mask), None)
+        index, count = jnp.flatnonzero(mask, size=len(mask)), mask.sum(dtype="int32")
+        return cls(padding.kept(index, count, index[0]), count)
+
+
 class Observations(NamedTuple):
     """Predictors, responses, and predictors of the scale.
 
@@ -55,6 +71,8 @@ class Observations(NamedTuple):
         num_kept: The number that ``where`` keeps, or None without it.
         positions: Each row's number among those given.
         where: The mask, or None.
+        limits: Those of the rows, at which ``y`` is if it was beyond them; or None.
+        sides: With limits, each row's, as ``limits.censor`` gives them.
     """
 
     x: Argument
@@ -66,11 +84,15 @@ class Observations(NamedTuple):
     num_kept: Array | None
     positions: Array
     where: Array | None
+    limits: Limits | None
+    sides: Array | None
 
 
-def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observations:
+def observe(
+    x: Any, y: Any, scale_x: Any, where: Any, censored: Any, intercept: bool
+) -> Observations:
     """Check the data arguments of ``sample_regression``."""
-    x, options = from_columns(x, where=where)
+    x, options = from_columns(x, where=where, **dict(zip(NAMES, pair(censored), strict=True)))
     checks.require_aligned(y, x=x, scale_x=scale_x, **options)
     for each in x, scale_x:
         checks.require_aligned(each, **options)
@@ -81,6 +103,9 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
     y = design.response(y, where)
     x, names = design.predictors("x", x, len(y), where)
     z, scale_names = design.predictors("scale_x", z, len(y), where)
+    limits, sides = checked((options[NAMES[0]], options[NAMES[1]]), len(y), where), None
+    if limits is not None:
+        y, sides = censor(y, limits, y_eps)
     x, y, z = refuse_derivatives("A regression's posterior", (x, y, z))
     arrays = [a for a in (*given, x, y, z) if isinstance(a, jax.Array)]
     floats = [a.dtype for a in arrays if a.dtype.kind not in "biu"]
@@ -99,12 +124,12 @@ def observe(x: Any, y: Any, scale_x: Any, where: Any, intercept: bool) -> Observ
             values, origin = without_offset(values, where, dtype, centred)
         return part._replace(values=take(values, positions), origin=origin, num_present=num_kept)
 
-    positions: Array = np.arange(len(y))
-    if where is not None and is_traced(where):
-        positions = jnp.flatnonzero(where, size=len(y))
-        positions = padding.kept(positions, num_kept, positions[0])
-    elif where is not None:
-        positions = np.flatnonzero(where)
+    positions, num_present = Subset.of(np.ones(len(y), bool) if where is None else where)
     x, responses, z = map(kept, parts, (intercept, intercept, True))
     on_device = bool(arrays) or is_traced(where)
-    return Observations(x, responses, z, dtype, on_device, len(y), num_kept, positions, where)
+    if limits is not None and sides is not None:
+        sides = padding.kept(take(sides, positions), num_present)
+        limits = Limits(*(take(a, positions) if a.ndim else a for a in limits))
+        warn_of_missed_piles(responses.values, sides, limits)
+    rows = len(y), num_kept, positions, where
+    return Observations(x, responses, z, dtype, on_device, *rows, limits, sides)

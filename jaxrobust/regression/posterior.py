@@ -1,6 +1,7 @@
 """Posteriors of regressions, by Markov chains."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -19,8 +20,8 @@ from jaxrobust.core.threads import blas_for
 from jaxrobust.regression.carried import Moments, labelled, resistant_fit
 from jaxrobust.regression.conditioning import LEAST_LOG_SCALE, MOST_LOG_SCALE
 from jaxrobust.regression.families import Family, StudentT
+from jaxrobust.regression.model import RegressionModel
 from jaxrobust.regression.problem import (
-    RegressionModel,
     RegressionProblem,
     in_dtype,
     prepare_with_pilot,
@@ -47,6 +48,8 @@ def sample_regression(
     intercept: bool = True,
     scale_x: Any = None,
     where: Any = None,
+    censored: Any = None,
+    coef_prior: Mapping[Any, Any] | None = None,
     sampler: str = "gibbs",
     num_chains: int = 4,
     num_warmup: int = 1000,
@@ -65,6 +68,10 @@ def sample_regression(
         scale_x: ``(n, q)`` predictors of the log scale, without a constant.
         where: A boolean for each row, or the name of such a column of ``x``. Rows where it is
             False are absent, whatever they hold.
+        censored: ``(lower, upper)`` detection limits: each None, a number, one for each row, or the
+            name of such a column of ``x``. A response at or beyond one is known only to be so.
+        coef_prior: NumPyro distributions, in the data's units, by the name or the number of their
+            coefficient. The other coefficients keep a flat prior.
         sampler: "gibbs", "mixture" or "nuts".
         num_chains: Static, like the other counts.
         num_warmup: Steps that each chain discards. The default sampler takes them in blocks.
@@ -89,7 +96,9 @@ def sample_regression(
     num_draws = checks.positive_integer("num_draws", num_draws)
     num_warmup = checks.positive_integer("num_warmup", num_warmup, 0)
     checks.require_size("num_warmup", num_warmup, 10**9)
-    problem, pilot = prepare_with_pilot(x, y, family, intercept, scale_x, where, sampler)
+    problem, pilot = prepare_with_pilot(
+        x, y, family, intercept, scale_x, where, censored, coef_prior, sampler
+    )
     target, model = problem.target, problem.model
     size = len(target.w) + len(target.z) + 2
     checks.require_size("The number of entries of all draws", num_chains * num_draws * size)
@@ -118,7 +127,7 @@ def sample_regression(
     with blas_for(target.w.size * len(target.w)):
         found = resistant_fit(pilot, moments if traced else jax.device_get(moments))
     if problem.on_device or traced:
-        found = jax.device_put(jax.tree.map(lambda a: _rounded(a, target.y.dtype), found))
+        found = jax.device_put(in_dtype(found, target.y.dtype))
     model = dataclasses.replace(model, resistant=labelled(found, y, x))
     if not traced and found.carried:
         warn(_explain_carried(model, draws["coef"]))
@@ -139,10 +148,6 @@ def sample_regression(
         markov=True,
         without_mean=("df", "power"),
     )
-
-
-def _rounded(array: Array, dtype: DTypeLike) -> Array:
-    return array if array.dtype == bool else in_dtype(array, dtype)
 
 
 def _explain_carried(model: RegressionModel, coef: Array) -> str:

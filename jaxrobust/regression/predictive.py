@@ -12,18 +12,27 @@ from jaxrobust.core import checks, design, pytrees
 from jaxrobust.core.backend import is_traced, placed_like
 from jaxrobust.core.model import BootstrapModel
 from jaxrobust.core.results import Posterior, warn
+from jaxrobust.core.rows import take
 from jaxrobust.mm.posterior import MMRegressionModel
+from jaxrobust.regression import limits
 from jaxrobust.regression.batches import map_rows
 from jaxrobust.regression.families import fixed_shape, rounding_step
 from jaxrobust.regression.fingerprint import matches
-from jaxrobust.regression.problem import RegressionModel
+from jaxrobust.regression.limits import Limits
+from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.numerics.arrays import Array, Flag, Tree, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.random.philox import seed_from
-from jaxrobust_kernels.regression import Noise, densities, mean_precision
+from jaxrobust_kernels.regression import (
+    Noise,
+    densities,
+    log_beyond,
+    mean_precision,
+    precision_beyond,
+)
 
 _FEW_COLUMNS = 32
 
@@ -36,6 +45,8 @@ class ScoredRows(NamedTuple):
         x: With the intercept's ones.
         z: Less the fitted rows' means.
         shape: df or power, for each draw.
+        sides: -1 for a row that is censored below, 1 above, and else 0; its ``y`` is its limit.
+            None if the fit has no limits.
     """
 
     x: Array
@@ -44,6 +55,7 @@ class ScoredRows(NamedTuple):
     draws: dict[str, Array]
     shape: Array
     rounding: Array | float
+    sides: Array | None = None
 
     @property
     def xp(self) -> Any:
@@ -65,6 +77,22 @@ class ScoredRows(NamedTuple):
         size = scales.mean(axis=1) + (xp.abs(residuals).mean(axis=1) if observed else 0)
         spoilt = rounding_error > 0.05 * size
         return xp.where(spoilt[:, None], xp.nan, residuals), scales
+
+    def margins(self, index: Array, z: Array, scales: Array) -> Array:
+        """By how many scales the fit passes the limits of some rows, whose errors are ``z``."""
+        assert self.sides is not None
+        half = 0 if self.rounding is None else self.rounding / 2
+        return self.xp.clip(half / scales - self.sides[index, None] * z, -1e30, 1e30)
+
+    def or_censored(self, index: Array, values: Array, others: Callable[[], Array]) -> Array:
+        """``values``, but ``others()`` in those of some rows that are censored."""
+        if self.sides is None:
+            return values
+        censored = self.sides[index, None] != 0
+        if self.xp is np and not censored.any():
+            return values
+        found = others()
+        return (jnp if is_traced(values, found) else self.xp).where(censored, found, values)
 
     def map(self, function: Callable[..., Tree], law: str, *arguments: Any) -> Tree:
         """Join ``function(self, law, index, *arguments)`` over batches, with the rows last."""
@@ -148,10 +176,33 @@ class Observed(NamedTuple):
 
 def observed(posterior: Posterior, x: Any, y: Any = None, scale_x: Any = None) -> Observed:
     """The responses of some rows, for any of the three kinds of regression."""
-    y = design.response(from_frame(posterior, x, y, scale_x)[1])
+    given = x, y, scale_x
+    y = design.response(from_frame(posterior, *given)[1])
+    offsets: Array | float = 0.0
     if posterior.formula is not None:
         y = posterior.formula.responses(x)
-    return Observed(y, np.full(len(y), -np.inf), np.full(len(y), np.inf))
+    if not isinstance(posterior.model, RegressionModel) or posterior.model.censored is None:
+        return Observed(y, np.full(len(y), -np.inf), np.full(len(y), np.inf))
+    rows = checked_rows(posterior, *given)
+    ends, xp = _limits(posterior, x, len(y), None)[0], rows.xp
+    assert ends is not None
+    assert rows.sides is not None
+    lower, upper = (xp.broadcast_to(xp.asarray(a + offsets, rows.y.dtype), y.shape) for a in ends)
+    return Observed(
+        xp.where(rows.sides < 0, lower, xp.where(rows.sides > 0, upper, y)), lower, upper
+    )
+
+
+def _limits(posterior: Posterior, frame: Any, n: int, censored: Any) -> tuple[Limits | None, bool]:
+    """The limits of ``n`` rows, and whether they hold only if those are the fitted rows."""
+    own = posterior.model.censored
+    if censored is not None:
+        if own is None:
+            raise ValueError("censored is for fits that had it; this one takes every y as exact.")
+        return limits.checked(limits.pair(censored), n), False
+    if own is None or not own.by_row:
+        return own, False
+    return Limits(*(take(a, np.arange(n).clip(max=len(a) - 1)) if a.ndim else a for a in own)), True
 
 
 def _with_intercept(x: Array, y: Any, intercept: bool) -> Array:
@@ -174,6 +225,7 @@ def checked_rows(
     *,
     responses: bool = True,
     fitted: bool = False,
+    censored: Any = None,
 ) -> ScoredRows:
     """Rows that suit ``posterior``. Without ``responses``, ``y`` is None and becomes zero.
 
@@ -187,45 +239,55 @@ def checked_rows(
     if not (isinstance(posterior, Posterior) and isinstance(posterior.model, RegressionModel)):
         raise TypeError("posterior must come from sample_regression or sample_formula.")
     model = posterior.model
-    x, y, scale_x = from_frame(posterior, x, y, scale_x, responses)
+    frame, (x, y, scale_x) = x, from_frame(posterior, x, y, scale_x, responses)
     checks.require_aligned(y, x=x, scale_x=scale_x)
+    eps = design.precision(y)
     x = matched_columns("x", x, model.names, len(model.coef_names) - model.intercept)
     z = matched_columns("scale_x", scale_x, model.scale_names, len(model.scale_sd))
     if x is not None and z is not None and len(x) != len(z):
         raise ValueError(f"x has {len(x)} rows but scale_x has {len(z)}; they must match.")
     y = _response(y, x, z)
     x, (z, _) = _with_intercept(x, y, model.intercept), design.predictors("scale_x", z, len(y))
-    if fitted:
-        y = _fitted_responses(posterior, x[:, model.intercept :], y, z)
+    ends, by_row = _limits(posterior, frame, len(y), censored) if responses else (None, False)
+    y, sides = (y, None) if ends is None else limits.censor(y, ends, eps)
+    if fitted or by_row:
+        y = _fitted_responses(posterior, x[:, model.intercept :], y, z, ends, by_row)
     family, draws = model.family, posterior.draws
     shape = draws.get(family.shape_name, fixed_shape(family))
     xp = namespace(x, y, z, draws, family if is_traced(shape) else None)
     z = z - model.scale_centre[None]
     shape = xp.broadcast_to(math.inf if shape is None else shape, draws["scale"].shape)
-    rows = ScoredRows(x, y, z, draws, shape, rounding_step(family))
+    rows = ScoredRows(x, y, z, draws, shape, rounding_step(family), sides)
     dtype = np.float64 if xp is np else jnp.result_type(draws["scale"])
     return jax.tree.map(lambda a: xp.asarray(a, dtype), rows)
 
 
-def _fitted_responses(posterior: Posterior, x: Array, y: Array, z: Array) -> Array:
+def _fitted_responses(
+    posterior: Posterior, x: Array, y: Array, z: Array, ends: Limits | None, by_row: bool
+) -> Array:
+    """``y``, if these are the fitted data. The fit's own limits ``by_row`` fix their order too."""
     model = posterior.model
     n = posterior.num_rows if model.num_kept is None else model.num_kept
     same: Flag | bool = len(y) == n
-    if not is_traced(same) and not same:
+    if model.fingerprint is not None and (is_traced(same) or same):
+        same &= matches(model.fingerprint, x, y, z, ends)
+    if is_traced(same):
+        return jnp.where(same, y, jnp.nan)
+    if same:
+        return y
+    if by_row:
+        raise ValueError(
+            f"The fit has limits for each of its {n} rows, and these are not those rows in their "
+            "order. log_likelihood, outlier_weights and loo take the rows' own as censored=."
+        )
+    if len(y) != n:
         raise ValueError(
             f"loo needs the {n} rows that were fitted, not {len(y)}; "
             "log_likelihood scores new ones."
         )
-    if model.fingerprint is not None:
-        same &= matches(model.fingerprint, x, y, z)
-    if is_traced(same):
-        return jnp.where(same, y, jnp.nan)
-    if not same:
-        raise ValueError(
-            "These are not the data that were fitted, which loo needs; log_likelihood scores "
-            "new ones."
-        )
-    return y
+    raise ValueError(
+        "These are not the data that were fitted, which loo needs; log_likelihood scores new ones."
+    )
 
 
 @any_mode
@@ -234,10 +296,11 @@ def predict(
 ) -> Array:
     """New responses at each row of ``x``, one for each draw, as ``(draws, rows)``.
 
-    They are not rounded. With ``noise=False`` they are the fitted values, without errors. A fit
-    that has no predictors gives one column. For a fit by formula, ``x`` is a frame like the data,
-    which need not have the response. A quantile regression has no law of errors, and gives its
-    fitted quantiles as ``(draws, levels, rows)``. Nor has an MM fit, which gives fitted values.
+    They are neither rounded nor censored. With ``noise=False`` they are the fitted values, without
+    errors. A fit that has no predictors gives one column. For a fit by formula, ``x`` is a frame
+    like the data, which need not have the response. A quantile regression has no law of errors, and
+    gives its fitted quantiles as ``(draws, levels, rows)``. Nor has an MM fit, which gives fitted
+    values.
     """
     key = checks.key(key)
     if is_mm(posterior) or _is_quantile_regression(posterior):
@@ -288,13 +351,20 @@ def linear_rows(
     return _with_intercept(x, y, intercept), y
 
 
-def robust_residuals(x: Array, y: Array, coef: Array, scale: Array) -> Array:
-    """In scales; in float64 on the host unless something is traced."""
-    if is_traced(x, y, coef):
-        return (y - matmul(jnp.asarray(x, coef.dtype), coef)) / scale
-    x, y, coef, scale = (np.asarray(a, np.float64) for a in (x, y, coef, scale))
+def robust_residuals(
+    x: Array, y: Array, coef: Array, scale: Array, sides: Array | None = None
+) -> Array:
+    """In scales; in float64 on the host unless something is traced.
+
+    With ``sides``, a censored row has the least residual that its limit allows.
+    """
+    xp = jnp if is_traced(x, y, coef) else np
+    x, y, coef, scale = (
+        xp.asarray(a, np.float64 if xp is np else coef.dtype) for a in (x, y, coef, scale)
+    )
     with np.errstate(all="ignore"):
-        return (y - x @ coef) / scale
+        residuals = (y - matmul(x, coef)) / scale
+        return residuals if sides is None else xp.where(sides * residuals < 0, 0, residuals)
 
 
 def _fitted_values(posterior: Posterior, x: Any, scale_x: Any) -> Array:
@@ -329,9 +399,12 @@ def pointwise(rows: ScoredRows, law: str, index: Array) -> Array:
     log_z = xp.log(xp.maximum(abs(z), xp.finfo(z.dtype).tiny ** 0.9))
     if rows.rounding is not None:
         half = xp.broadcast_to(rows.rounding / 2 / scales, z.shape)
-        return _log_mass(xp.clip(z, -1e30, 1e30), log_z, half, rows.shape, law)
-    density = _log_density(log_z, rows.shape, law)
-    return (density if is_traced(density) else np.asarray(density)) - xp.log(scales)
+        logs = _log_mass(xp.clip(z, -1e30, 1e30), log_z, half, rows.shape, law)
+    else:
+        density = _log_density(log_z, rows.shape, law)
+        logs = (density if is_traced(density) else np.asarray(density)) - xp.log(scales)
+    x = 1 / rows.shape[None]
+    return rows.or_censored(index, logs, lambda: log_beyond(rows.margins(index, z, scales), x, law))
 
 
 @programs.jit("law")
@@ -351,24 +424,30 @@ def _log_mass(
 
 
 @any_mode
-def log_likelihood(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
+def log_likelihood(
+    posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None, censored: Any = None
+) -> Array:
     """The log density of each response under each draw, as ``(draws, rows)``.
 
-    For a fit with ``rounding`` it is the log probability of the response's cell.
+    For a fit with ``rounding`` it is the log probability of the response's cell, and for a
+    censored response that of passing its limit. The limits are the fit's, unless ``censored`` gives
+    others.
     """
-    rows = checked_rows(posterior, x, y, scale_x)
+    rows = checked_rows(posterior, x, y, scale_x, censored=censored)
     checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
     return rows.settle(rows.map(pointwise, posterior.model.family.law))
 
 
 @any_mode
-def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> Array:
+def outlier_weights(
+    posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None, censored: Any = None
+) -> Array:
     """A weight for each row, which is small for an outlier.
 
     Under Student-t it is the posterior mean of the row's latent precision,
-    ``(df + 1) / (df + z ** 2)``, where a rounded response may lie anywhere in its cell. Under EP
-    it is one over that of its latent width, ``1 + |z| ** power / power``. Under normal errors it
-    is one.
+    ``(df + 1) / (df + z ** 2)``, where a rounded response may lie anywhere in its cell, and a
+    censored one anywhere beyond its limit. Under EP it is one over that of its latent width,
+    ``1 + |z| ** power / power``. Under normal errors it is one.
 
     For an MM fit it is the bisquare weight, from one down to zero for a rejected row. So it is for
     a likelihood fit that bad leverage points carry, whose own weights would blame the wrong rows.
@@ -379,11 +458,11 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
         if is_traced(weights) or namespace(posterior.draws) is np:
             return _warned(weights)
         return placed_like(_warned(weights).astype(model.scale.dtype), model.scale)
-    rows = checked_rows(posterior, x, y, scale_x)
+    rows = checked_rows(posterior, x, y, scale_x, censored=censored)
     found = posterior.model.resistant
     if found is None or not (is_traced(found) or found.carried):
         return rows.settle(rows.map(_weights, posterior.model.family.law))
-    weights = bisquare.weight(robust_residuals(rows.x, rows.y, found.coef, found.scale))
+    weights = bisquare.weight(robust_residuals(rows.x, rows.y, found.coef, found.scale, rows.sides))
     if is_traced(found):
         weights = jnp.where(found.carried, weights, rows.map(_weights, posterior.model.family.law))
     return rows.settle(weights)
@@ -391,10 +470,19 @@ def outlier_weights(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any
 
 def _weights(rows: ScoredRows, law: str, index: Array) -> Array:
     (residuals, scales), shape = rows.errors(index), rows.shape[None]
-    z = rows.xp.abs(residuals / scales)
-    if rows.rounding is not None:
-        half = rows.xp.broadcast_to(rows.rounding / 2 / scales, z.shape)
-        return mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape).mean(axis=1)
+    signed = residuals / scales
+    z = rows.xp.abs(signed)
     if law == "ep":
         return 1 / (1 + z**shape / shape).mean(axis=1)
-    return ((1 + 1 / shape) / (1 + z / shape * z)).mean(axis=1)
+    if rows.rounding is not None:
+        half = rows.xp.broadcast_to(rows.rounding / 2 / scales, z.shape)
+        precisions = mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape)
+    else:
+        precisions = (1 + 1 / shape) / (1 + z / shape * z)
+    if law == "t":
+        precisions = rows.or_censored(
+            index,
+            precisions,
+            lambda: precision_beyond(rows.margins(index, signed, scales), 1 / shape),
+        )
+    return precisions.mean(axis=1)

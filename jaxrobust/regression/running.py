@@ -11,14 +11,14 @@ from jaxrobust.core import progress
 from jaxrobust.core.backend import is_traced, on_mesh
 from jaxrobust.core.sizes import doubled
 from jaxrobust.core.threads import blas_for
-from jaxrobust.regression.problem import in_size_class
+from jaxrobust.regression.problem import INTERVAL_COST, in_size_class
 from jaxrobust_kernels import regression as kernels
 from jaxrobust_kernels.numerics.arrays import namespace
 from jaxrobust_kernels.plan import choose, device_for
 from jaxrobust_kernels.regression import Draws, Target
 
-# About what one row adds to a step of one chain on a CPU, and how much more it does if rounded.
-_STEP_SECONDS, _ROUNDED_COST = {"gibbs": 2e-8, "mixture": 5e-8, "nuts": 1e-7}, 10
+# About what one row adds to a step of one chain on a CPU.
+_STEP_SECONDS = {"gibbs": 2e-8, "mixture": 5e-8, "nuts": 1e-7}
 # Of all chains together. On fewer traced rows, blocks would never repay the time to compile them.
 _LEAST_TRACED_ROWS = 2**11
 _STAGE_SECONDS, _MOST_STAGES = 2.0, 100
@@ -69,7 +69,8 @@ def run_chains(
     # A block may run past a stage's end. Very many short chains cannot spare the room for that.
     short = num_draws <= capacity < _LEAST_DRAWS
     options |= {"capacity": capacity, "most": capacity if short else None}
-    stride = max(int(_STAGE_SECONDS / row_seconds / len(target.y)), total // _MOST_STAGES, 1)
+    plain_rows = len(target.y) + INTERVAL_COST * (target.length - len(target.y))
+    stride = max(int(_STAGE_SECONDS / row_seconds / plain_rows), total // _MOST_STAGES, 1)
     stops = [0]
     while stops[-1] < total:
         stops.append(min(stops[-1] + stride, max(stops[-1], num_warmup) + capacity, total))
@@ -91,5 +92,5 @@ def _first(draws: Draws, count: int) -> Draws:
 
 def _seconds_per_row(target: Target, sampler: str) -> float:
     """In one step of one chain. Ten predictors cost about as much as the errors' density."""
-    rounded = 1 if target.half is None else _ROUNDED_COST
+    rounded = 1 if target.half is None else INTERVAL_COST
     return _STEP_SECONDS[sampler] * (rounded + (len(target.w) + len(target.z)) / 10)

@@ -67,7 +67,9 @@ class Ties(NamedTuple):
         if np.ptp(tied) == 0:
             fit = f"pile up at y = {tied[0]:.10g}"
             if tied[0] in (self.y.min(), self.y.max()):
-                remedy += f" If {tied[0]:.10g} is a limit of y, so does a model of censoring."
+                limit = repr(float(tied[0])).removesuffix(".0")
+                limits = f"{limit}, None" if tied[0] == self.y.min() else f"None, {limit}"
+                remedy += f" If y was cut off there, fit it with censored=({limits})."
         else:
             # Rounding leaves traces in coefficients that are zero.
             coef = np.where(abs(self.coef) < 1e-12 * np.abs(self.coef).max(), 0, self.coef)

@@ -8,7 +8,7 @@ import pandas as pd
 import jaxrobust
 from jaxrobust.core.results import Axis, Posterior
 from jaxrobust.formulas.fits import learn
-from jaxrobust.regression.problem import RegressionModel
+from jaxrobust.regression.model import RegressionModel
 
 
 def frame(n=60):

@@ -47,7 +47,7 @@ def _keys(seed: Array, owners: Array, use: int, number: Array | int) -> Array:
 
 def _batch_size(target: Target, plan: Plan, batch_size: int | None) -> int:
     in_block = 4 * blocks.length(target) * (len(target.w) + len(target.z) + 2)
-    entries = max(target.w.size + 8 * len(target.y), in_block)
+    entries = max((len(target.w) + 8) * target.length, in_block)
     return batch_size or plan.batch_size(Kernel.CHAINS, entries)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrobust_kernels.jax_modes import any_mode
-from jaxrobust_kernels.regression import conditionals, metropolis, ridges
+from jaxrobust_kernels.regression import conditionals, metropolis, prior_moves, ridges
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise
 from jaxrobust_kernels.regression.state import (
@@ -24,7 +24,7 @@ __all__ = ["init", "step"]
 
 _GOOD_RATE = 0.4
 _PERIOD = 8
-_NUM_ROUNDED_SWEEPS = 4
+_NUM_INTERVAL_SWEEPS = 4
 # Few rows in two cells leave a funnel towards scale zero, in whose neck a chain lingers.
 _FUNNEL_RATE, _FUNNEL_ROWS, _NUM_FUNNEL_SWEEPS = 0.27, 300, 12
 
@@ -41,8 +41,13 @@ class _Pending(NamedTuple):
 def sweep(noise: Noise, point: Point, target: Target, tuning: Tuning) -> tuple[Point, Tuning]:
     """Update every parameter in turn. An EP scale stays integrated out."""
     ep = target.law == "ep"
-    point, tuning = metropolis.walk(noise, point, target, tuning, coef=ep, shape=True)
-    if ep:
+    walks = ep or not target.conjugate
+    point, tuning = metropolis.walk(
+        noise, point, target, tuning, coef=walks, shape=True, scale=walks and not ep
+    )
+    if target.coef_prior is not None:
+        point = prior_moves.walk(noise, point, target)
+    if walks:
         return point, tuning
     at = target.split(point.position)
     logs = conditionals.log_precisions(noise, target, at)
@@ -69,11 +74,11 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     jumps are mostly accepted, as they are with many rows, only every eighth step has a sweep.
     """
     noise = noise_from(key, target)
-    if state.offsets is not None:
-        return _rounded_step(noise, state, target)
+    if state.ridges is not None:
+        return _interval_step(noise, state, target)
     point, tuning = state.point, state.tuning
-    if target.law == "normal" and not len(target.z):  # The sweep is then an exact draw.
-        point, tuning = sweep(noise, point, target, tuning)
+    if target.law == "normal" and not len(target.z) and target.conjugate:
+        point, tuning = sweep(noise, point, target, tuning)  # An exact draw.
         rate = jnp.zeros_like(tuning.jump_rate)
     else:
         due = (tuning.jump_rate < _GOOD_RATE) | (tuning.age % _PERIOD == 0)
@@ -87,13 +92,13 @@ def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     return state, Info(rate, jnp.array(False))
 
 
-def _rounded_step(noise: Noise, state: State, target: Target) -> tuple[State, Info]:
-    """A sweep; or several, where poor jumps show that the posterior is far from normal."""
+def _interval_step(noise: Noise, state: State, target: Target) -> tuple[State, Info]:
+    """For rounded or censored responses: a sweep; or several, if poor jumps call for them."""
 
     def again(number: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        return _rounded_sweep(noise.shifted(number), carry[0], target)
+        return _interval_sweep(noise.shifted(number), carry[0], target)
 
-    count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, _NUM_ROUNDED_SWEEPS, 1)
+    count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, _NUM_INTERVAL_SWEEPS, 1)
     funnel = (state.tuning.jump_rate < _FUNNEL_RATE) & (target.num_rows <= _FUNNEL_ROWS)
     count = jnp.where(funnel, _NUM_FUNNEL_SWEEPS, count)
     first = state, state.tuning.jump_rate
@@ -105,16 +110,22 @@ def _rounded_step(noise: Noise, state: State, target: Target) -> tuple[State, In
     return state, Info(rate, jnp.array(False))
 
 
-def _rounded_sweep(noise: Noise, state: State, target: Target) -> tuple[State, Array]:
-    """Gibbs draws given the unrounded responses, and then Metropolis moves given their places."""
+def _interval_sweep(noise: Noise, state: State, target: Target) -> tuple[State, Array]:
+    """Gibbs draws given any unrounded responses, and then Metropolis moves given their places."""
     state, exact = unround(noise, state, target)
-    assert state.offsets is not None
     assert state.ridges is not None
-    logs = conditionals.log_precisions(noise, exact, state.parameters)
-    at = conditionals.normal_regression(noise, exact, state.parameters, logs)
-    held = hold_places(target, at, state.offsets)
-    point = held.evaluate(held.join(at))
-    point, tuning = metropolis.walk(noise, point, held, state.tuning, coef=False, shape=False)
+    at, held, point = state.parameters, target, state.point
+    if target.conjugate:
+        logs = conditionals.log_precisions(noise, exact, at)
+        at = conditionals.normal_regression(noise, exact, at, logs)
+    if state.offsets is not None:
+        held = hold_places(target, at, state.offsets)
+        point = held.evaluate(held.join(at))
+    point, tuning = metropolis.walk(
+        noise, point, held, state.tuning, coef=not target.conjugate, shape=False
+    )
+    if target.coef_prior is not None:
+        point = prior_moves.walk(noise, point, held)
     point, tuning = ridges.walk(noise, point, held, tuning, state.ridges)
     point, rate = metropolis.jump(noise, point, held, tuning)
     at = target.split(point.position)

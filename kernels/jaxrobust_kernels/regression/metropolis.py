@@ -162,10 +162,10 @@ def move_shape(noise: Noise, point: Point, target: Target, step: Array) -> tuple
 
 
 def move_coordinates(
-    noise: Noise, point: Point, target: Target, steps: Array, first: int
+    noise: Noise, point: Point, target: Target, steps: Array, first: int, end: int
 ) -> tuple[Point, Array]:
-    """Random-walk passes over ``coef`` and ``scale_coef`` from ``first`` on, and their rates."""
-    k, end = len(target.w), len(target.w) + len(target.z)
+    """Random-walk passes over the coordinates from ``first`` up to ``end``, and their rates."""
+    k = len(target.w)
 
     def move(
         carry: tuple[Point, Array], job: tuple[Array, Array]
@@ -186,13 +186,20 @@ def move_coordinates(
 
 
 def walk(
-    noise: Noise, point: Point, target: Target, tuning: Tuning, *, coef: bool, shape: bool
+    noise: Noise,
+    point: Point,
+    target: Target,
+    tuning: Tuning,
+    *,
+    coef: bool,
+    shape: bool,
+    scale: bool = False,
 ) -> tuple[Point, Tuning]:
-    """Move ``scale_coef``, and if asked ``coef`` and a free shape, and tune their steps."""
-    first, end = 0 if coef else len(target.w), len(target.w) + len(target.z)
+    """Move ``scale_coef`` and what else is asked for, and tune their steps."""
+    first, end = 0 if coef else len(target.w), len(target.w) + len(target.z) + scale
     rates = jnp.full_like(tuning.steps, BEST_RATE)
     if first < end:
-        point, rate = move_coordinates(noise, point, target, tuning.steps, first)
+        point, rate = move_coordinates(noise, point, target, tuning.steps, first, end)
         rates = rates.at[first:end].set(rate)
     if shape and target.free:
         point, rate = move_shape(noise, point, target, tuning.steps[-1])

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust_kernels.jax_modes import any_mode
-from jaxrobust_kernels.regression import conditionals, metropolis
+from jaxrobust_kernels.regression import conditionals, gibbs, metropolis
 from jaxrobust_kernels.regression.state import Info, State, init, noise_from, unround
 from jaxrobust_kernels.regression.target import Target
 
@@ -13,7 +13,12 @@ __all__ = ["init", "step"]
 
 @any_mode
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
-    """One draw. It is exact, but df and the EP coefficients move ever slower as n grows."""
+    """One draw. It is exact, but df and the EP coefficients move ever slower as n grows.
+
+    Censoring and priors on the coefficients spoil the conditionals, so they get the default step.
+    """
+    if not target.conjugate:
+        return gibbs.step(key, state, target)
     noise, ep = noise_from(key, target), target.law == "ep"
     state, target = unround(noise, state, target)
     point, tuning = metropolis.walk(noise, state.point, target, state.tuning, coef=False, shape=ep)

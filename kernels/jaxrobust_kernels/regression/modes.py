@@ -20,6 +20,7 @@ _MAX_TURN = 3  # The most that one step may change a row's log scale by.
 _START_SPREAD = 6  # The range of the log scales at a start along an axis of ``z``.
 _LEAST_LEVERAGE = 0.01  # Of a rejected row that is worth a fit through it.
 _CLEAR_GAIN = 2  # In log mass, for a neighbour to replace the best mode.
+_ROOT_BEYOND = 0.03  # The root weight left to a censored row that agrees with the fit.
 _LEAST_LEAP = 3  # In posterior widths.
 
 
@@ -39,10 +40,17 @@ class Modes(NamedTuple):
     Attributes:
         pair: The best mode, stacked on its most distant rival, or on itself if it has none.
         leaps: ``(NUM_LEAPS, k)`` changes of the coefficients that lead to other modes, or zeros.
+        every: All that were found, the best first.
     """
 
     pair: LocalMode
     leaps: Array
+    every: LocalMode
+
+    @property
+    def best(self) -> LocalMode:
+        """The first of the pair."""
+        return _pick(self.pair, np.intp(0))
 
 
 def _hypot_one(a: Array) -> Array:
@@ -52,7 +60,10 @@ def _hypot_one(a: Array) -> Array:
 
 
 def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array]:
-    """The roots of the latent precisions, the standardised residuals, and the log scale factors."""
+    """The roots of the latent precisions, the standardised residuals, and the log scale factors.
+
+    A censored row counts as lying at its limit, unless the fit passes that too (Powell 1984).
+    """
     xp = namespace(rows.y, mode.coef)
     logs, sizes = xp.zeros_like(rows.y), rows.sizes(mode.coef)
     if xp is not np or rows.half:
@@ -61,7 +72,11 @@ def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array
         logs = matmul(rows.z, mode.scale_coef)
         sizes = sizes * xp.exp(-logs)
     u = xp.minimum(sizes * xp.exp(-mode.log_scale), xp.finfo(sizes.dtype).max / 1e4)
-    return rows.kept(xp.sqrt(1 + mode.shape) / _hypot_one(xp.sqrt(mode.shape) * u)), u, logs
+    roots = xp.sqrt(1 + mode.shape) / _hypot_one(xp.sqrt(mode.shape) * u)
+    if rows.sides is not None:
+        beyond = rows.beyond(mode.coef)
+        roots, u = xp.where(beyond, _ROOT_BEYOND / _hypot_one(u), roots), xp.where(beyond, 0, u)
+    return rows.kept(roots), u, logs
 
 
 def _weigh(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:
@@ -69,7 +84,11 @@ def _weigh(rows: ScaledRows, mode: LocalMode, df: Array | int) -> LocalMode:
     xp, x = namespace(rows), mode.shape
     roots, _, logs = root_weights(rows, mode)
     # Within 0.02 of the log of the density at zero, up to a constant, for df from 1 up.
-    height = -0.23 * x + (1 + 1 / xp.maximum(x, 1e-6)) * xp.log(roots / xp.sqrt(1 + x))
+    df_of_errors, log_roots = 1 / xp.maximum(x, 1e-6), xp.log(roots / xp.sqrt(1 + x))
+    height = -0.23 * x + (1 + df_of_errors) * log_roots
+    if rows.sides is not None:  # A tail falls by one power less than its density.
+        tails = xp.where(rows.beyond(mode.coef), 0, df_of_errors * log_roots) + logs
+        height = xp.where(rows.sides == 0, height, tails)
     volume = -xp.log(xp.abs(xp.diagonal(rows.factor(roots * xp.exp(-logs))))).sum()
     log_mass = rows.kept(height).sum() + volume - df * mode.log_scale
     log_mass -= (mode.scale_coef**2).sum() / 2
@@ -101,7 +120,9 @@ def _climb(
         spent = rows.leverages(roots * xp.exp(-logs)) if len(information) else 0
         squares = (roots * v) ** 2
         growth = xp.log(squares.sum() / df + xp.finfo(dtype).eps) / 2
-        score = matmul(squares * xp.exp(-2 * growth) + spent - 1, rows.z) - mode.scale_coef
+        exact = 1 if rows.sides is None else rows.sides == 0
+        score = matmul(squares * xp.exp(-2 * growth) + (spent - 1) * exact, rows.z)
+        score -= mode.scale_coef
         turn = score / (1 + 2 * information)
         turn /= xp.maximum(1, xp.abs(matmul(rows.z, turn)).max() / _MAX_TURN)
         moved = rows.mean(xp.log((1 + v) / (1 + u)) ** 2) + growth**2 + (turn**2).sum()
@@ -213,4 +234,4 @@ def search(
         *(xp.concatenate([a[None], b, c]) for a, b, c in zip(best, found, near, strict=True))
     )
     pair = _pick(every, xp.arange(2) * distances(every, _RIVAL).argmax())
-    return Modes(pair, xp.pad(leaps, ((0, NUM_LEAPS - len(leaps)), (0, 0))))
+    return Modes(pair, xp.pad(leaps, ((0, NUM_LEAPS - len(leaps)), (0, 0))), every)

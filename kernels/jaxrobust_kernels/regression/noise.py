@@ -25,6 +25,7 @@ class Slot(enum.IntEnum):
     SCALE = 6
     CELLS = 7
     PROPOSALS = 8
+    PRIORS = 9
 
 
 class Noise(NamedTuple):

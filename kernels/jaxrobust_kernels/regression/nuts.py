@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrobust_kernels.jax_modes import any_mode
+from jaxrobust_kernels.regression import prior_moves
 from jaxrobust_kernels.regression.conditionals import ep_scale
 from jaxrobust_kernels.regression.state import Info, noise_from, start
 from jaxrobust_kernels.regression.target import Parameters, Target
@@ -81,7 +82,12 @@ def refresh(state: State, target: Target) -> State:
 
 @any_mode
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
-    """One trajectory, and then an exact draw of an EP scale."""
+    """Moves that cross between the modes of any priors, one trajectory, and an exact EP scale."""
+    if target.coef_prior is not None:
+        point = target.evaluate(_position(target, state.inner.z))
+        position = prior_moves.walk(noise_from(key, target), point, target).position
+        scaled = (position / _units(target, position)).astype(state.inner.z.dtype)
+        state = refresh(dataclasses.replace(state, inner=state.inner._replace(z=scaled)), target)
     _, advance = _build(key, target, state.inner.z, state.num_warmup)
     adaptation = state.inner.adapt_state._replace(rng_key=key)  # It draws nothing from this key.
     with jax.default_matmul_precision("highest"):

@@ -43,6 +43,8 @@ class ScaledRows(NamedTuple):
         half: Half the step of rounded responses, or zero.
         num_present: How many rows are real, or None for all. The others come last, and are copies
             of a real one, but zero in ``z``. So they change no maximum, and sums must skip them.
+        sides: ``(n,)`` as in ``CensoredRows``, and zero for the other rows; or None for all. Only
+            the search for modes heeds it.
     """
 
     x: Array
@@ -52,6 +54,7 @@ class ScaledRows(NamedTuple):
     x_error: Array
     half: Array | float
     num_present: Array | None = None
+    sides: Array | None = None
 
     @property
     def num_rows(self) -> Array | int:
@@ -69,6 +72,11 @@ class ScaledRows(NamedTuple):
     def sizes(self, coef: Array) -> Array:
         """The absolute residuals."""
         return abs(self.y - matmul(self.x, coef))
+
+    def beyond(self, coef: Array) -> Array:
+        """Whether each row is censored, and the fit passes its limit too."""
+        assert self.sides is not None
+        return self.sides * (matmul(self.x, coef) - self.y) > 0
 
     def tolerance(self, coef: Array) -> Array:
         """How far from zero rounding alone can put each residual."""
@@ -128,13 +136,19 @@ def least_squares(rows: ScaledRows) -> tuple[Array, Flag]:
 
 
 @anywhere()
+def least_deviations(rows: ScaledRows) -> Array:
+    """Roughly the fit of least absolute deviations."""
+    return _reweigh(rows, namespace(rows).zeros_like(rows.x[0]), 0.5, 1e-3)
+
+
+@anywhere()
 def robust_starts(rows: ScaledRows) -> tuple[list[Array], Array, Array, Array]:
     """Fits that resist outliers, and more through random rows; then the ties.
 
     Those are the fit found to meet the most rows exactly, and which rows it meets.
     """
     xp = namespace(rows)
-    least = _reweigh(rows, xp.zeros_like(rows.x[0]), 0.5, 1e-3)
+    least = least_deviations(rows)
     snapped = _reweigh(rows, least, 1.0, 0.0)
     tolerance = rows.tolerance(snapped) + 1e-9 * rows.typical(snapped)
     closest, other, tied, spare = _subset_fits(rows, tolerance, rows.sizes(least))

@@ -1,4 +1,4 @@
-"""Metropolis moves along the ridges that coarse rounding leaves in a posterior.
+"""Metropolis moves along the ridges that coarse rounding, or censoring, leaves in a posterior.
 
 Responses in two or three cells fix the fit's distance from a cell's edge in scales, and the share
 of errors beyond that edge. So the coefficients follow the scale, and both follow df.

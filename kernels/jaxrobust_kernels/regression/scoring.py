@@ -22,15 +22,15 @@ _MOST_CALL_POINTS = 2**10
 
 def score(positions: jax.Array, places: jax.Array | None, target: Target, plan: Plan) -> Point:
     """The points at ``(d, chain, point)`` positions, given each chain's ``places``."""
-    n, num_points = len(target.y), positions.shape[-1]
+    n, num_points = target.length, positions.shape[-1]
     rows = even_size(n, plan.batch_size(Kernel.PROPOSALS, num_points))
 
     def misfits(chain: tuple[Parameters, jax.Array | None]) -> jax.Array:
         at, held = chain[0], target.given(chain[1])
         if rows == n:
             return jax.vmap(held.misfit)(at)
-        firsts = rows * jnp.arange(-(-n // rows))
-        parts = jax.lax.map(lambda first: jax.vmap(held.part(first, rows).misfit)(at), firsts)
+        numbers = jnp.arange(count := -(-n // rows))
+        parts = jax.lax.map(lambda i: jax.vmap(held.part(i, count).misfit)(at), numbers)
         return jax.vmap(held.pooled, (1, 0))(parts, at.shape)
 
     at = jax.vmap(jax.vmap(target.split, 1), 1)(positions)
@@ -68,7 +68,7 @@ class Density(NamedTuple):
         if namespace(positions) is jnp:
             return _log_densities(positions, places, target, self.plan)
         # Calls of one shape share a program.
-        total, size = positions.shape[1], max(_CALL_POINTS, _CALL_ENTRIES // len(target.y))
+        total, size = positions.shape[1], max(_CALL_POINTS, _CALL_ENTRIES // target.length)
         size = _MOST_CALL_POINTS if self.plan.accelerator else min(size, _MOST_CALL_POINTS)
         padded = np.zeros((len(positions), total + -total % size), target.y.dtype)
         padded[:, :total] = positions

@@ -9,9 +9,11 @@ from jax import Array
 
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.random.philox import seed_from
+from jaxrobust_kernels.regression.censoring import CensoredRows
 from jaxrobust_kernels.regression.conditionals import cell_offsets
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
+from jaxrobust_kernels.regression.priors import CoefPrior, Histograms, Laws
 from jaxrobust_kernels.regression.ridges import Ridges
 from jaxrobust_kernels.regression.target import Parameters, Point, Target
 
@@ -22,7 +24,7 @@ class State(NamedTuple):
     Attributes:
         parameters: The current draw.
         offsets: Where each rounded response lies in its cell, or None.
-        ridges: What the default sampler has learnt of a rounded fit, or None.
+        ridges: What the default sampler has learnt of a rounded or censored fit, or None.
     """
 
     parameters: Parameters
@@ -44,7 +46,10 @@ class Info(NamedTuple):
     diverging: Array
 
 
-CHAIN_CLASSES = Target, Parameters, Point, Tuning, Ridges, State, Info
+CHAIN_CLASSES = (
+    *(Target, CensoredRows, CoefPrior, Laws, Histograms),
+    *(Parameters, Point, Tuning, Ridges, State, Info),
+)
 """The pytrees that a user's own loop holds."""
 
 
@@ -71,7 +76,9 @@ def init(key: Array, target: Target, num_warmup: int = 1000, mode: Array | int =
         Point(position, jnp.full_like(position[0], -jnp.inf), jnp.zeros_like(position[0])),
         Tuning.initial(position, target, num_warmup),
         None if target.half is None else jnp.zeros_like(target.y),
-        None if target.half is None else Ridges.initial(position, target),
+        None
+        if target.half is None and target.censored is None
+        else Ridges.initial(position, target),
     )
 
 

@@ -14,6 +14,8 @@ from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.programs import STATIC
 from jaxrobust_kernels.regression import densities, padding
 from jaxrobust_kernels.regression.cells import Cells
+from jaxrobust_kernels.regression.censoring import CensoredRows
+from jaxrobust_kernels.regression.priors import CoefPrior
 
 _DISTANT = 5  # Posterior widths, beyond which two starts count as different modes.
 
@@ -69,6 +71,8 @@ class Target:
             the parameters move. None takes ``y`` as exact.
         num_present: How many rows are real, or None for all. The others come last, and are zero
             in ``w``, ``y``, ``z`` and ``half``, so that most sums need no mask.
+        censored: Further rows, which the other fields do not hold or count; or None.
+        coef_prior: None if the prior of the coefficients is flat.
     """
 
     w: Array
@@ -87,6 +91,18 @@ class Target:
     free: bool = dataclasses.field(metadata=STATIC)
     places: Array | None = None
     num_present: Array | None = None
+    censored: CensoredRows | None = None
+    coef_prior: CoefPrior | None = None
+
+    @property
+    def length(self) -> int:
+        """The rows that are held, be they real or not, censored or not."""
+        return len(self.y) + (0 if self.censored is None else len(self.censored.y))
+
+    @property
+    def conjugate(self) -> bool:
+        """Whether the coefficients have the full conditionals of the scale mixtures."""
+        return self.censored is None and self.coef_prior is None
 
     @property
     def num_rows(self) -> Array | int:
@@ -107,29 +123,32 @@ class Target:
         """``a``, which has an entry for each row, with ``fill`` for those that are not real."""
         return operand(padding.kept(a, self.num_present, fill))
 
-    def padded(self, size: int) -> "Target":
-        """The same posterior in ``size`` rows. The arrays are concrete, and all rows real."""
+    def padded(self, size: int, num_censored: int = 0) -> "Target":
+        """The same posterior in so many rows of each kind. They are concrete, and all real."""
 
-        def pad(a: Array) -> Any:
-            return np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, size - len(self.y))])
+        def pad(rows: Any, size: int) -> Any:
+            return jax.tree.map(
+                lambda a: np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, size - a.shape[-1])]), rows
+            )
 
-        rows = {"w": self.w, "y": self.y, "z": self.z, "half": self.half}
-        fields = jax.tree.map(pad, rows) | {"num_present": np.int32(len(self.y))}
-        return dataclasses.replace(self, **fields)
+        fields = pad({"w": self.w, "y": self.y, "z": self.z, "half": self.half}, size)
+        fields |= {"censored": pad(self.censored, num_censored)}
+        return dataclasses.replace(self, **fields, num_present=np.int32(len(self.y)))
 
     def given(self, places: Array | None) -> "Target":
         """The posterior given these ``places``."""
         return dataclasses.replace(self, places=places)
 
-    def part(self, first: Array, size: int) -> "Target":
-        """So many rows from ``first`` on, for their ``misfit``. Those past the end are zero."""
-        start = jnp.minimum(first, len(self.y) - size)
+    def part(self, number: Array, num_parts: int) -> "Target":
+        """One of so many equal parts of the rows, for its ``misfit``. Zeros fill the last."""
 
         def cut(a: Array) -> Array:
-            new = jnp.expand_dims(start + jnp.arange(size) >= first, range(a.ndim - 1))
+            size = -(-a.shape[-1] // num_parts)
+            start = jnp.minimum(number * size, a.shape[-1] - size)
+            new = jnp.expand_dims(start + jnp.arange(size) >= number * size, range(a.ndim - 1))
             return jnp.where(new, lax.dynamic_slice_in_dim(a, start, size, -1), 0)
 
-        rows = {name: getattr(self, name) for name in ("w", "y", "z", "half", "places")}
+        rows = {name: getattr(self, name) for name in ("w", "y", "z", "half", "places", "censored")}
         return dataclasses.replace(self, **jax.tree.map(cut, rows))
 
     def assert_shapes(self) -> None:
@@ -167,8 +186,9 @@ class Target:
 
     @property
     def multimodal(self) -> Array:
-        """Whether the pilot found more than one mode."""
-        return self._distant_starts | (self.leaps != 0).any()
+        """Whether the pilot found more than one mode, or the priors may make several."""
+        found = self._distant_starts | (self.leaps != 0).any()
+        return found if self.coef_prior is None else found | self.coef_prior.irregular
 
     def gaps(self) -> Array:
         """Differences between the positions of modes: the leaps, and that of two distant starts."""
@@ -215,8 +235,10 @@ class Target:
             offsets, log_stretches = self.cells(at, residuals)[0].offsets(self.places)
             errors, log_stretch = errors + offsets, log_stretches.sum()
         if self.law == "normal":
-            return jnp.sum(errors**2) / 2 - log_stretch
-        return (1 + 1 / at.shape) * jnp.sum(jnp.log1p(at.shape * errors**2)) / 2 - log_stretch
+            total = jnp.sum(errors**2) / 2 - log_stretch
+        else:
+            total = (1 + 1 / at.shape) * jnp.sum(jnp.log1p(at.shape * errors**2)) / 2 - log_stretch
+        return total if self.censored is None else total + self.censored.misfit(*at, self.law)
 
     def pooled(self, misfits: Array, shape: Array) -> Array:
         """The misfit of all rows, from those of some parts."""
@@ -229,7 +251,7 @@ class Target:
         self, position: Array, residuals: Array | None = None, misfit: Array | None = None
     ) -> Point:
         """The log posterior density of a position, whose residuals or misfit may be at hand."""
-        _, scale_coef, log_scale, shape = at = self.split(position)
+        coef, scale_coef, log_scale, shape = at = self.split(position)
         misfit = self.misfit(at, residuals) if misfit is None else misfit
         log_norm = misfit if self.law == "ep" else jnp.zeros_like(shape)
         if self.law == "ep":
@@ -240,6 +262,8 @@ class Target:
         if self.law == "t":
             value += self.num_rows * densities.t_constant(shape) - (1 + 1 / shape) * self.excess
         value -= jnp.sum((scale_coef - self.scale_coef_mean) ** 2) / 2
+        if self.coef_prior is not None:
+            value += self.coef_prior.log_density(coef)
         if self.free:
             value += self.log_prior(shape) + log_slope(position[-1])
         return Point(position, jnp.where(jnp.isnan(value), -jnp.inf, value), log_norm)

@@ -1,0 +1,244 @@
+"""Check the priors of coefficients, and condition a regression under them."""
+
+import contextlib
+import copy
+import difflib
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxrobust.core.backend import is_traced, refuse_derivatives
+from jaxrobust.regression import conditioning, priors
+from jaxrobust.regression.conditioning import Conditioned, Standardised, Units, units_at
+from jaxrobust.regression.survey import Survey
+from jaxrobust_kernels import programs
+from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, each, linalg, namespace, stack
+from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import (
+    GRID,
+    Approximation,
+    CoefPrior,
+    Laws,
+    LocalMode,
+    Modes,
+    approximate,
+)
+
+_LOCATION_SCALE = ["Normal", "StudentT", "Cauchy", "Laplace", "Logistic", "Gumbel", "SoftLaplace"]
+_MOST_ROUNDING = 0.05  # Of a prior's log density.
+
+
+class Priors(NamedTuple):
+    """The option ``coef_prior``, checked.
+
+    Attributes:
+        given: The distributions by the names of their coefficients.
+        index: The number of each coefficient of ``laws``, which are in the data's units.
+        nodes: ``(m, count)`` arguments of those laws that resolve them.
+        proper: For every coefficient, whether its prior has a finite mass.
+        ranges: For every coefficient, the ends of its prior, as ``(2, k)``.
+        valid: False if a traced parameter is bad.
+    """
+
+    given: dict[str, Any]
+    index: Array
+    laws: Laws
+    nodes: Array
+    proper: Array
+    ranges: Array
+    valid: Flag
+
+
+class _Standard(NamedTuple):
+    """A prior that is ``law`` of ``(coefficient - loc) / scale``, between two ends."""
+
+    law: Any
+    loc: Array
+    scale: Array
+    low: Array
+    high: Array
+
+
+def checked(coef_prior: Any, labels: tuple[str, ...]) -> Priors | None:
+    """The priors of the coefficients ``labels``, or None if all are flat."""
+    if not isinstance(coef_prior, Mapping | None):
+        raise TypeError(
+            "coef_prior must map the names or numbers of coefficients to NumPyro distributions, as "
+            f"in {{{labels[-1]!r}: dist.Normal(0, 1)}}, not be a {type(coef_prior).__name__}."
+        )
+    if not coef_prior:
+        return None
+    given: dict[str, Any] = {}
+    valid: Flag = np.True_
+    for key, prior in coef_prior.items():
+        if (name := _label(key, labels)) in given:
+            raise ValueError(f"coef_prior gives {name!r} two priors; keep one.")
+        valid &= priors.check(f"The prior of {name!r}", prior, "coefficient")
+        given[name] = refuse_derivatives("A regression's posterior", prior)
+    kinds: dict[Any, dict[int, _Standard]] = {}
+    for name in sorted(given, key=labels.index):
+        leaves, structure = jax.tree.flatten((standard := _standard(given[name])).law)
+        kind = structure, tuple(map(np.shape, leaves))
+        kinds.setdefault(kind, {})[labels.index(name)] = standard
+    index = np.array([j for kind in kinds.values() for j in kind])
+    stacks = tuple(stack([a.law for a in kind.values()]) for kind in kinds.values())
+    members = tuple(np.zeros(len(kind)) for kind in kinds.values())
+    loc, scale, low, high = stack([a[1:] for kind in kinds.values() for a in kind.values()])
+    laws = Laws(stacks, members, -loc / scale, 1 / scale, low, high)
+    nodes = [*map(_nodes, stacks, members)]
+    proper = np.array([name in given and priors.is_proper(given[name]) for name in labels])
+    ends = [priors.support(given.get(name)) for name in labels]
+    ranges = namespace(ends).asarray(ends).T
+    return Priors(given, index, laws, namespace(nodes).concatenate(nodes), proper, ranges, valid)
+
+
+def _label(key: Any, labels: tuple[str, ...]) -> str:
+    if isinstance(key, str) and key in labels:
+        return key
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        if -len(labels) <= key < len(labels):
+            return labels[key]
+        raise ValueError(f"coef_prior has {key}, but coefficients go from 0 to {len(labels) - 1}.")
+    close = difflib.get_close_matches(str(key), labels, 1)
+    hint = f"did you mean {close[0]!r}? T" if close else "t"
+    raise ValueError(
+        f"coef_prior names {key!r}, which is not a coefficient; {hint}hey are {list(labels[:20])}."
+    )
+
+
+def _has_location_and_scale(law: Any) -> bool:
+    from numpyro import distributions as dist
+
+    from jaxrobust.distributions import SafeExponentialPower, SafeStudentT
+
+    known = SafeStudentT, SafeExponentialPower, *(getattr(dist, a) for a in _LOCATION_SCALE)
+    return type(law) in known
+
+
+def _standard(prior: Any) -> _Standard:
+    """Location and scale leave the law, which float32 evaluates, so that they keep their digits."""
+    from numpyro import distributions as dist
+
+    xp = jnp if is_traced(prior) else np
+    low, high = priors.support(prior)
+    law, loc, scale = prior, 0.0, 1.0
+    if priors.is_flat(prior) or type(prior) is dist.Uniform:
+        law, scale = dist.Normal(), math.inf
+    elif type(prior) in (dist.HalfNormal, dist.HalfCauchy):
+        law, scale = (dist.Normal if type(prior) is dist.HalfNormal else dist.Cauchy)(), prior.scale
+    elif _has_location_and_scale(base := priors.untruncated(prior)):
+        law, loc, scale = copy.copy(base), base.loc, base.scale
+        law.loc, law.scale = np.zeros(np.shape(loc)), np.ones(np.shape(scale))
+    numbers = (xp.asarray(a, float).reshape(()) for a in (loc, scale, low, high))
+    return _Standard(jax.tree.map(lambda a: xp.asarray(a, float), law), *numbers)
+
+
+def _nodes(laws: Any, members: Array) -> Array:
+    if _has_location_and_scale(laws):
+        return np.tile(GRID, (len(members), 1))
+    if is_traced(laws):
+        return _samples(laws, members)
+    with jax.core.eval_context():
+        return np.asarray(_samples(laws, members), float)
+
+
+@programs.jit()
+def _samples(laws: Any, members: Any) -> jax.Array:
+    def one(law: Any, _: Any) -> jax.Array:
+        return law.sample(jax.random.key(0), GRID.shape).ravel()
+
+    return jax.vmap(one)(laws, members)
+
+
+def around(given: Priors, found: Survey, dtype: DTypeLike) -> tuple[Conditioned, Flag]:
+    """``conditioning.around``, under the priors; and whether ``dtype`` is too coarse for them."""
+    standardised = found.standardised
+    # Concrete priors are evaluated at once, even within a caller's jit.
+    now = contextlib.nullcontext() if is_traced(given, standardised) else jax.core.eval_context()
+    with now, np.errstate(all="ignore"):
+        modes = _favoured(given, standardised, found.modes)
+        factor = conditioning.whitening_factor(standardised.rows, modes)
+        heavy = found.family.law == "t"
+        modes, factor, posterior = _moved(
+            given, standardised, modes, factor, found.num_exact, heavy
+        )
+        result = conditioning.around(standardised, modes, factor)
+        prior, coarse = _for_target(given, posterior, result.units, dtype)
+    units = result.units._replace(ranges=given.ranges)
+    return result._replace(arrays=result.arrays | {"coef_prior": prior}, units=units), coarse
+
+
+class _Posterior(NamedTuple):
+    """That of the variables ``(coefficients - origin) / unit`` that have priors."""
+
+    found: Approximation
+    origin: Array
+    unit: Array
+
+
+def _favoured(given: Priors, standardised: Standardised, modes: Modes) -> Modes:
+    """``modes``, with the one that is best under the priors first, and the best without next."""
+    xp, every, laws = namespace(given.laws, modes), modes.every, given.laws
+    values = each(standardised.coefficients, every.coef).T[given.index]
+    inside = xp.clip(values, laws.low[:, None], laws.high[:, None])
+    logs = xp.where(inside == values, laws.log_densities(inside), -np.inf).sum(axis=0)
+    chosen = (every.log_mass + logs).argmax()
+    pair = (
+        xp.where(chosen > 0, xp.stack([a[chosen], a[0]]), b)
+        for a, b in zip(every, modes.pair, strict=True)
+    )
+    return modes._replace(pair=LocalMode(*pair))
+
+
+def _moved(
+    given: Priors, standardised: Standardised, modes: Modes, factor: Array, n: Any, heavy: bool
+) -> tuple[Modes, Array, _Posterior]:
+    """The modes and the whitening ``factor`` of ``n`` rows, as the priors move them."""
+    xp, best = namespace(given.laws, factor), modes.best
+    n, inverse = xp.asarray(n, factor.dtype), linalg(xp).inv(factor)
+    units = units_at(standardised, best, inverse)
+    origin, reading = units.coef[given.index], units.mixing[given.index] / n**0.5
+    largest = absolute(reading).max(axis=1)
+    unit = largest * xp.linalg.norm(reading / largest[:, None], axis=1)
+    laws = given.laws.of(origin, unit)
+    nodes = xp.nan_to_num((given.nodes - laws.at[:, None]) / laws.unit[:, None]).clip(-1e15, 1e15)
+    df = xp.maximum(n - len(factor), 1)
+    found = approximate(laws, nodes, reading / unit[:, None], df, heavy=heavy)
+    centre = best.coef + xp.exp(best.log_scale) * matmul(inverse, found.mean) / n**0.5
+    # Another mode keeps its distance only in the directions that the priors leave free.
+    root = matmul(inverse, linalg(xp).inv(found.factor))
+    response = matmul(matmul(root, matmul(root.T, factor.T)), factor).T
+    pair = modes.pair._replace(
+        coef=centre[None] + matmul(modes.pair.coef - best.coef[None], response),
+        log_scale=modes.pair.log_scale + xp.log(found.growth) / 2,
+    )
+    moved = modes._replace(pair=pair, leaps=matmul(modes.leaps, response))
+    return moved, matmul(found.factor, factor), _Posterior(found, origin, unit)
+
+
+def _for_target(
+    given: Priors, posterior: _Posterior, units: Units, dtype: DTypeLike
+) -> tuple[CoefPrior, Flag]:
+    """The priors in a target's coordinates, and whether ``dtype`` is too coarse for them."""
+    found, origin, unit = posterior
+    xp, centre, widths = namespace(found, units), units.coef[given.index], found.widths
+    laws, shift = given.laws.of(centre, unit * widths), (centre - origin) / unit
+    reading = units.mixing[given.index] / (unit * widths)[:, None]
+    m, k = reading.shape
+    alone = xp.pad(linalg(xp).inv(reading[:, :m]).T, ((0, 0), (0, k - m)))
+    alone = alone / (alone * reading).sum(axis=1, keepdims=True)
+    edges = (found.posteriors.edges - shift[:, None]) / widths[:, None]
+    proposals = (
+        a._replace(edges=edges.clip(-1e18, 1e18)) for a in (found.posteriors, found.priors)
+    )
+    likelihood = (found.centre - shift) / widths, found.reach / widths
+    prior = CoefPrior(laws, reading, *proposals, *likelihood, alone, found.irregular)
+    eps, middle = float(jnp.finfo(dtype).eps), prior.posteriors.quantile(0.5)
+    nudged = middle + xp.nan_to_num(eps * absolute(laws.at / laws.unit + middle))
+    here, there = laws.log_densities(xp.stack([middle, nudged], axis=1)).T
+    return prior, ~(absolute(there - here) + eps * absolute(here) < _MOST_ROUNDING).all()
