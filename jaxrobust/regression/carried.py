@@ -43,13 +43,18 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
     """Judge a posterior by the MM estimate of its data.
 
     A rough high-breakdown fit clears nearly all clean data. Where it does not, and nothing is
-    traced, the full search of ``sample_mm_regression`` has the last word.
+    traced, the full search of ``sample_mm_regression`` has the last word. A censored row counts as
+    lying at its limit, if the posterior does not pass that too.
     """
     (data, standardised, starts, whitening), (mean, covariance, usable) = pilot, moments
     rows, traced = standardised.rows, is_traced(standardised.rows, mean)
     masses = rows.kept(namespace(rows).ones_like(rows.y))
     with np.errstate(all="ignore"):
         centre = whitening.origin + matmul(whitening.inverse, mean)
+        if rows.sides is not None:
+            hidden = rows.beyond(centre)
+            masses = masses * ~hidden
+            rows = rows._replace(y=namespace(rows).where(hidden, matmul(rows.x, centre), rows.y))
     fit = mm.Likelihood(centre, whitening.factor, covariance)
     clear = ResistantFit(
         np.asarray(False), np.zeros(len(mean)), np.zeros(()), np.zeros(data.num_given, bool)

@@ -28,6 +28,7 @@ from jaxrobust_kernels.numerics.arrays import (
 )
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import (
+    ROOT_BEYOND,
     LocalMode,
     Modes,
     Parameters,
@@ -248,8 +249,13 @@ def _scale_predictors(z: Array, num_present: Array | None) -> tuple[Array, Array
 
 @anywhere()
 def whitening_factor(rows: ScaledRows, found: Modes) -> Array:
-    """That of the predictors, under the weights of the best mode."""
+    """That of the predictors, under the weights of the best mode.
+
+    Censored rows hardly count, since they bound the fit on one side only.
+    """
     xp, (roots, _, logs) = namespace(rows), root_weights(rows, found.best)
+    if rows.sides is not None:
+        roots = xp.where(rows.sides == 0, roots, xp.minimum(roots, ROOT_BEYOND))
     return rows.factor(roots * xp.exp(-logs)) / xp.sqrt((roots**2).sum())
 
 

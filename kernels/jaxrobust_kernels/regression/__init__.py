@@ -10,7 +10,7 @@ from jaxrobust_kernels.regression.cells import mean_precision
 from jaxrobust_kernels.regression.censoring import CensoredRows, log_beyond, precision_beyond
 from jaxrobust_kernels.regression.chains import NUM_SUPERCHAINS, SAMPLERS, Draws, run, start
 from jaxrobust_kernels.regression.maximum import Profile, maximise
-from jaxrobust_kernels.regression.modes import LocalMode, Modes, root_weights, search
+from jaxrobust_kernels.regression.modes import ROOT_BEYOND, LocalMode, Modes, root_weights, search
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
 from jaxrobust_kernels.regression.pilot import (
     ScaledRows,
@@ -28,6 +28,7 @@ __all__ = [
     "CHAIN_CLASSES",
     "GRID",
     "NUM_SUPERCHAINS",
+    "ROOT_BEYOND",
     "SAMPLERS",
     "Approximation",
     "CensoredRows",

@@ -1,5 +1,7 @@
 """Draws from the full conditionals of the normal and uniform scale mixtures."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -44,6 +46,16 @@ def normal_regression(noise: Noise, target: Target, at: Parameters, logs: Array)
         coef=jnp.where(good, at.coef + change, at.coef),
         log_scale=jnp.where(good, log_scale, at.log_scale),
     )
+
+
+def completed(noise: Noise, target: Target, at: Parameters) -> Target:
+    """The target with draws of its censored responses. Absent rows need not come last in it."""
+    if (rows := target.censored) is None:
+        return target
+    drawn = rows._replace(y=rows.responses(*at, noise.uniform(Slot.CENSORED, len(rows.y))))
+    fields = {a: jnp.concatenate([getattr(target, a), getattr(drawn, a)], -1) for a in "wyz"}
+    count = target.num_rows + jnp.abs(rows.sides).sum()
+    return dataclasses.replace(target, **fields, censored=None, half=None, num_present=count)
 
 
 def shape_given_precisions(noise: Noise, target: Target, x: Array, logs: Array) -> Array:

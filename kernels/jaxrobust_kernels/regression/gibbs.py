@@ -24,7 +24,7 @@ __all__ = ["init", "step"]
 
 _GOOD_RATE = 0.4
 _PERIOD = 8
-_NUM_INTERVAL_SWEEPS = 4
+_NUM_ROUNDED_SWEEPS, _NUM_CENSORED_SWEEPS = 4, 2
 # Few rows in two cells leave a funnel towards scale zero, in whose neck a chain lingers.
 _FUNNEL_RATE, _FUNNEL_ROWS, _NUM_FUNNEL_SWEEPS = 0.27, 300, 12
 
@@ -98,9 +98,11 @@ def _interval_step(noise: Noise, state: State, target: Target) -> tuple[State, I
     def again(number: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
         return _interval_sweep(noise.shifted(number), carry[0], target)
 
-    count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, _NUM_INTERVAL_SWEEPS, 1)
-    funnel = (state.tuning.jump_rate < _FUNNEL_RATE) & (target.num_rows <= _FUNNEL_ROWS)
-    count = jnp.where(funnel, _NUM_FUNNEL_SWEEPS, count)
+    several = _NUM_CENSORED_SWEEPS if state.offsets is None else _NUM_ROUNDED_SWEEPS
+    count = jnp.where(state.tuning.jump_rate < _GOOD_RATE, several, 1)
+    if state.offsets is not None:
+        funnel = (state.tuning.jump_rate < _FUNNEL_RATE) & (target.num_rows <= _FUNNEL_ROWS)
+        count = jnp.where(funnel, _NUM_FUNNEL_SWEEPS, count)
     first = state, state.tuning.jump_rate
     state, rate = lax.fori_loop(jnp.uint32(0), count.astype(jnp.uint32), again, first)
     assert state.ridges is not None
@@ -111,16 +113,16 @@ def _interval_step(noise: Noise, state: State, target: Target) -> tuple[State, I
 
 
 def _interval_sweep(noise: Noise, state: State, target: Target) -> tuple[State, Array]:
-    """Gibbs draws given any unrounded responses, and then Metropolis moves given their places."""
+    """Gibbs draws given the hidden responses, and then Metropolis moves given any places."""
     state, exact = unround(noise, state, target)
     assert state.ridges is not None
-    at, held, point = state.parameters, target, state.point
-    if target.conjugate:
+    at = state.parameters
+    if target.coef_prior is None:
+        exact = conditionals.completed(noise, exact, at)
         logs = conditionals.log_precisions(noise, exact, at)
         at = conditionals.normal_regression(noise, exact, at, logs)
-    if state.offsets is not None:
-        held = hold_places(target, at, state.offsets)
-        point = held.evaluate(held.join(at))
+    held = target if state.offsets is None else hold_places(target, at, state.offsets)
+    point = held.evaluate(held.join(at))
     point, tuning = metropolis.walk(
         noise, point, held, state.tuning, coef=not target.conjugate, shape=False
     )

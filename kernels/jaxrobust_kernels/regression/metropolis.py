@@ -162,7 +162,7 @@ def move_shape(noise: Noise, point: Point, target: Target, step: Array) -> tuple
 
 
 def move_coordinates(
-    noise: Noise, point: Point, target: Target, steps: Array, first: int, end: int
+    noise: Noise, point: Point, target: Target, steps: Array, first: int, end: int, passes: int
 ) -> tuple[Point, Array]:
     """Random-walk passes over the coordinates from ``first`` up to ``end``, and their rates."""
     k = len(target.w)
@@ -179,10 +179,10 @@ def move_coordinates(
         accepted = accepts(u_accept, point, proposal)
         return select(accepted, (proposal, residuals), carry), accepted
 
-    order = jnp.tile(jnp.arange(first, end), NUM_MOVES)
+    order = jnp.tile(jnp.arange(first, end), passes)
     jobs = order, noise.uniform(Slot.COORDINATES, len(order), 2)
     (point, _), accepted = lax.scan(move, (point, target.residuals(point.position)), jobs)
-    return point, accepted.reshape(NUM_MOVES, -1).mean(axis=0, dtype=steps.dtype)
+    return point, accepted.reshape(passes, -1).mean(axis=0, dtype=steps.dtype)
 
 
 def walk(
@@ -199,7 +199,8 @@ def walk(
     first, end = 0 if coef else len(target.w), len(target.w) + len(target.z) + scale
     rates = jnp.full_like(tuning.steps, BEST_RATE)
     if first < end:
-        point, rate = move_coordinates(noise, point, target, tuning.steps, first, end)
+        passes = NUM_MOVES if target.censored is None else 1  # Censored rows are costly.
+        point, rate = move_coordinates(noise, point, target, tuning.steps, first, end, passes)
         rates = rates.at[first:end].set(rate)
     if shape and target.free:
         point, rate = move_shape(noise, point, target, tuning.steps[-1])

@@ -15,7 +15,7 @@ __all__ = ["init", "step"]
 def step(key: Array, state: State, target: Target) -> tuple[State, Info]:
     """One draw. It is exact, but df and the EP coefficients move ever slower as n grows.
 
-    Censoring and priors on the coefficients spoil the conditionals, so they get the default step.
+    Censored responses, and priors on the coefficients, get the default sampler's step.
     """
     if not target.conjugate:
         return gibbs.step(key, state, target)

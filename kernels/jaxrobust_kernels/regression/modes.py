@@ -8,6 +8,9 @@ from jaxrobust_kernels.numerics.arrays import Array, anywhere, each, iterate, na
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression.pilot import ScaledRows
 
+ROOT_BEYOND = 1e-3
+"""The root weight left to a censored row that agrees with the fit, so that the rank holds."""
+
 NUM_LEAPS = 16
 _NUM_TRACED_LEAPS = 4
 _NUM_SCALE_AXES = 6
@@ -20,7 +23,6 @@ _MAX_TURN = 3  # The most that one step may change a row's log scale by.
 _START_SPREAD = 6  # The range of the log scales at a start along an axis of ``z``.
 _LEAST_LEVERAGE = 0.01  # Of a rejected row that is worth a fit through it.
 _CLEAR_GAIN = 2  # In log mass, for a neighbour to replace the best mode.
-_ROOT_BEYOND = 0.03  # The root weight left to a censored row that agrees with the fit.
 _LEAST_LEAP = 3  # In posterior widths.
 
 
@@ -75,7 +77,7 @@ def root_weights(rows: ScaledRows, mode: LocalMode) -> tuple[Array, Array, Array
     roots = xp.sqrt(1 + mode.shape) / _hypot_one(xp.sqrt(mode.shape) * u)
     if rows.sides is not None:
         beyond = rows.beyond(mode.coef)
-        roots, u = xp.where(beyond, _ROOT_BEYOND / _hypot_one(u), roots), xp.where(beyond, 0, u)
+        roots, u = xp.where(beyond, ROOT_BEYOND / _hypot_one(u), roots), xp.where(beyond, 0, u)
     return rows.kept(roots), u, logs
 
 

@@ -26,6 +26,7 @@ class Slot(enum.IntEnum):
     CELLS = 7
     PROPOSALS = 8
     PRIORS = 9
+    CENSORED = 10
 
 
 class Noise(NamedTuple):

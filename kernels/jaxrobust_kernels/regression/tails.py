@@ -7,7 +7,6 @@ it has derivatives in df and the power, which JAX's incomplete beta function lac
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,13 +39,9 @@ class _Tail(NamedTuple):
     elasticity: Array
 
 
-def _sum_backwards(
-    law: str, term: Callable[[Array, Array, Array], tuple[Array, Array]], like: Array
-) -> tuple[Array, Array]:
-    """A series and a continued fraction. ``term(j, ...)`` puts term j before the later ones."""
-    numbers = jnp.arange(_NUM_TERMS[law][like.dtype == jnp.float64], 0, -1, dtype=like.dtype)
-    rests = jnp.zeros_like(like), jnp.zeros_like(like)
-    return lax.scan(lambda rests, j: (term(j, *rests), None), rests, numbers, unroll=_UNROLL)[0]
+def _term_numbers(law: str, like: Array) -> Array:
+    """Of a series and a continued fraction, which are both summed from their last term."""
+    return jnp.arange(_NUM_TERMS[law][like.dtype == jnp.float64], 0, -1, dtype=like.dtype)
 
 
 def _t_tail(z: Array, df: Array) -> _Tail:
@@ -59,14 +54,23 @@ def _t_tail(z: Array, df: Array) -> _Tail:
     near, far = jnp.where(central, z, 0), jnp.where(central, 1, z)
     ratio, inverse_square = near**2 / (1 + x * near**2), (1 / far) ** 2
 
-    def term(j: Array, series: Array, fraction: Array) -> tuple[Array, Array]:
-        numerator = j * (1 + (j - 1) * x) / (1 + (2 * j - 2) * x) / (1 + 2 * j * x)
+    def term(rests: tuple[Array, ...], factors: tuple[Array, Array]) -> tuple[Any, None]:
+        """The fraction is ``above / below - 1``, which spares a division for each term."""
+        series, above, below = rests
         return (
-            (1 + (2 * j - 1) * x) / (2 * j + 1) * ratio * (1 + series),
-            numerator * inverse_square / (1 + fraction),
-        )
+            factors[0] * ratio * (1 + series),
+            above + factors[1] * inverse_square * below,
+            above,
+        ), None
 
-    series, fraction = _sum_backwards("t", term, ratio)
+    j, xs = jnp.expand_dims(_term_numbers("t", ratio), range(1, 1 + x.ndim)), x[None]
+    factors = (
+        (1 + (2 * j - 1) * xs) / (2 * j + 1),
+        j * (1 + (j - 1) * xs) / (1 + (2 * j - 2) * xs) / (1 + 2 * j * xs),
+    )
+    first = jnp.zeros_like(ratio), jnp.ones_like(ratio), jnp.ones_like(ratio)
+    series, above, below = lax.scan(term, first, factors, unroll=2 * _UNROLL)[0]
+    fraction = above / below - 1
     log_z, moderate, _ = densities.standardised(z, 1.0)
     # Past the range of z ** 2, the log tail of the normal law is beyond any use, but not zero.
     deviance = densities.t_deviance(log_z, x, jnp.where(log_z < 40, moderate, math.exp(40)))
@@ -110,11 +114,15 @@ def _ep_tail(z: Array, p: Array) -> _Tail:
     central = t < jnp.maximum(a, 1)
     near, far = jnp.where(central, t, 0), jnp.where(central, a + 1, t)
 
-    def term(j: Array, series: Array, fraction: Array) -> tuple[Array, Array]:
+    def term(rests: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], None]:
+        series, fraction = rests
         factor = jnp.where(alternating, -(a + (j - 1)) / j, 1) / (a + j)
-        return factor * near * (1 + series), j * (a - j) / (far - a + (2 * j + 1) + fraction)
+        fraction = j * (a - j) / (far - a + (2 * j + 1) + fraction)
+        return (factor * near * (1 + series), fraction), None
 
-    series, fraction = _sum_backwards("ep", term, t)
+    series, fraction = lax.scan(
+        term, (jnp.zeros_like(t),) * 2, _term_numbers("ep", t), unroll=_UNROLL
+    )[0]
     log_width, positive = _ep_log_half_width(p), jnp.where(z > 0, z, 1)
     log_share = jnp.log(positive) - log_width
     log_inside = log_share + jnp.log1p(series) - jnp.where(alternating, 0, near)
@@ -245,6 +253,13 @@ def _radius_jvp(law: str, inputs: Any, changes: Any) -> tuple[Array, Array]:
     if not isinstance(changes[0], SymbolicZero):
         moved -= changes[0]
     return z, jnp.where(finite, moved / tail.hazard, 0)
+
+
+def t_above(log_share: Array, df: Array) -> Array:
+    """The standard t error above which lies the share ``exp(log_share)``."""
+    upper = log_share < -_LOG_2
+    size = _radius("t", _LOG_2 + jnp.where(upper, log_share, _log_complement(log_share)), df)
+    return jnp.where(upper, size, -size)
 
 
 @programs.jit("law")
