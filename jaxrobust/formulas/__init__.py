@@ -1,6 +1,8 @@
-"""Regressions from a formula and a data frame."""
+"""Regressions from a formula and a data frame.
 
-from jaxrobust.formulas.fits import sample_formula, sample_quantile_formula
-from jaxrobust.formulas.syntax import variables
+The exports load on first use, so ``syntax`` and ``expressions`` can check a formula without JAX.
+"""
 
-__all__ = ["sample_formula", "sample_quantile_formula", "variables"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,7 +14,7 @@ from jaxrobust.core import checks
 from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Columns
-from jaxrobust.formulas.expressions import Evaluator, State
+from jaxrobust.formulas.evaluation import Evaluator, State, require_finite
 
 Product = tuple[tuple[int, bool], ...]
 """The number of each factor in a block of columns, and whether it leaves out its baseline."""
@@ -63,7 +63,7 @@ class Factor:
         if self.levels is None:
             values = evaluator.value(tree) if self.width else evaluator.numbers(tree)
             assert isinstance(values, np.ndarray)
-            expressions.require_finite(self.name, values, table)
+            require_finite(self.name, values, table)
             return values.reshape(len(table), -1)
         found, places = evaluator.categories(tree), {a: i for i, a in enumerate(self.levels)}
         codes = np.array([places.get(level, -1) for level in found.levels])[found.codes]
@@ -121,7 +121,7 @@ class Predictors:
         blocks = [block(product, values) for product in self.products]
         for product, columns in zip(self.products, blocks, strict=True):
             name = ":".join(self.factors[i].name for i, _ in product)
-            expressions.require_finite(name, columns, table)
+            require_finite(name, columns, table)
         frame = pandas.DataFrame(np.hstack(blocks, dtype=np.float64), columns=names, copy=False)
         return frame.drop(columns=list(self.left_out))
 

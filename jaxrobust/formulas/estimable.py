@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.design import MAX_COEFFICIENTS
-from jaxrobust.formulas import expressions, syntax
+from jaxrobust.formulas import evaluation, syntax
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Predictors, Product, block
 
@@ -48,7 +48,7 @@ def _split_booleans(predictors: Predictors, terms: Numbered, table: Columns) -> 
         i: Factor(factor.name, f"C({condition})", factor.state, ("False", "True"))
         for i, factor in enumerate(predictors.factors)
         if (() not in terms or any(i in term and len(term) > 1 for term in terms))
-        and (condition := expressions.as_condition(factor.code, table))
+        and (condition := evaluation.as_condition(factor.code, table))
         and not factor.levels
     }
     if not booleans:

@@ -1,6 +1,6 @@
 """What formulaic does for a formula: split it into terms, and choose their contrasts.
 
-It is never shown the data, and evaluates nothing of the user's.
+It is never shown the data, and evaluates nothing of the user's. Nothing here imports JAX.
 """
 
 import itertools
@@ -29,7 +29,10 @@ Terms = list[tuple[Source, ...]]
 def parse(
     formula: str, columns: Sequence[str] | None = None, aside: Sequence[str] = ()
 ) -> tuple[Source | None, Terms]:
-    """The response, if any, and the terms. ``.`` is the other ``columns``, but none ``aside``."""
+    """The response, if any, and the terms. ``.`` is the other ``columns``, but none ``aside``.
+
+    Raises for whatever is wrong with a formula on any data, such as an unknown function.
+    """
     import formulaic
     from formulaic.errors import FormulaicError
 
@@ -135,6 +138,7 @@ def _factors(term: Any, names: StandIns) -> tuple[Source, ...]:
             sources.append(Source(text, text if _is_name(text) else f"Q({text!r})"))
         elif kind == "python":
             sources.append(Source(names.as_typed(text), names.as_code(text)))
+            expressions.parse(sources[-1].code)
         elif text != "1":
             raise ValueError(f"{text} is not a term; put arithmetic in I(), as in I({text} * x).")
     return tuple(sources)
