@@ -35,9 +35,14 @@ def categories(values: Any) -> Categories:
 
 
 class Columns:
-    """A frame, or its rows ``where``, whose columns are checked as they are asked for."""
+    """A frame, or its rows ``where``, whose columns are checked as they are asked for.
+
+    Rows keep the positions that they had in the user's frame, also if ``data`` is a ``Columns``.
+    """
 
     def __init__(self, data: Any, where: NDArray[Any] | None = None) -> None:
+        source = data if isinstance(data, Columns) else None
+        data = data if source is None else source.data
         if isinstance(data, Mapping):
             if is_traced(dict(data)):
                 raise TypeError("A formula needs concrete data; fit traced arrays without one.")
@@ -53,10 +58,12 @@ class Columns:
             )
         if not len(data):
             raise ValueError("The data frame has no rows.")
-        self.positions: Any = range(len(data))
+        self.positions: Any = range(len(data)) if source is None else source.positions
+        self._read: dict[str, Any] = {} if source is None or where is not None else source._read
         if where is not None:
-            self.positions = np.flatnonzero(checks.by_row("where", where, len(data)))
-            data = data.iloc[self.positions] if hasattr(data, "iloc") else data[self.positions]
+            kept = np.flatnonzero(checks.by_row("where", where, len(data)))
+            self.positions = kept if isinstance(self.positions, range) else self.positions[kept]
+            data = data.iloc[kept] if hasattr(data, "iloc") else data[kept]
         self.data, self.names = data, [str(column) for column in data.columns]
 
     def __len__(self) -> int:
@@ -68,11 +75,35 @@ class Columns:
         name = str(self.data.index[position]) if hasattr(self.data, "index") else given
         return f"row {given}" + ("" if name == given else f" (labelled {name!r})")
 
+    def _spellings(self, name: str) -> list[str]:
+        # Python's parser folds look-alike characters, such as the micro sign and mu.
+        if name in self.names:
+            return self.names
+        return [unicodedata.normalize("NFKC", each) for each in self.names]
+
+    def has(self, name: str) -> bool:
+        """Whether there is such a column."""
+        return name in self._spellings(name)
+
+    def missing(self, name: str) -> NDArray[Any]:
+        """Which rows of a column have no value. An infinity is a value."""
+        return np.asarray(self._column(name).isna())
+
     def series(self, name: str) -> Any:
         """A pandas column without missing values."""
-        # Python's parser folds look-alike characters, such as the micro sign and mu.
-        folded = [unicodedata.normalize("NFKC", each) for each in self.names]
-        names = self.names if name in self.names else folded
+        if name not in self._read:
+            column = self._column(name)
+            if (missing := column.isna().to_numpy()).any():
+                raise ValueError(
+                    f"Column {name!r} is missing in {self.row(missing.argmax())}, and in "
+                    f"{missing.sum()} of {len(self)} rows in all; drop or impute them. A fit "
+                    'leaves such rows out if it is given missing="drop".'
+                )
+            self._read[name] = column
+        return self._read[name]
+
+    def _column(self, name: str) -> Any:
+        names = self._spellings(name)
         if name not in names:
             close = difflib.get_close_matches(name, self.names, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"it has {self.names[:20]}."
@@ -84,11 +115,6 @@ class Columns:
             # In polars only an Enum declares an order.
             unordered = str(column.dtype).startswith("Categorical")
             column = (column.cast(str) if unordered else column).to_pandas()
-        if (missing := column.isna().to_numpy()).any():
-            raise ValueError(
-                f"Column {name!r} is missing in {self.row(missing.argmax())}, and in "
-                f"{missing.sum()} of {len(self)} rows in all; drop or impute them."
-            )
         return column
 
     def values(self, name: str) -> NDArray[Any] | Categories:

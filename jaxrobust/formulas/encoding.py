@@ -15,9 +15,10 @@ from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Columns
 from jaxrobust.formulas.evaluation import Evaluator, State, require_finite
+from jaxrobust.formulas.times import Clock
 
 Product = tuple[tuple[int, bool], ...]
-"""The number of each factor in a block of columns, and whether it leaves out its baseline."""
+"""The number of each factor in a block of columns, and whether it has a column less."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +29,9 @@ class Factor:
         name: As tables show it.
         code: As ``expressions`` evaluates it.
         state: What its transforms learnt from the fitted rows.
-        levels: Its categories, the baseline first; None for numbers.
+        levels: Its categories, any baseline first; None for numbers.
         width: Its number of columns, if it has several numbers for each row.
+        clock: The fields of a ``times.Clock``, if it reads dates or durations.
     """
 
     name: str
@@ -37,29 +39,59 @@ class Factor:
     state: State = ()
     levels: tuple[str, ...] | None = None
     width: int | None = None
+    clock: tuple[Any, ...] = ()
 
     @classmethod
     def learn(cls, source: syntax.Source, table: Columns) -> "Factor":
         """The factor as the fitted rows define it."""
-        evaluator = Evaluator(table)
-        values = evaluator.value(expressions.parse(source.code))
-        state = tuple(evaluator.state)
+        tree = expressions.parse(source.code)
+        evaluator = Evaluator(table, clock := Clock.learn(tree, table))
+        values = evaluator.value(tree)
+        factor = cls(*source, tuple(evaluator.state), clock=tuple(clock) if any(clock) else ())
         if isinstance(values, Categories):
-            return cls(*source, state, levels=values.levels)
-        return cls(*source, state, width=values.shape[1] if values.ndim > 1 else None)
+            return dataclasses.replace(factor, levels=values.levels)
+        return dataclasses.replace(factor, width=values.shape[1] if values.ndim > 1 else None)
+
+    @property
+    def spans_intercept(self) -> bool:
+        """Whether its columns sum to one, so that beside an intercept it needs one less."""
+        if self.width:
+            return expressions.spans_intercept(expressions.parse(self.code))
+        return self.levels is not None
+
+    @property
+    def sums_to_zero(self) -> bool:
+        """Whether it has sum contrasts."""
+        return expressions.contrast(expressions.parse(self.code)).sums_to_zero
+
+    @property
+    def origin(self) -> str | None:
+        """The date from which it counts days, if its values depend on that."""
+        clock = Clock(*self.clock)
+        counts = clock.dates and clock.needs_origin(expressions.parse(self.code))
+        return clock.origin if counts else None
 
     def labels(self, reduced: bool) -> list[str]:
         """A name for each column, as formulaic would give it."""
         if self.levels is not None:
+            if reduced and self.sums_to_zero:
+                return [f"{self.name}[S.{level}]" for level in self.levels[:-1]]
             return [f"{self.name}[{'T.' * reduced}{level}]" for level in self.levels[reduced:]]
         if self.width is None:
             return [self.name]
         checks.require_size(f"The number of columns of {self.name}", self.width, MAX_COEFFICIENTS)
-        return [f"{self.name}[{j + 1}]" for j in range(self.width)]
+        return [f"{self.name}[{j + 1}]" for j in range(reduced, self.width)]
+
+    def coded(self, columns: NDArray[Any], reduced: bool) -> NDArray[Any]:
+        """What ``labels`` names, from what ``columns`` gives."""
+        if reduced and self.sums_to_zero:
+            return np.asarray(columns[:, :-1].astype(np.int8) - columns[:, -1:])
+        return columns[:, int(reduced) :]
 
     def columns(self, table: Columns) -> NDArray[Any]:
         """``(rows, columns)`` numbers, or an indicator of each level."""
-        evaluator, tree = Evaluator(table, self.state), expressions.parse(self.code)
+        evaluator = Evaluator(table, Clock(*self.clock), self.state)
+        tree = expressions.parse(self.code)
         if self.levels is None:
             values = evaluator.value(tree) if self.width else evaluator.numbers(tree)
             assert isinstance(values, np.ndarray)
@@ -118,12 +150,18 @@ class Predictors:
             return None
         values = {i: factor.columns(table) for i, factor in enumerate(self.factors)}
         self._refuse_empty_cells(values, table)
-        blocks = [block(product, values) for product in self.products]
+        blocks = [self.block(product, values) for product in self.products]
         for product, columns in zip(self.products, blocks, strict=True):
             name = ":".join(self.factors[i].name for i, _ in product)
             require_finite(name, columns, table)
         frame = pandas.DataFrame(np.hstack(blocks, dtype=np.float64), columns=names, copy=False)
         return frame.drop(columns=list(self.left_out))
+
+    def block(self, product: Product, values: Mapping[int, NDArray[Any]]) -> NDArray[Any]:
+        """The columns of a product, from those of each factor."""
+        coded = (self.factors[i].coded(values[i], reduced) for i, reduced in product)
+        with np.errstate(all="ignore"):
+            return functools.reduce(_cross, coded)
 
     def _refuse_empty_cells(self, values: Mapping[int, NDArray[Any]], table: Columns) -> None:
         for crossed, empty in self.empty_cells:
@@ -135,12 +173,6 @@ class Predictors:
                         "row, so it cannot predict one; drop the row, or fit without that "
                         "interaction."
                     )
-
-
-def block(product: Product, values: Mapping[int, NDArray[Any]]) -> NDArray[Any]:
-    """The columns of a product, from those of each factor."""
-    with np.errstate(all="ignore"):
-        return functools.reduce(_cross, (values[i][:, int(drop) :] for i, drop in product))
 
 
 def _cross(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
@@ -155,6 +187,9 @@ class Formula:
     Attributes:
         text: The formula as it was given.
         scale_text: That of the scale, or None.
+        offset_terms: Those whose coefficient is one.
+        required: With ``missing="drop"``, the columns in which a row needed values to be fitted.
+        num_dropped: The rows that this left out, but for those that ``where`` left out anyway.
     """
 
     text: str
@@ -162,19 +197,50 @@ class Formula:
     response: Factor
     predictors: Predictors
     scale: Predictors
+    offset_terms: tuple[Factor, ...] = ()
+    required: tuple[str, ...] = ()
+    num_dropped: int = 0
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        """All but the response."""
+        return self.predictors.factors + self.offset_terms + self.scale.factors
 
     @property
     def variables(self) -> tuple[str, ...]:
         """The columns that a frame of new rows needs."""
-        return syntax.columns_of(self.predictors.factors + self.scale.factors)
+        return syntax.columns_of(self.factors)
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """For each term that counts days, the date from which it does."""
+        return {a.name: origin for a in (self.response, *self.factors) if (origin := a.origin)}
 
     def arguments(
         self, data: Any, responses: bool = True, where: NDArray[Any] | None = None
     ) -> tuple[Any, NDArray[Any], Any]:
-        """``x``, ``y`` and ``scale_x`` for a frame. Without ``responses``, those count as zero."""
+        """``x``, ``y`` less any offset, and ``scale_x``. Without ``responses``, those are zero."""
         table = Columns(data, where)
-        y = self.response.columns(table)[:, 0] if responses else np.zeros(len(table))
+        y = self.responses(table) if responses else np.zeros(len(table))
+        if self.offset_terms:
+            with np.errstate(all="ignore"):
+                y = y - self.offsets(table)
+            require_finite("The response less its offset", y, table)
         return self.predictors.frame(table), y, self.scale.frame(table)
+
+    def offsets(self, data: Any) -> NDArray[Any]:
+        """The sum of the ``offset()`` terms for each row of a frame; zero if there are none."""
+        table = Columns(data)
+        return sum((a.columns(table)[:, 0] for a in self.offset_terms), np.zeros(len(table)))
+
+    def complete(self, data: Any) -> NDArray[Any]:
+        """Which rows of a frame ``missing="drop"`` keeps; all, for a fit without that option.
+
+        A column that the frame lacks, as new rows may lack the response, drops no row.
+        """
+        table = Columns(data)
+        gaps = [table.missing(name) for name in self.required if table.has(name)]
+        return np.asarray(~np.any([np.zeros(len(table), bool), *gaps], axis=0))
 
     def responses(self, data: Any) -> NDArray[Any]:
         """The left side of the formula, for each row of a frame."""
@@ -185,8 +251,11 @@ class Formula:
         table, factors = Columns(data), self.predictors.factors
         single = [a for a in factors if a.levels is None and a.width is None]
         # The variables behind a basis, such as a spline's, stand in for it.
-        behind = set(syntax.columns_of([a for a in factors if a.width]))
-        columns = [table.values(name) for name in sorted(behind - set(syntax.columns_of(single)))]
+        clocks = {name: a.clock for a in factors if a.width for name in syntax.columns_of([a])}
+        columns = [
+            Evaluator(table, Clock(*clocks[name])).column(name)
+            for name in sorted(clocks.keys() - set(syntax.columns_of(single)))
+        ]
         columns += [factor.columns(table) for factor in single]
         numeric = [a for a in columns if isinstance(a, np.ndarray)]
         return np.column_stack([np.zeros((len(table), 0)), *numeric])
@@ -194,12 +263,17 @@ class Formula:
     def meaning(self, var: str) -> dict[str, Any]:
         """What the rows decided about a variable, which must agree if two fits are compared."""
         facts: dict[str, Any] = {}
-        for name, predictors in ("coef", self.predictors), ("scale_slope", self.scale):
-            for factor in predictors.factors if name == var else ():
-                facts[f"categories of {factor.name}"] = factor.levels
-                facts[f"constants that {factor.name} took from the rows"] = factor.state
+        terms = {
+            "coef": self.predictors.factors + self.offset_terms,
+            "scale_slope": self.scale.factors,
+        }
+        for factor in terms.get(var, ()):
+            facts[f"categories of {factor.name}"] = factor.levels
+            facts[f"date from which {factor.name} counts days"] = factor.origin
+            facts[f"constants that {factor.name} took from the rows"] = factor.state
         return facts
 
     def __repr__(self) -> str:
-        scale = f", scale={self.scale_text!r}" if self.scale_text else ""
-        return f"Formula({self.text!r}{scale})"
+        facts = {"scale": self.scale_text, "origins": self.origins, "num_dropped": self.num_dropped}
+        extras = "".join(f", {name}={value!r}" for name, value in facts.items() if value)
+        return f"Formula({self.text!r}{extras})"

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.design import MAX_COEFFICIENTS
-from jaxrobust.formulas import evaluation, syntax
+from jaxrobust.core.results import warn
+from jaxrobust.formulas import evaluation, expressions, syntax, times
 from jaxrobust.formulas.columns import Columns
-from jaxrobust.formulas.encoding import Factor, Predictors, Product, block
+from jaxrobust.formulas.encoding import Factor, Predictors, Product
 
 _ROUNDING = 1e-12
+_MAX_DATES = 20  # More dates than this, in a column of text, are not taken for categories.
 
 Numbered = list[tuple[int, ...]]
 """Terms, by the numbers of their factors."""
@@ -25,6 +27,7 @@ def learn_predictors(terms: syntax.Terms, table: Columns) -> Predictors:
     places = {source: i for i, source in enumerate(dict.fromkeys(itertools.chain(*terms)))}
     factors = tuple(Factor.learn(source, table) for source in places)
     for factor in factors:
+        _question_dates_in_text(factor, table)
         if factor.levels and len(factor.levels) in (1, len(table)):
             fault = "one category" if len(factor.levels) == 1 else "a category for every row"
             raise ValueError(f"{factor.name} has {fault}; leave it out of the formula.")
@@ -32,9 +35,25 @@ def learn_predictors(terms: syntax.Terms, table: Columns) -> Predictors:
     return _split_booleans(_encode(factors, numbered, table), numbered, table)
 
 
+def _question_dates_in_text(factor: Factor, table: Columns) -> None:
+    """Text is categories, but if it spells dates and is not in ``C()``, a trend may be meant."""
+    name = factor.levels and expressions.column_name(expressions.parse(factor.code))
+    if not (name and factor.levels and times.look_like_times(factor.levels)):
+        return
+    if table.series(name).dtype == "category":
+        return
+    message = (
+        f"Column {name!r} holds dates or durations as text, such as {factor.levels[0]!r}, which "
+        f"makes {len(factor.levels)} categories. For a trend, convert it with pandas.to_datetime "
+        "or to_timedelta; for categories, put it in C()."
+    )
+    if len(factor.levels) > _MAX_DATES:
+        raise ValueError(message)
+    warn(message)
+
+
 def _encode(factors: tuple[Factor, ...], terms: Numbered, table: Columns) -> Predictors:
-    categorical = [factor.levels is not None for factor in factors]
-    products = syntax.full_rank(terms, categorical) if factors else ()
+    products = syntax.full_rank(terms, [a.spans_intercept for a in factors]) if factors else ()
     return _without_empty_cells(Predictors(factors, products), () in terms, table)
 
 
@@ -45,7 +64,7 @@ def _split_booleans(predictors: Predictors, terms: Numbered, table: Columns) -> 
     terms fit those rows already, and the boolean stays as it is.
     """
     booleans = {
-        i: Factor(factor.name, f"C({condition})", factor.state, ("False", "True"))
+        i: dataclasses.replace(factor, code=f"C({condition})", levels=("False", "True"))
         for i, factor in enumerate(predictors.factors)
         if (() not in terms or any(i in term and len(term) > 1 for term in terms))
         and (condition := evaluation.as_condition(factor.code, table))
@@ -106,7 +125,7 @@ def _without_empty_cells(predictors: Predictors, intercept: bool, table: Columns
         columns = {"1": np.ones(len(points))} if intercept and not numeric else {}
         for product, names in zip(products, labels, strict=True):
             if set(parts(product)[0]) <= set(crossed) and parts(product)[1] == numeric:
-                columns.update(zip(names, block(product, values).T, strict=True))
+                columns.update(zip(names, predictors.block(product, values).T, strict=True))
         names = [name for name in columns if name not in left_out]
         needed = _independent(np.column_stack([columns[name] for name in names]))
         left_out += itertools.compress(names, ~needed)

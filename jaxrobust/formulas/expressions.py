@@ -5,6 +5,7 @@ only the operators and functions in these tables have a meaning.
 """
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -37,13 +38,16 @@ OPERATORS: dict[type, np.ufunc] = {
     ast.Eq: np.equal,
     ast.NotEq: np.not_equal,
 }
-TRANSFORMS = "center", "scale", "poly", "bs"
+TRANSFORMS = "center", "scale", "poly", "bs", "ns", "cr"
 """The functions that learn from the fitted rows, and take constants after their first argument."""
+_ISO_DATE = re.compile(r"[0-9]{4}(-[0-9]{1,2}(-[0-9]{1,2}([ T][0-9].*)?)?)?")
+_TREATMENT, _SUM = ("contr.treatment", "Treatment"), ("contr.sum", "Sum", "sum")
 
 
 class Contrast(NamedTuple):
-    """How ``C`` is asked to code its categories."""
+    """How ``C`` codes its categories: so that their effects sum to zero, or against a baseline."""
 
+    sums_to_zero: bool = False
     base: Any = None
 
 
@@ -58,7 +62,7 @@ def parse(code: str) -> ast.expr:
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
-            _check(tree)
+            _check(offset_of(tree) or tree)
             return tree
     raise ValueError(f"A term is nested more than {MAX_DEPTH} deep; add it as a column.")
 
@@ -76,6 +80,28 @@ def column_name(node: ast.AST) -> str | None:
         case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(name))], keywords=[]):
             return name
     return None
+
+
+def offset_of(node: ast.expr) -> ast.expr | None:
+    """What is inside ``offset()``, if ``node`` is such a call."""
+    match node:
+        case ast.Call(func=ast.Name(id="offset"), args=[inside], keywords=[]):
+            return inside
+    return None
+
+
+def spells_date(value: Any) -> bool:
+    """Whether it is text with the shape of a date in ISO 8601."""
+    return isinstance(value, str) and bool(_ISO_DATE.fullmatch(value))
+
+
+def spans_intercept(node: ast.expr) -> bool:
+    """Whether it is a basis whose columns sum to one, as those of categories do."""
+    return (
+        isinstance(node, ast.Call)
+        and called(node) == "cr"
+        and not any(word.arg == "constraints" and constant(word.value) for word in node.keywords)
+    )
 
 
 def category_column(code: str) -> str | None:
@@ -105,6 +131,17 @@ def _check(node: ast.expr) -> None:
             pass
         case ast.Attribute(value=ast.Name(id="np"), attr="pi"):
             pass
+        case ast.Constant(value=str(text)):
+            if not spells_date(text):
+                raise ValueError(
+                    f"{text!r} is not allowed in a formula, which takes text only after == or !=, "
+                    "and dates written like '2024-01-31'."
+                )
+        case ast.Call() if called(node) == "offset":
+            raise ValueError(
+                f"{ast.unparse(node)} must be a term of its own with one argument, as in "
+                "y ~ x + offset(2 * z)."
+            )
         case ast.Compare(ops=[ast.Eq() | ast.NotEq()], comparators=[ast.Constant(value=str())]):
             operands = [node.left]
         case ast.Compare(ops=[test], comparators=[right]) if type(test) in OPERATORS:
@@ -139,35 +176,52 @@ def operation(node: ast.expr) -> tuple[np.ufunc, Sequence[ast.expr]]:
     if function is None or function.nin != len(operands):
         raise ValueError(
             f"{ast.unparse(node)} is not allowed in a formula, which takes arithmetic, "
-            f"comparisons and the functions C, Q, {', '.join([*TRANSFORMS, *FUNCTIONS])}. "
+            f"comparisons and the functions C, Q, offset, {', '.join([*TRANSFORMS, *FUNCTIONS])}. "
             "Add anything else to the frame as a column."
         )
     return function, operands
 
 
 def constant(node: ast.expr) -> Any:
-    """The value of an option, such as a degree."""
+    """The value of an option, such as a degree. ``[1, 2]`` and R's ``c(1, 2)`` give a tuple."""
     match node:
-        case ast.Constant(value=value):
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return tuple(map(_scalar, items))
+        case ast.Call(func=ast.Name(id="c"), args=items, keywords=[]):
+            return tuple(map(_scalar, items))
+    return _scalar(node)
+
+
+def _scalar(node: ast.expr) -> Any:
+    match node:
+        case ast.Constant(value=None | str() as value):
             return value
-        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(value) | float(value))):
-            return -value
+        case ast.Constant(value=int(number) | float(number)) if abs(number) < 1e308:
+            return number
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as operand):
+            return -_scalar(operand)
     raise ValueError(f"{ast.unparse(node)} must be a constant.")
 
 
-def contrast(node: ast.Call) -> Contrast:
-    """The coding that a call of ``C`` names."""
+def contrast(node: ast.expr) -> Contrast:
+    """The coding that a call of ``C`` names, or else the default one."""
+    if not (isinstance(node, ast.Call) and called(node) == "C"):
+        return Contrast()
     match [*node.args[1:], *(word.value for word in node.keywords)]:
         case []:
             return Contrast()
+        case [ast.Call(func=name, args=[], keywords=[]) | name] if ast.unparse(name) in (
+            _TREATMENT + _SUM
+        ):
+            return Contrast(sums_to_zero=ast.unparse(name) in _SUM)
         case [
             ast.Call(args=[base], keywords=[])
             | ast.Call(
                 args=[], keywords=[ast.keyword(arg="base" | "reference", value=base)]
             ) as call
-        ] if called(call) in ("contr.treatment", "Treatment"):
-            return Contrast(constant(base))
+        ] if called(call) in _TREATMENT:
+            return Contrast(base=_scalar(base))
     raise ValueError(
-        f"{ast.unparse(node)} is not allowed in a formula; write C(g), or "
-        "C(g, contr.treatment('a')) to choose the baseline."
+        f"{ast.unparse(node)} is not allowed in a formula; write C(g), C(g, contr.sum) for effects "
+        "that sum to zero, or C(g, contr.treatment('a')) to choose the baseline."
     )

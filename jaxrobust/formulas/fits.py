@@ -1,8 +1,10 @@
 """The samplers of regressions, called with a formula."""
 
+import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced
-from jaxrobust.core.options import ROW_OPTIONS, from_columns
+from jaxrobust.core.options import ROW_OPTIONS
 from jaxrobust.core.results import Posterior, warn
-from jaxrobust.formulas import syntax
+from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
+from jaxrobust.formulas.rows import Rows
+from jaxrobust.formulas.times import Clock
 from jaxrobust.mm.posterior import sample_mm_regression
 from jaxrobust.quantile_regression.posterior import sample_quantile_regression
 from jaxrobust.regression.posterior import sample_regression
@@ -38,9 +41,10 @@ def sample_formula(
     *,
     method: str = "likelihood",
     scale: str | None = None,
+    missing: str = "raise",
     **options: Any,
 ) -> Posterior:
-    """``sample_regression`` for a formula. Missing values are errors, not dropped rows.
+    """``sample_regression`` for a formula.
 
     Args:
         key: A JAX PRNG key.
@@ -48,6 +52,8 @@ def sample_formula(
         data: A pandas or polars frame, or a dict of columns.
         method: "likelihood", or "mm" for ``sample_mm_regression``.
         scale: Predictors of the log scale, such as ``"~ x"``.
+        missing: "raise" refuses a missing value in any column that is used. "drop" leaves out such
+            rows, with a warning that counts them, as ``formula.num_dropped`` does.
         **options: Those of the sampler, such as ``family``. ``where`` and its like may name a
             column, which ``.`` then leaves out. The formula learns from the kept rows alone.
 
@@ -64,20 +70,13 @@ def sample_formula(
     """
     checks.require_choice("method", method, tuple(_OWN_OPTIONS))
     _refuse_other_method(method, options.keys() | ({"scale"} if scale is not None else set()))
-    fitted, (x, y, z), options = _arguments(formula, scale, data, options)
-    if method == "mm":
-        return dataclasses.replace(sample_mm_regression(key, x, y, **options), formula=fitted)
-    if hasattr(frame := Columns(data).data, "iloc"):  # Bad leverage points go by their labels.
-        x, z = (a if a is None else a.set_axis(frame.index) for a in (x, z))
-        if hasattr(options.get("where"), "iloc"):
-            options["where"] = options["where"].set_axis(frame.index)
-    try:
-        posterior = sample_regression(key, x, y, scale_x=z, **options)
-    except ValueError as error:
-        # The sampler knows the rows off an exact fit only by position.
-        row = Columns(data).row
-        error.args = (re.sub(r"row (\d+)(?= has y)", lambda m: row(int(m[1])), str(error)),)
-        raise
+    fitted, rows, (x, y, z), options = _arguments(formula, scale, data, missing, options)
+    with rows.named_in_errors(), _offset_explained(fitted):
+        if method == "mm":
+            posterior = sample_mm_regression(key, x, y, **options)
+        else:  # Bad leverage points go by their labels.
+            x, z, options["where"] = map(rows.labelled, (x, z, options.get("where")))
+            posterior = sample_regression(key, x, y, scale_x=z, **options)
     return dataclasses.replace(posterior, formula=fitted)
 
 
@@ -92,12 +91,14 @@ def sample_quantile_formula(
     weights: Any = None,
     counts: Any = None,
     clusters: Any = None,
+    missing: str = "raise",
     **options: Any,
 ) -> Posterior:
     """``sample_quantile_regression`` for a formula, as ``sample_formula`` describes it."""
     options |= {"where": where, "weights": weights, "counts": counts, "clusters": clusters}
-    fitted, (x, y, _), options = _arguments(formula, None, data, options)
-    posterior = sample_quantile_regression(key, x, y, levels, **options)
+    fitted, rows, (x, y, _), options = _arguments(formula, None, data, missing, options)
+    with rows.named_in_errors():
+        posterior = sample_quantile_regression(key, x, y, levels, **options)
     return dataclasses.replace(posterior, formula=fitted)
 
 
@@ -110,34 +111,68 @@ def _refuse_other_method(method: str, given: set[str]) -> None:
         )
 
 
+@contextlib.contextmanager
+def _offset_explained(formula: Formula) -> Iterator[None]:
+    """The sampler's errors speak of ``y``, from which the offset has been taken."""
+    try:
+        yield
+    except ValueError as error:
+        if formula.offset_terms and re.search(r"\by\b", str(error)):
+            error.args = (f"{error} Here y is {formula.response.name} less its offset.",)
+        raise
+
+
 def _arguments(
-    text: str, scale: str | None, data: Any, options: dict[str, Any]
-) -> tuple[Formula, list[Any], dict[str, Any]]:
-    """The learnt formula; ``x``, ``y`` and ``scale_x``; and the sampler's options."""
+    text: str, scale: str | None, data: Any, missing: str, options: dict[str, Any]
+) -> tuple[Formula, Rows, list[Any], dict[str, Any]]:
+    """The learnt formula; the fitted rows; ``x``, ``y`` and ``scale_x``; the sampler's options."""
+    checks.require_choice("missing", missing, ("raise", "drop"))
     for name, remedy in _REPLACED.items():
         if name in options:
             raise TypeError(f"A formula takes the place of {name}; {remedy}.")
-    data, given = (
-        Columns(data).data,
-        {name: options[name] for name in ROW_OPTIONS if name in options},
-    )
-    _, by_row = from_columns(data, **given)
-    checks.require_aligned(data, **by_row)
-    where = checks.mask(by_row.get("where"))
-    kept = None if where is None or is_traced(where) else np.asarray(where)
-    fitted, intercept = learn(
-        text, scale, data, kept, [a for a in given.values() if isinstance(a, str)]
-    )
-    arguments = list(fitted.arguments(data, where=kept))
+    given = {name: options[name] for name in ROW_OPTIONS if name in options}
+    rows, aside = Rows.of(data, given), [a for a in given.values() if isinstance(a, str)]
+    if missing == "drop":
+        response, terms, scale_terms = _parse(text, scale, rows.table.names, aside)
+        used = syntax.columns_of(itertools.chain([response], *terms, *scale_terms))
+        rows = rows.complete(tuple(dict.fromkeys([*used, *aside])))
+    kept = rows.kept()
+    table = Columns(rows.table, kept)
+    fitted, intercept = learn(text, scale, table, aside=aside)
+    fitted = dataclasses.replace(fitted, required=rows.required, num_dropped=rows.num_dropped)
+    if fitted.offset_terms and options.get("prior") is not None:
+        raise ValueError(
+            "prior= does not go with offset(), since the rows that its base draws have no offset. "
+            "Subtract it on the left, as in I(y - z) ~ x, and let the base draw that difference."
+        )
+    arguments = list(fitted.arguments(table))
     if kept is not None:  # Rows go back to their places, where they keep their random weights.
         index = np.maximum(np.cumsum(kept) - 1, 0)
         arguments = [a if a is None else a.take(index, axis=0) for a in arguments]
-    arguments, by_row = jax.tree.map(_by_position, (arguments, by_row))
-    return fitted, arguments, options | by_row | {"intercept": intercept}
+    arguments, by_row = jax.tree.map(_by_position, (arguments, rows.options))
+    return fitted, rows, arguments, options | by_row | {"intercept": intercept}
 
 
 def _by_position(column: Any) -> Any:
     return column.reset_index(drop=True) if hasattr(column, "reset_index") else column
+
+
+def _parse(
+    text: str, scale: str | None, names: Sequence[str], aside: Sequence[str]
+) -> tuple[syntax.Source, syntax.Terms, syntax.Terms]:
+    """The response, the terms, and those of the scale."""
+    response, terms = syntax.parse(text, names, aside)
+    if response is None:
+        raise ValueError(f'The formula {text!r} has no response; write it as "y ~ x".')
+    if scale is None:
+        return response, terms, []
+    others = [name for name in names if name not in syntax.columns_of([response])]
+    left, scale_terms = syntax.parse(scale, others, aside)
+    if left is not None or () not in scale_terms:
+        raise ValueError(
+            f'scale must have an intercept and no response, as "~ x" has, not {scale!r}.'
+        )
+    return response, terms, scale_terms
 
 
 def learn(
@@ -152,27 +187,24 @@ def learn(
     A dot does not stand for the columns ``aside``.
     """
     table = Columns(data, where)
-    source, terms = syntax.parse(text, table.names, aside)
-    if source is None:
-        raise ValueError(f'The formula {text!r} has no response; write it as "y ~ x".')
+    source, terms, scale_terms = _parse(text, scale, table.names, aside)
     response = Factor.learn(source, table)
     if response.levels or response.width:
         found = f"categories such as {response.levels[0]!r}" if response.levels else "several"
         raise ValueError(
             f"The response {response.name} must be one column of numbers, not {found}."
         )
-    scale_terms: syntax.Terms = []
-    if scale is not None:
-        others = [name for name in table.names if name not in syntax.columns_of([source])]
-        left, scale_terms = syntax.parse(scale, others, aside)
-        if left is not None or () not in scale_terms:
-            raise ValueError(
-                f'scale must have an intercept and no response, as "~ x" has, not {scale!r}.'
-            )
+    if Clock(*response.clock).is_date(expressions.parse(response.code)):
+        raise ValueError(
+            f"The response {response.name} is a date; fit the days since another, as in "
+            "I(end - start) or I(end - '2024-01-31')."
+        )
+    offsets = tuple(Factor.learn(a, table) for a in itertools.chain(*terms) if a.is_offset)
+    terms = [term for term in terms if not any(a.is_offset for a in term)]
     predictors = [learn_predictors(each, table) for each in (terms, scale_terms)]
     for each in predictors:
         _warn_of_empty_cells(each)
-    return Formula(text, scale, response, *predictors), () in terms
+    return Formula(text, scale, response, predictors[0], predictors[1], offsets), () in terms
 
 
 def _warn_of_empty_cells(predictors: Predictors) -> None:
@@ -187,7 +219,12 @@ def _warn_of_empty_cells(predictors: Predictors) -> None:
         f"There is no row where {some([predictors.describe(*a) for a in cells], ', or where ')}. "
         f"The fit cannot predict there, and leaves out {some(predictors.left_out, ', ')}."
     )
-    if any(0 in cell for _, cell in cells):
+    if any(predictors.factors[i].sums_to_zero for crossed, _ in cells for i in crossed):
+        message += (
+            " Sum contrasts average over all cells, so the coefficients hold only if what was left "
+            "out is 0; compare predictions."
+        )
+    elif any(0 in cell for _, cell in cells):
         message += (
             " A baseline is among those categories, so coefficients that compare with the empty "
             "cell hold only if what was left out is 0; compare predictions, or choose another "

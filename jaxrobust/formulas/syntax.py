@@ -21,6 +21,13 @@ class Source(NamedTuple):
     name: str
     code: str
 
+    @property
+    def is_offset(self) -> bool:
+        """Whether it is a call of ``offset``, which is then a term of its own."""
+        return self.code.startswith("offset(") and bool(
+            expressions.offset_of(expressions.parse(self.code))
+        )
+
 
 Terms = list[tuple[Source, ...]]
 """Products of factors. The intercept is the empty one."""
@@ -41,6 +48,7 @@ def parse(
     available = [name for name in columns or () if name not in aside]
     context = {} if columns is None else {"__formulaic_variables_available__": available}
     try:
+        _refuse_group_effects(formula)
         _refuse_traps(formula)
         for name in removed(formula):
             if columns and name not in columns:
@@ -55,10 +63,13 @@ def parse(
     if not all(isinstance(side, formulaic.SimpleFormula | None) for side in (left, right)):
         raise ValueError(f"The formula {formula!r} has several parts; | is not supported.")
     terms = [_factors(term, names) for term in right]
+    _refuse_stray_offsets(terms, left is not None)
     if left is None:
         return None, terms
     if len(left) != 1 or len(response := _factors(left[0], names)) != 1:
         raise ValueError(f"The formula {formula!r} needs one response; write a sum as I(a + b).")
+    if response[0].is_offset:
+        raise ValueError(f"{response[0].name} belongs on the right side of the formula.")
     if any(response[0] in term for term in terms):
         raise ValueError(f"{response[0].name} is the response; remove it from the right side.")
     return response[0], terms
@@ -98,6 +109,39 @@ def _refuse_idle_removals(formula: str) -> None:
                 f"- {token.token} removes nothing, since no term before it is spelt so. To leave a "
                 "column out of . give its bare name; for arithmetic, use I(), as in I(a - b)."
             )
+
+
+def _refuse_group_effects(formula: str) -> None:
+    """Refuse the terms of lme4 and brms, such as ``(1 | g)``."""
+    from formulaic.parser.algos import tokenize
+
+    tokens = list(tokenize(formula))
+    for i, (bar, group) in enumerate(itertools.pairwise(tokens)):
+        before = [token.token for token in tokens[:i]] if "|" in bar.token else []
+        inside = before.count("(") > before.count(")") or before[-1:] == ["1"]
+        if bar.kind is bar.Kind.OPERATOR and inside:
+            raise ValueError(
+                f"The formula {formula!r} has a random effect, such as (1 | {group.token}), and "
+                "jaxrobust fits no multilevel models. For intervals that allow for dependence "
+                f"within groups, leave it out and pass clusters={group.token!r} to "
+                'sample_quantile_formula, or to sample_formula with method="mm". For a fixed '
+                "effect of each group, use C(). For partial pooling, write the model in NumPyro."
+            )
+
+
+def _refuse_stray_offsets(terms: Terms, has_response: bool) -> None:
+    for term in terms:
+        for offset in (source for source in term if source.is_offset):
+            if len(term) > 1:
+                raise ValueError(
+                    f"{offset.name} has no coefficient, so it cannot be in an interaction; add it "
+                    "as a term of its own."
+                )
+            if not has_response:
+                raise ValueError(
+                    f"{offset.name} is taken off the response, so it cannot be in scale=, or in "
+                    "any formula without one."
+                )
 
 
 def _refuse_traps(formula: str) -> None:

@@ -10,23 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrobust.core import checks
-from jaxrobust.core.design import MAX_COEFFICIENTS
-
-MAX_DEGREE = 30
+from jaxrobust.formulas import splines
+from jaxrobust.formulas.splines import MAX_DEGREE, count
 
 
 class Transform(NamedTuple):
-    """``learn(x, *options)`` gives the numbers that ``apply(x, numbers)`` takes."""
+    """``learn(x, *options)`` gives the numbers that ``apply(x, numbers)`` takes.
+
+    ``domain(numbers)`` gives the least and the greatest ``x``, if there are limits.
+    """
 
     learn: Callable[..., NDArray[Any]]
     apply: Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
-
-
-def _count(name: str, value: object, least: int, most: int) -> int:
-    if (count := checks.positive_integer(name, value, least)) > most:
-        raise ValueError(f"{name} must be at most {most}, not {count}.")
-    return count
+    domain: Callable[[NDArray[Any]], NDArray[Any]] | None = None
 
 
 def _mean(x: NDArray[Any]) -> float:
@@ -50,7 +46,7 @@ def _standardise(x: NDArray[Any], state: NDArray[Any] | list[float]) -> NDArray[
 
 def _learn_poly(x: NDArray[Any], degree: int = 1) -> NDArray[Any]:
     """A centre and a unit, the constant polynomial, and then the recurrence of Stieltjes."""
-    if len(np.unique(x)) <= _count("degree", degree, 1, MAX_DEGREE):
+    if len(np.unique(x)) <= count("degree", degree, 1, MAX_DEGREE):
         raise ValueError(f"degree {degree} needs more than {degree} different values.")
     state = [*_learn_scale(x), len(x) ** -0.5]
     t, before, now, length = _standardise(x, state), 0 * x, np.full(len(x), state[2]), 0.0
@@ -64,7 +60,7 @@ def _learn_poly(x: NDArray[Any], degree: int = 1) -> NDArray[Any]:
 
 
 def _poly(x: NDArray[Any], state: NDArray[Any]) -> NDArray[Any]:
-    _count("degree", len(state[3::2]), 1, MAX_DEGREE)
+    count("degree", len(state[3::2]), 1, MAX_DEGREE)
     t, columns, last = _standardise(x, state), [0 * x, np.full(len(x), state[2])], 0.0
     for shift, length in state[3:].reshape(-1, 2):
         columns.append(((t - shift) * columns[-1] - last * columns[-2]) / length)
@@ -72,32 +68,11 @@ def _poly(x: NDArray[Any], state: NDArray[Any]) -> NDArray[Any]:
     return np.stack(columns[2:], axis=1)
 
 
-def _learn_bs(x: NDArray[Any], df: int | None = None, *, degree: int = 3) -> NDArray[Any]:
-    """The degree, and then knots at evenly spaced quantiles."""
-    degree = _count("degree", degree, 1, MAX_DEGREE)
-    df = _count("df", degree if df is None else df, degree, MAX_COEFFICIENTS)
-    knots = np.quantile(x, np.linspace(0, 1, df - degree + 2))
-    if not (np.diff(knots) > 0).all():
-        raise ValueError(f"ties make two knots coincide at df={df}; lower it.")
-    return np.r_[degree, knots]
-
-
-def _bs(x: NDArray[Any], state: NDArray[Any]) -> NDArray[Any]:
-    from scipy.interpolate import BSpline
-
-    degree, knots = _count("degree", int(state[0]), 1, MAX_DEGREE), state[1:]
-    checks.require_size("The number of rows times knots", len(x) * len(knots))
-    if (outside := (x < knots[0]) | (x > knots[-1])).any():
-        raise ValueError(
-            f"{x[outside.argmax()]} in row {outside.argmax()} lies outside the fitted range, "
-            f"{knots[0]} to {knots[-1]}, and a spline does not extrapolate."
-        )
-    return BSpline.design_matrix(x, np.pad(knots, degree, "edge"), degree).toarray()[:, 1:]
-
-
 TRANSFORMS = {
     "center": Transform(_learn_center, _standardise),
     "scale": Transform(_learn_scale, _standardise),
     "poly": Transform(_learn_poly, _poly),
-    "bs": Transform(_learn_bs, _bs),
+    "bs": Transform(splines.learn_bs, splines.bs, splines.bs_domain),
+    "ns": Transform(splines.learn_ns, splines.ns),
+    "cr": Transform(splines.learn_cr, splines.cr),
 }

@@ -200,7 +200,7 @@ def test_an_empty_cell_excuses_no_other_collinearity():
         ("y ~ I(g == 'East')", "never 'East'"),
         ("y ~ poly(k, 3)", "more than 3 different values"),
         ("y ~ poly(x, 2, raw=True)", "unexpected keyword"),
-        ("y ~ C(g, contr.sum)", "not allowed"),
+        ("y ~ C(g, contr.helmert)", "not allowed"),
         ("y ~ . - C(g)", "removes nothing"),
         ("y ~ C(g) + x - g", "removes nothing"),
         ("y ~ log(`x`) - log(x)", "removes nothing"),
