@@ -133,7 +133,7 @@ def _arguments(
     given = {name: options[name] for name in ROW_OPTIONS if name in options}
     rows, aside = Rows.of(data, given), [a for a in given.values() if isinstance(a, str)]
     if missing == "drop":
-        response, terms, scale_terms = _parse(text, scale, rows.table.names, aside)
+        response, terms, scale_terms = syntax.parse_regression(text, scale, rows.table.names, aside)
         used = syntax.columns_of(itertools.chain([response], *terms, *scale_terms))
         rows = rows.complete(tuple(dict.fromkeys([*used, *aside])))
     kept = rows.kept()
@@ -157,24 +157,6 @@ def _by_position(column: Any) -> Any:
     return column.reset_index(drop=True) if hasattr(column, "reset_index") else column
 
 
-def _parse(
-    text: str, scale: str | None, names: Sequence[str], aside: Sequence[str]
-) -> tuple[syntax.Source, syntax.Terms, syntax.Terms]:
-    """The response, the terms, and those of the scale."""
-    response, terms = syntax.parse(text, names, aside)
-    if response is None:
-        raise ValueError(f'The formula {text!r} has no response; write it as "y ~ x".')
-    if scale is None:
-        return response, terms, []
-    others = [name for name in names if name not in syntax.columns_of([response])]
-    left, scale_terms = syntax.parse(scale, others, aside)
-    if left is not None or () not in scale_terms:
-        raise ValueError(
-            f'scale must have an intercept and no response, as "~ x" has, not {scale!r}.'
-        )
-    return response, terms, scale_terms
-
-
 def learn(
     text: str,
     scale: str | None,
@@ -187,7 +169,7 @@ def learn(
     A dot does not stand for the columns ``aside``.
     """
     table = Columns(data, where)
-    source, terms, scale_terms = _parse(text, scale, table.names, aside)
+    source, terms, scale_terms = syntax.parse_regression(text, scale, table.names, aside)
     response = Factor.learn(source, table)
     if response.levels or response.width:
         found = f"categories such as {response.levels[0]!r}" if response.levels else "several"

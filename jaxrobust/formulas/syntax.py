@@ -75,6 +75,24 @@ def parse(
     return response[0], terms
 
 
+def parse_regression(
+    formula: str, scale: str | None, columns: Sequence[str], aside: Sequence[str] = ()
+) -> tuple[Source, Terms, Terms]:
+    """The response, the terms, and those of the scale."""
+    response, terms = parse(formula, columns, aside)
+    if response is None:
+        raise ValueError(f'The formula {formula!r} has no response; write it as "y ~ x".')
+    if scale is None:
+        return response, terms, []
+    others = [name for name in columns if name not in columns_of([response])]
+    left, scale_terms = parse(scale, others, aside)
+    if left is not None or () not in scale_terms:
+        raise ValueError(
+            f'scale must have an intercept and no response, as "~ x" has, not {scale!r}.'
+        )
+    return response, terms, scale_terms
+
+
 def removed(formula: str) -> list[str]:
     """The names that follow a minus sign."""
     return [

@@ -11,13 +11,10 @@ import jaxrobust
 from fits import frame, made_up
 from jaxrobust.formulas import variables
 from jaxrobust.formulas.fits import learn
+from matrices import columns, design
 from optional import polars as pl
 
 KEY = jax.random.key(0)
-
-
-def columns(formula, data, new=None):
-    return learn(formula, None, data)[0].arguments(data if new is None else new, False)[0]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +32,7 @@ def columns(formula, data, new=None):
         "y ~ bs(x, df=6) + bs(`a b`, degree=2)",
         "y ~ C(g, contr.treatment('west')) + np.maximum(x, 2) + np.sin(np.pi * x)",
         "y ~ I(center(x) ** 2 * scale(`a b`))",
+        "y ~ C(g, contr.sum) * C(h, Sum) + bs(x, knots=[2, 3], lower_bound=0)",
         "y ~ .",
     ],
 )
@@ -63,7 +61,7 @@ def test_integers_do_not_overflow_and_offsets_keep_their_digits():
     ]
     assert_allclose(found, np.array(exact, float), rtol=1e-15)
     for moved in data.time, steps * 1e-120, steps * 1e120:
-        for term in "poly(t, 4)", "scale(t)":
+        for term in "poly(t, 4)", "scale(t)", "ns(t, 19)", "cr(t, 20)":
             near, far = (columns(f"y ~ {term}", data.assign(t=t)) for t in (steps, moved))
             assert_allclose(far, near, atol=1e-12)
 
@@ -108,12 +106,6 @@ def test_names_from_r_and_keywords_need_no_quotes():
 def with_booleans():
     data = frame()
     return data.assign(f=data.h == "on", e=data.k > 9).join(pd.get_dummies(data.g))
-
-
-def design(formula, data, new=None):
-    fitted, intercept = learn(formula, None, data)
-    x = fitted.arguments(data if new is None else new, False)[0]
-    return np.c_[np.ones((len(x), int(intercept))), x]
 
 
 def projection(matrix):
@@ -201,6 +193,20 @@ def test_an_empty_cell_excuses_no_other_collinearity():
         ("y ~ poly(k, 3)", "more than 3 different values"),
         ("y ~ poly(x, 2, raw=True)", "unexpected keyword"),
         ("y ~ C(g, contr.helmert)", "not allowed"),
+        ("y ~ ns(k, 6)", "ties make two knots coincide"),
+        ("y ~ ns(x, knots=[2, 9])", "strictly between the boundary knots"),
+        ("y ~ ns(x, df=5, knots=[2])", "make df=2"),
+        ("y ~ ns(x, 3, intercept=True)", "unexpected keyword"),
+        ("y ~ ns(x, 3, Boundary.knots=1)", "two different boundary knots"),
+        ("y ~ ns(x, 10**9)", "must be a constant"),
+        ("y ~ ns(x, 1000000000)", "at most 2000"),
+        ("y ~ bs(x, knots=k)", "must be a constant"),
+        ("y ~ g * offset(x)", "cannot be in an interaction"),
+        ("y ~ I(2 * offset(x))", "a term of its own"),
+        ("y ~ offset(g)", "holds categories"),
+        ("y ~ x + (1|g)", "clusters='g'.*NumPyro"),
+        ("y ~ (0 + x | g) + x", "clusters='g'.*NumPyro"),
+        ("y ~ x + (1 || h/g)", "clusters='h'.*NumPyro"),
         ("y ~ . - C(g)", "removes nothing"),
         ("y ~ C(g) + x - g", "removes nothing"),
         ("y ~ log(`x`) - log(x)", "removes nothing"),
@@ -248,7 +254,7 @@ def test_new_frames_are_encoded_as_the_fitted_one():
     ]:
         with pytest.raises(ValueError, match=message):
             jaxrobust.predict(KEY, posterior, bad)
-    with pytest.raises(ValueError, match="does not extrapolate"):
+    with pytest.raises(ValueError, match=r"does not extrapolate.* ns\("):
         columns("y ~ bs(x)", data, {"x": [6.0]})
     with pytest.raises(TypeError, match="one frame"):
         jaxrobust.outlier_weights(posterior, data, data.y)
