@@ -15,6 +15,7 @@ from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Columns
 from jaxrobust.formulas.evaluation import Evaluator, State, require_finite
+from jaxrobust.formulas.offsets import subtract
 from jaxrobust.formulas.times import Clock
 
 Product = tuple[tuple[int, bool], ...]
@@ -223,8 +224,7 @@ class Formula:
         table = Columns(data, where)
         y = self.responses(table) if responses else np.zeros(len(table))
         if self.offset_terms:
-            with np.errstate(all="ignore"):
-                y = y - self.offsets(table)
+            y = self.less_offsets(y, table)
             require_finite("The response less its offset", y, table)
         return self.predictors.frame(table), y, self.scale.frame(table)
 
@@ -232,6 +232,10 @@ class Formula:
         """The sum of the ``offset()`` terms for each row of a frame; zero if there are none."""
         table = Columns(data)
         return sum((a.columns(table)[:, 0] for a in self.offset_terms), np.zeros(len(table)))
+
+    def less_offsets(self, values: Any, data: Any) -> Any:
+        """Responses, or limits to them, as the sampler sees them. Those that are equal stay so."""
+        return subtract(values, self.offsets(data)) if self.offset_terms else values
 
     def complete(self, data: Any) -> NDArray[Any]:
         """Which rows of a frame ``missing="drop"`` keeps; all, for a fit without that option.

@@ -170,7 +170,7 @@ class Evaluator:
     def _position(self, option: str, value: Any, dated: bool) -> float:
         if dated and expressions.spells_date(value):
             return self.clock.since_origin(self._quoted(value))
-        if dated or not isinstance(value, int | float):
+        if dated or type(value) not in (int, float):
             expected = "quoted dates, such as '2024-01-31'" if dated else "numbers"
             raise ValueError(f"{option} takes {expected}, not {value!r}.")
         return float(value)

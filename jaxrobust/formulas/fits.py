@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxrobust.core import checks
 from jaxrobust.core.options import ROW_OPTIONS
 from jaxrobust.core.results import Posterior, warn
-from jaxrobust.formulas import expressions, syntax
+from jaxrobust.formulas import expressions, offsets, syntax
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
@@ -77,6 +77,10 @@ def sample_formula(
         else:  # Bad leverage points go by their labels.
             x, z, options["where"] = map(rows.labelled, (x, z, options.get("where")))
             posterior = sample_regression(key, x, y, scale_x=z, **options)
+    if fitted.offset_terms:
+        spread = posterior.model.scale if method == "mm" else posterior.draws["scale"]
+        table = Columns(rows.table, rows.kept())
+        offsets.require_resolved(spread, fitted.responses(table), fitted.offsets(table))
     return dataclasses.replace(posterior, formula=fitted)
 
 
@@ -113,12 +117,12 @@ def _refuse_other_method(method: str, given: set[str]) -> None:
 
 @contextlib.contextmanager
 def _offset_explained(formula: Formula) -> Iterator[None]:
-    """The sampler's errors speak of ``y``, from which the offset has been taken."""
+    """A sampler's errors speak of ``y``, from which the offset has been taken."""
     try:
         yield
     except ValueError as error:
         if formula.offset_terms and re.search(r"\by\b", str(error)):
-            error.args = (f"{error} Here y is {formula.response.name} less its offset.",)
+            error.args = (f"{error} Here y stands for the response less its offset.",)
         raise
 
 
@@ -181,12 +185,12 @@ def learn(
             f"The response {response.name} is a date; fit the days since another, as in "
             "I(end - start) or I(end - '2024-01-31')."
         )
-    offsets = tuple(Factor.learn(a, table) for a in itertools.chain(*terms) if a.is_offset)
+    fixed = tuple(Factor.learn(a, table) for a in itertools.chain(*terms) if a.is_offset)
     terms = [term for term in terms if not any(a.is_offset for a in term)]
     predictors = [learn_predictors(each, table) for each in (terms, scale_terms)]
     for each in predictors:
         _warn_of_empty_cells(each)
-    return Formula(text, scale, response, predictors[0], predictors[1], offsets), () in terms
+    return Formula(text, scale, response, predictors[0], predictors[1], fixed), () in terms
 
 
 def _warn_of_empty_cells(predictors: Predictors) -> None:

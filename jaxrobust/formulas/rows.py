@@ -42,7 +42,8 @@ class Rows(NamedTuple):
 
     def kept(self) -> NDArray[Any] | None:
         """The mask ``where``, unless it is absent or traced."""
-        where = checks.mask(self.options.get("where"))
+        with self.named_in_errors():
+            where = checks.mask(self.options.get("where"))
         return None if where is None or is_traced(where) else np.asarray(where)
 
     def complete(self, columns: tuple[str, ...]) -> "Rows":

@@ -19,7 +19,10 @@ DATES, DURATIONS = "dates", "durations"
 _SECONDS_PER_DAY = 86_400
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[.]?"
+_MONTH = (
+    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    "|sep(?:t|tember)?|oct(?:ober)?|(?:nov|dec)(?:ember)?)[.]?"
+)
 _DAY, _CLOCK = "[0-9]{1,2}", "[0-9]{1,2}:[0-9]{2}.*"
 _DATE = (
     f"[0-9]{{4}}[-/.]{_DAY}[-/.]{_DAY}|{_DAY}[-/.]{_DAY}[-/.][0-9]{{4}}|{_DAY}/{_DAY}/[0-9]{{2}}"

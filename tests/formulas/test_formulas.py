@@ -229,7 +229,9 @@ def test_bad_formulas_are_refused_by_cause(formula, message):
 
 def test_missing_rows_and_stray_words_are_errors():
     school = jaxrobust.datasets.school()
-    with pytest.raises(ValueError, match=r"'expenditure' is missing in row 49 .*Wisconsin"):
+    with pytest.raises(
+        ValueError, match=r"'expenditure' is missing in row 49 .*Wisconsin.*g=.drop"
+    ):
         jaxrobust.sample_formula(KEY, "expenditure ~ income", school)
     with pytest.raises(ValueError, match="'g' is missing in row 1"):
         columns("y ~ g", pl.DataFrame({"y": [1, 2, 3], "g": ["a", None, "b"]}))

@@ -142,6 +142,8 @@ def test_dates_are_categories_only_on_request(style):
         columns("y ~ t", text)
     with pytest.warns(jaxrobust.ReliabilityWarning, match="makes 3 categories"):
         columns("y ~ t", text[text.days < 20])
+    markets = twice.assign(t=[f"Market {10 + i % 60}" for i in range(120)])
+    assert columns("y ~ t", markets).shape == (120, 59)
     for data in text, twice:
         assert columns("y ~ C(t)", data).shape == (120, 59)
 
