@@ -40,6 +40,8 @@ class Columns:
     Rows keep the positions that they had in the user's frame, also if ``data`` is a ``Columns``.
     """
 
+    data: Any
+
     def __init__(self, data: Any, where: NDArray[Any] | None = None) -> None:
         source = data if isinstance(data, Columns) else None
         data = data if source is None else source.data

@@ -177,7 +177,8 @@ class Clock(NamedTuple):
             index = _parsed([text], True)
             index = index.tz_localize(zone) if index.tz is None else index
         except ValueError:
-            raise ValueError(f"{text!r} is not a date; write one like '2024-01-31'.") from None
+            changed = f", or the clocks of {zone} skip or repeat it" * (zone is not None)
+            raise ValueError(f"{text!r} is not a date like '2024-01-31'{changed}.") from None
         if zone is None and index.tz is not None:
             raise ValueError(f"{text!r} has a time zone, but column {self.dates[0]!r} has none.")
         seconds, nanoseconds = _instants(index)
