@@ -92,7 +92,7 @@ def test_dates_count_days_from_the_first_fitted_one(terms, in_days):
 
 def test_dates_of_any_kind_give_the_same_days():
     days = np.array([31, 0, 60, 366])
-    t = pd.Series(np.datetime64("2020-01-01") + days)
+    t = pd.Series(np.datetime64("2020-01-01") + days.astype("m8[D]"))
     kinds = [
         *(t.astype(f"datetime64[{unit}]") for unit in ("s", "ms", "us", "ns")),
         *(t.dt.date, t.astype(object), t.dt.to_period("M"), t.dt.to_period("D").astype(object)),
@@ -106,7 +106,7 @@ def test_dates_of_any_kind_give_the_same_days():
     assert_array_equal(columns("y ~ t", tables[3], {"t": ["2019-12-31 12:00"]}), [[-0.5]])
     remote = {"t": [datetime.date(1020, 1, 1)]}  # Nanoseconds cannot hold it.
     assert columns("y ~ t", tables[3], remote).t[0] == (remote["t"][0] - t.dt.date[1]).days
-    close = {"y": days, "t": np.datetime64("2020-01-01T09:00", "ns") + days}
+    close = {"y": days, "t": np.datetime64("2020-01-01T09:00", "ns") + days.astype("m8[ns]")}
     assert_allclose(columns("y ~ t", close).t, days / 86400e9, rtol=1e-15)
     for wait in t - t[1], (t - t[1]).astype(object), (t - t[1]).astype("duration[ms][pyarrow]"):
         assert_array_equal(learn("t ~ 1", None, {"t": wait})[0].responses({"t": wait}), days)
