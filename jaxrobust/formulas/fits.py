@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxrobust.core import checks
 from jaxrobust.core.options import ROW_OPTIONS
@@ -142,7 +141,7 @@ def _arguments(
         rows = rows.complete(tuple(dict.fromkeys([*used, *aside])))
     kept = rows.kept()
     table = Columns(rows.table, kept)
-    fitted, intercept = learn(text, scale, table, aside=aside)
+    fitted, intercept = learn(text, scale, table, aside)
     fitted = dataclasses.replace(fitted, required=rows.required, num_dropped=rows.num_dropped)
     if fitted.offset_terms and options.get("prior") is not None:
         raise ValueError(
@@ -162,17 +161,13 @@ def _by_position(column: Any) -> Any:
 
 
 def learn(
-    text: str,
-    scale: str | None,
-    data: Any,
-    where: NDArray[Any] | None = None,
-    aside: Sequence[str] = (),
+    text: str, scale: str | None, data: Any, aside: Sequence[str] = ()
 ) -> tuple[Formula, bool]:
-    """The formula as the rows ``where`` define it, and whether it has an intercept.
+    """The formula as the rows of ``data`` define it, and whether it has an intercept.
 
     A dot does not stand for the columns ``aside``.
     """
-    table = Columns(data, where)
+    table = Columns(data)
     source, terms, scale_terms = syntax.parse_regression(text, scale, table.names, aside)
     response = Factor.learn(source, table)
     if response.levels or response.width:

@@ -265,18 +265,6 @@ def test_new_frames_are_encoded_as_the_fitted_one():
     assert shapes == [(4000, 1), (4000, 2)]
 
 
-def test_a_formula_fit_is_the_fit_of_its_columns():
-    school = jaxrobust.datasets.school().dropna()
-    x, y = np.log(school.income), school.expenditure
-    by_formula = jaxrobust.sample_formula(KEY, "expenditure ~ log(income)", school)
-    by_arrays = jaxrobust.sample_regression(KEY, x, y)
-    assert_array_equal(by_formula.draws["coef"], by_arrays.draws["coef"])
-    for function in jaxrobust.log_likelihood, jaxrobust.outlier_weights:
-        assert_array_equal(function(by_formula, school), function(by_arrays, x, y))
-    assert jaxrobust.summary(by_formula).labels[1] == "coef[log(income)]"
-    assert list(by_formula.to_arviz().posterior.coefficient) == ["intercept", "log(income)"]
-
-
 @pytest.mark.slow
 def test_formula_fits_compose_and_predict_quantiles():
     data = frame()

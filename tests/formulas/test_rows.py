@@ -76,16 +76,23 @@ def test_a_fit_with_an_offset_is_that_of_the_difference(kind):
         assert_allclose(function(ours, data), function(theirs, data), atol=1e-6)
 
 
-def test_a_fit_that_drops_rows_is_that_of_the_complete_ones():
-    school, formula = jaxrobust.datasets.school().assign(unused=np.nan), "expenditure ~ log(income)"
+def test_a_formula_fit_is_the_fit_of_the_columns_of_its_complete_rows():
+    whole, formula = jaxrobust.datasets.school().assign(unused=np.nan), "expenditure ~ log(income)"
     with dropping(r"Dropped 1 of 51 rows .*'expenditure' in 1\. .*row 49 .*Wisconsin"):
-        ours = FITS["likelihood"](formula, school, missing="drop")
-    theirs = FITS["likelihood"](formula, school.drop("Wisconsin"), missing="drop")
-    assert_array_equal(ours.draws["coef"], theirs.draws["coef"])
-    assert (ours.num_rows, ours.formula.num_dropped, theirs.formula.num_dropped) == (50, 1, 0)
-    assert_array_equal(ours.formula.complete(school), school.index != "Wisconsin")
-    assert ours.formula.complete(school[["income"]]).all()
-    assert learn(formula, None, school.drop("Wisconsin"))[0].complete(school).all()
+        by_formula = jaxrobust.sample_formula(KEY, formula, whole, missing="drop")
+    school = whole.drop("Wisconsin")
+    x, y = np.log(school.income), school.expenditure
+    by_arrays = jaxrobust.sample_regression(KEY, x, y)
+    assert_array_equal(by_formula.draws["coef"], by_arrays.draws["coef"])
+    for function in jaxrobust.log_likelihood, jaxrobust.outlier_weights:
+        assert_array_equal(function(by_formula, school), function(by_arrays, x, y))
+    assert jaxrobust.summary(by_formula).labels[1] == "coef[log(income)]"
+    assert list(by_formula.to_arviz().posterior.coefficient) == ["intercept", "log(income)"]
+
+    assert (by_formula.num_rows, by_formula.formula.num_dropped) == (50, 1)
+    assert_array_equal(by_formula.formula.complete(whole), whole.index != "Wisconsin")
+    assert by_formula.formula.complete(whole[["income"]]).all()
+    assert learn(formula, None, school)[0].complete(whole).all()
 
 
 def with_gaps():
