@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrobust.core import checks
+from jaxrobust.core import checks, design
+from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Columns
@@ -191,6 +192,7 @@ class Formula:
         offset_terms: Those whose coefficient is one.
         required: With ``missing="drop"``, the columns in which a row needed values to be fitted.
         num_dropped: The rows that this left out, but for those that ``where`` left out anyway.
+        limits: The option ``censored``, if it held only numbers, names of columns and None.
     """
 
     text: str
@@ -201,6 +203,7 @@ class Formula:
     offset_terms: tuple[Factor, ...] = ()
     required: tuple[str, ...] = ()
     num_dropped: int = 0
+    limits: tuple[float | str | None, ...] | None = None
 
     @property
     def factors(self) -> tuple[Factor, ...]:
@@ -224,7 +227,7 @@ class Formula:
         table = Columns(data, where)
         y = self.responses(table) if responses else np.zeros(len(table))
         if self.offset_terms:
-            y = self.less_offsets(y, table)
+            y = subtract(y, self.offsets(table))
             require_finite("The response less its offset", y, table)
         return self.predictors.frame(table), y, self.scale.frame(table)
 
@@ -233,9 +236,26 @@ class Formula:
         table = Columns(data)
         return sum((a.columns(table)[:, 0] for a in self.offset_terms), np.zeros(len(table)))
 
-    def less_offsets(self, values: Any, data: Any) -> Any:
-        """Responses, or limits to them, as the sampler sees them. Those that are equal stay so."""
-        return subtract(values, self.offsets(data)) if self.offset_terms else values
+    def sampled_limits(self, data: Any, given: Iterable[Any]) -> list[Any]:
+        """Limits, or names of their columns, as the sampler sees them beside the responses.
+
+        They are rounded, and lose the offset, as those do, so that equal ones stay equal.
+        """
+        table, name = Columns(data), expressions.column_name(expressions.parse(self.response.code))
+        single = name is not None and design.precision(table.series(name))[0] > np.finfo(float).eps
+
+        def one(limit: Any) -> Any:
+            if limit is None or is_traced(limit):
+                return (
+                    limit if limit is None or not self.offset_terms else limit - self.offsets(table)
+                )
+            limit = np.asarray(table.series(limit) if isinstance(limit, str) else limit)
+            limit = limit.astype(np.float32) if single else limit
+            return (
+                subtract(limit.astype(float), self.offsets(table)) if self.offset_terms else limit
+            )
+
+        return [*map(one, given)]
 
     def complete(self, data: Any) -> NDArray[Any]:
         """Which rows of a frame ``missing="drop"`` keeps; all, for a fit without that option.

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrobust.core import checks
 from jaxrobust.core.options import ROW_OPTIONS
 from jaxrobust.core.results import Posterior, warn
-from jaxrobust.formulas import expressions, offsets, syntax
+from jaxrobust.formulas import censoring, expressions, offsets, syntax
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Factor, Formula, Predictors
 from jaxrobust.formulas.estimable import learn_predictors
@@ -21,12 +21,21 @@ from jaxrobust.formulas.rows import Rows
 from jaxrobust.formulas.times import Clock
 from jaxrobust.mm.posterior import sample_mm_regression
 from jaxrobust.quantile_regression.posterior import sample_quantile_regression
+from jaxrobust.regression import limits
 from jaxrobust.regression.posterior import sample_regression
 from jaxrobust_kernels.jax_modes import any_mode
 
 _LISTED = 5
 _OWN_OPTIONS = {
-    "likelihood": ("family", "scale", "sampler", "num_chains", "num_warmup"),
+    "likelihood": (
+        "family",
+        "scale",
+        "sampler",
+        "num_chains",
+        "num_warmup",
+        "censored",
+        "coef_prior",
+    ),
     "mm": ("weights", "counts", "clusters", "prior"),
 }
 _REPLACED = {"intercept": 'write "y ~ 0 + x" to drop it', "scale_x": 'pass scale="~ x"'}
@@ -55,6 +64,7 @@ def sample_formula(
             rows, with a warning that counts them, as ``formula.num_dropped`` does.
         **options: Those of the sampler, such as ``family``. ``where`` and its like may name a
             column, which ``.`` then leaves out. The formula learns from the kept rows alone.
+            The limits of ``censored`` are on the scale of the formula's left side.
 
     Returns:
         A ``Posterior`` with a ``formula``. ``predict``, ``log_likelihood``, ``outlier_weights``
@@ -134,11 +144,14 @@ def _arguments(
         if name in options:
             raise TypeError(f"A formula takes the place of {name}; {remedy}.")
     given = {name: options[name] for name in ROW_OPTIONS if name in options}
+    needed = [a for a in given.values() if isinstance(a, str)]
+    ends = limits.pair(options.get("censored"))
+    given |= {name: a for name, a in zip(limits.NAMES, ends, strict=True) if a is not None}
     rows, aside = Rows.of(data, given), [a for a in given.values() if isinstance(a, str)]
     if missing == "drop":
         response, terms, scale_terms = syntax.parse_regression(text, scale, rows.table.names, aside)
         used = syntax.columns_of(itertools.chain([response], *terms, *scale_terms))
-        rows = rows.complete(tuple(dict.fromkeys([*used, *aside])))
+        rows = rows.complete(tuple(dict.fromkeys([*used, *needed])))
     kept = rows.kept()
     table = Columns(rows.table, kept)
     fitted, intercept = learn(text, scale, table, aside)
@@ -148,11 +161,16 @@ def _arguments(
             "prior= does not go with offset(), since the rows that its base draws have no offset. "
             "Subtract it on the left, as in I(y - z) ~ x, and let the base draw that difference."
         )
-    arguments = list(fitted.arguments(table))
+    arguments, by_row = list(fitted.arguments(table)), dict(rows.options)
     if kept is not None:  # Rows go back to their places, where they keep their random weights.
         index = np.maximum(np.cumsum(kept) - 1, 0)
         arguments = [a if a is None else a.take(index, axis=0) for a in arguments]
-    arguments, by_row = jax.tree.map(_by_position, (arguments, rows.options))
+    if any(a is not None for a in ends):
+        own = by_row.pop(limits.NAMES[0], None), by_row.pop(limits.NAMES[1], None)
+        with rows.named_in_errors():
+            by_row["censored"] = censoring.for_sampler(fitted, table, own, kept)
+        fitted = dataclasses.replace(fitted, limits=censoring.remembered(ends))
+    arguments, by_row = jax.tree.map(_by_position, (arguments, by_row))
     return fitted, rows, arguments, options | by_row | {"intercept": intercept}
 
 

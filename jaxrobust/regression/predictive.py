@@ -180,7 +180,7 @@ def observed(posterior: Posterior, x: Any, y: Any = None, scale_x: Any = None) -
     y = design.response(from_frame(posterior, *given)[1])
     offsets: Array | float = 0.0
     if posterior.formula is not None:
-        y = posterior.formula.responses(x)
+        y, offsets = posterior.formula.responses(x), posterior.formula.offsets(x)
     if not isinstance(posterior.model, RegressionModel) or posterior.model.censored is None:
         return Observed(y, np.full(len(y), -np.inf), np.full(len(y), np.inf))
     rows = checked_rows(posterior, *given)
@@ -195,11 +195,15 @@ def observed(posterior: Posterior, x: Any, y: Any = None, scale_x: Any = None) -
 
 def _limits(posterior: Posterior, frame: Any, n: int, censored: Any) -> tuple[Limits | None, bool]:
     """The limits of ``n`` rows, and whether they hold only if those are the fitted rows."""
-    own = posterior.model.censored
+    own, formula = posterior.model.censored, posterior.formula
+    if own is None and censored is not None:
+        raise ValueError("censored is for fits that had it; this one takes every y as exact.")
+    if censored is None and formula is not None:
+        censored = formula.limits
     if censored is not None:
-        if own is None:
-            raise ValueError("censored is for fits that had it; this one takes every y as exact.")
-        return limits.checked(limits.pair(censored), n), False
+        given = limits.pair(censored)
+        given = given if formula is None else limits.pair(formula.sampled_limits(frame, given))
+        return limits.checked(given, n), False
     if own is None or not own.by_row:
         return own, False
     return Limits(*(take(a, np.arange(n).clip(max=len(a) - 1)) if a.ndim else a for a in own)), True

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import special, stats
+from scipy import stats
 
 import quadrature
 from jaxrobust import ExponentialPower, Normal, Posterior, Status, StudentT, prepare_regression
@@ -119,7 +119,7 @@ def test_a_step_takes_a_target_of_numpy_arrays_by_closure():
 
 
 @slow
-def test_imputing_censored_responses_gives_the_censored_posterior(monkeypatch):
+def test_imputing_censored_responses_gives_the_censored_posterior():
     limit, family = 1.5, StudentT()
     censored = limit < Y
     start = np.where(censored, limit + np.arange(25) / 25, Y)
@@ -145,11 +145,6 @@ def test_imputing_censored_responses_gives_the_censored_posterior(monkeypatch):
     status, draws = jax.device_get(jax.jit(jax.vmap(chain))(jax.random.split(KEY, 4)))
     assert not status.any()
 
-    def log_likelihood(family, r, scale, df):
-        above = np.log(special.stdtr(df, -(r / scale)[:, censored]))
-        return np.c_[above, stats.t.logpdf(r, df, scale=scale)[:, ~censored]]
-
-    monkeypatch.setattr(quadrature, "log_likelihood", log_likelihood)
     flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), draws)
     posterior = Posterior(flat, np.zeros(16000, np.int32), None, 4, 25, None)
-    quadrature.assert_right(posterior, family, X, np.minimum(Y, limit), size=15)
+    quadrature.assert_right(posterior, family, X, Y, size=15, censored=(-np.inf, limit))

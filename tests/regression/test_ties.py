@@ -27,7 +27,11 @@ TYPO = np.r_[3 + 2 * LINE[:-1], 900]
         (LINE, np.where(LINE % 3 == 1, 900 + LINE**0.5, 3 + 2 * LINE), "13 of the 20 .*x0 = 2"),
         (LINE[:5], [3, 5, 7, 9, 900], "intercept = 3, x0 = 2.* row 4 has y = 900"),
         (None, [5] * 7 + [900], "pile up at y = 5.* row 7 has y = 900"),
-        (X, PILED, "75 of the 100 .*pile up at y = 0.* 20 more. Quantile regression.*censoring"),
+        (
+            X,
+            PILED,
+            "75 of the 100 .*pile up at y = 0.* 20 more. Quantile regression.*censored=.0, None",
+        ),
         (X, np.where(PILED, X, 0), r"pile up at y = 0.* suits such data\.$"),
     ],
 )

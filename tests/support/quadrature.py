@@ -51,7 +51,28 @@ def assert_quantiles(chains, quantiles, slack=0.002):
     )
 
 
-def assert_right(posterior, family, x, y, z=None, bounds=(1, np.inf), log_prior=None, size=17):
+def censored_log_likelihood(family, y, fitted, scale, shape, lower, upper):
+    half = (getattr(family, "rounding", None) or 0) / 2
+    logs = log_likelihood(family, y - fitted, scale, shape)
+    for rows, margins in (y <= lower, lower - fitted), (y >= upper, fitted - upper):
+        z = ((margins + half) / scale)[:, rows]
+        normal = isinstance(family, jaxrobust.Normal)
+        logs[:, rows] = special.log_ndtr(z) if normal else np.log(special.stdtr(shape, z))
+    return logs
+
+
+def assert_right(
+    posterior,
+    family,
+    x,
+    y,
+    z=None,
+    bounds=(1, np.inf),
+    log_prior=None,
+    size=17,
+    censored=(-np.inf, np.inf),
+    log_coef_prior=lambda *coef: 0,
+):
     """Compare with quadrature. The draws only say where to put the ``2 ** size`` nodes."""
     chains, (least, most) = table(posterior), bounds
     x = np.ones((len(y), 1)) if x is None else np.c_[np.ones(len(y)), x]
@@ -81,7 +102,8 @@ def assert_right(posterior, family, x, y, z=None, bounds=(1, np.inf), log_prior=
             zzw = shape ** (1 / shape) * special.gamma(1 + 1 / shape) if ep else 1
             logs -= k * np.log(scale * zzw)
         scales = scale[:, None] * np.exp(nodes[:, k : k + q] @ z.T)
-        logs += log_likelihood(family, y - nodes[:, :k] @ x.T, scales, shape[:, None]).sum(axis=1)
+        rows = np.asarray(y), nodes[:, :k] @ x.T, scales, shape[:, None], *censored
+        logs += censored_log_likelihood(family, *rows).sum(axis=1) + log_coef_prior(*nodes.T[:k])
     weights = special.softmax(np.nan_to_num(logs, nan=-np.inf, posinf=-np.inf))
     assert 1 / (weights**2).sum() > 4000
     quantiles = [np.quantile(a, PROBS, weights=weights, method="inverted_cdf") for a in nodes.T]

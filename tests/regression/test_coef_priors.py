@@ -1,0 +1,138 @@
+"""Priors on coefficients, against reweighted draws, exact marginal posteriors and quadrature."""
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_array_equal
+from scipy import stats
+
+import jaxrobust
+import quadrature
+from jaxrobust import Normal, Status, StudentT, prepare_regression, sample_regression
+
+KEY = jax.random.key(0)
+slow = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("rank_promotion")
+RNG = np.random.default_rng(0)
+X = 2 + RNG.normal(size=20)
+Y = 1 + X + RNG.standard_t(4, 20)
+LINE = stats.linregress(X, Y)
+
+
+def assert_exact_slope(posterior, prior, unit=1.0):
+    """Under normal errors, the slope's posterior is its prior times a t law."""
+    grid = np.unique([a + np.sinh(np.linspace(-18, 18, 400_000)) * 1e-6 for a in (0, 1, 3, 9)])
+    middles = (grid[1:] + grid[:-1]) / 2
+    logs = stats.t.logpdf(middles, 18, LINE.slope, LINE.stderr) + prior.logpdf(middles)
+    cdf = np.cumsum(np.exp(logs - logs.max()) * np.diff(grid))
+    quantiles = np.interp(quadrature.PROBS, cdf / cdf[-1], grid[1:])
+    assert posterior.ok.all()
+    quadrature.assert_quantiles(quadrature.table(posterior)[..., 1:2] / unit, [quantiles])
+
+
+@pytest.mark.parametrize(
+    ("prior", "same"),
+    [
+        (dist.Normal(0, 100), stats.norm(0, 100)),
+        (dist.Normal(0.5, 0.2), stats.norm(0.5, 0.2)),
+        (dist.Normal(3, 1e-5), stats.norm(3, 1e-5)),
+        (dist.Normal(9, 0.7), stats.norm(9, 0.7)),  # Far from the data, which inflates the scale.
+        (dist.Normal(3.2, 0.4), stats.norm(3.2, 0.4)),
+        (dist.HalfNormal(0.3), stats.halfnorm(0, 0.3)),
+        (dist.Uniform(-1, 0), stats.uniform(-1, 1)),
+        (dist.TruncatedNormal(0, 1, low=3), stats.truncnorm(3, np.inf)),
+        pytest.param(dist.Cauchy(0, 1e-3), stats.cauchy(0, 1e-3), marks=slow),  # Two modes.
+        pytest.param(dist.Gamma(0.5, 8), stats.gamma(0.5, scale=1 / 8), marks=slow),
+    ],
+)
+def test_the_slope_has_its_exact_posterior(prior, same):
+    posterior = sample_regression(KEY, X, Y, family=Normal(), coef_prior={"x0": prior})
+    assert_exact_slope(posterior, same)
+    assert np.isfinite(same.logpdf(posterior.draws["coef"][:, 1])).mean() > 0.999
+
+
+def test_priors_are_in_the_units_of_the_data(tmp_path):
+    x, y, prior = 1e20 * (X + 1e6), 1e-25 * Y, dist.Normal(0.5e-45, 0.2e-45)
+    posterior = sample_regression(KEY, x, y, family=Normal(), coef_prior={-1: prior})
+    assert_exact_slope(posterior, stats.norm(0.5, 0.2), 1e-45)
+    jaxrobust.save(posterior, tmp_path / "fit.nc")
+    assert jaxrobust.load(tmp_path / "fit.nc").model.coef_prior["x0"].loc == 0.5e-45
+
+
+def test_a_prior_that_float32_cannot_resolve_is_flagged():
+    with pytest.warns(jaxrobust.ReliabilityWarning, match="LOW_PRECISION"):
+        sample_regression(
+            KEY,
+            X,
+            Y + 1e5 * X,
+            family=Normal(),
+            coef_prior={1: dist.Normal(0, 1e-9 + 30)},
+            num_draws=1000,
+        )
+
+
+@pytest.mark.parametrize(
+    ("prior", "error", "message"),
+    [
+        (dist.Normal(), TypeError, "must map the names or numbers"),
+        ({"Intercept": dist.Normal()}, ValueError, "did you mean 'intercept'"),
+        ({2: dist.Normal()}, ValueError, "from 0 to 1"),
+        ({1: dist.Normal(), "x0": dist.Normal()}, ValueError, "'x0' two priors"),
+        ({1: stats.norm()}, TypeError, "prior of 'x0' must be a NumPyro distribution"),
+        ({1: dist.Poisson(1)}, ValueError, "continuous distribution of one"),
+        ({1: dist.Normal(np.zeros(2))}, ValueError, "continuous distribution of one"),
+        ({1: dist.Normal(0, -1, validate_args=False)}, ValueError, "scale that is not positive"),
+        ({1: dist.Uniform(1, 1, validate_args=False)}, ValueError, "no values between"),
+    ],
+)
+def test_refusals(prior, error, message):
+    with pytest.raises(error, match=message):
+        prepare_regression(X, Y, coef_prior=prior)
+
+
+def test_the_bounds_on_df_still_hold():
+    tied, prior = np.where(np.arange(20) < 12, 3.0, Y), {0: dist.Normal(), 1: dist.Normal()}
+    with pytest.raises(ValueError, match="posterior does not exist at df = 1"):
+        prepare_regression(X, tied, family=StudentT(df=1), coef_prior=prior)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "sampler"),
+    [(StudentT(), "gibbs"), (StudentT(), "nuts"), (jaxrobust.ExponentialPower(), "mixture")],
+)
+def test_the_draws_are_those_of_a_flat_prior_reweighted(family, sampler):
+    priors = {"intercept": dist.StudentT(3, 0, 2), "x0": dist.Laplace(1.2, 0.3)}
+    flat = quadrature.table(sample_regression(KEY, X, Y, family=family, num_draws=50_000))
+    flat = flat.reshape(-1, 4)
+    weights = stats.t.pdf(flat[:, 0], 3, 0, 2) * stats.laplace.pdf(flat[:, 1], 1.2, 0.3)
+    quantiles = np.quantile(flat, quadrature.PROBS, 0, weights=weights, method="inverted_cdf").T
+    posterior = sample_regression(KEY, X, Y, family=family, coef_prior=priors, sampler=sampler)
+    quadrature.assert_quantiles(quadrature.table(posterior), quantiles, slack=0.005)
+
+
+@slow
+def test_heavy_tails_can_set_aside_the_row_that_disputes_a_prior():
+    """The coefficient of a category of one row has a mode at that row, and one at its prior."""
+    x, y, family = np.arange(20) == 0, np.r_[24, Y[1:]], StudentT(df=3)
+    posterior = sample_regression(KEY, x, y, family=family, coef_prior={1: dist.Normal(0, 5)})
+    others = sample_regression(KEY, None, y[1:], family=family).draws
+    grid = np.linspace(-25, 35, 1201)
+    row = stats.t.pdf(24 - grid, 3, others["coef"], others["scale"][:, None]).mean(axis=0)
+    cdf = np.cumsum(row * stats.norm.pdf(grid, 0, 5))
+    quantiles = np.interp(quadrature.PROBS, cdf / cdf[-1], grid)
+    assert quantiles[0] < 5 < 15 < quantiles[-1]
+    quadrature.assert_quantiles(quadrature.table(posterior)[..., 1:2], [quantiles], slack=0.01)
+
+
+@slow
+def test_traced_priors():
+    def fit(scale):
+        prior = dist.Normal(0.5, scale, validate_args=False)
+        return sample_regression(KEY, X, Y, family=Normal(), coef_prior={1: prior})
+
+    fits = jax.jit(jax.vmap(fit))(np.array([1e-3, 0.2, 50, -1]))
+    assert_array_equal(fits.status[-1], Status.INVALID_INPUT)
+    for i, scale in enumerate([1e-3, 0.2, 50]):
+        assert_exact_slope(jax.tree.map(lambda a, i=i: a[i], fits), stats.norm(0.5, scale))
