@@ -82,7 +82,7 @@ class _Arrays:
     """The JAX arrays in a pytree. Its other leaves, host data among them, stay as they are."""
 
     def __init__(self, tree: Any) -> None:
-        self._leaves, self._structure = jax.tree.flatten(tree, is_leaf=_is_long_table)
+        self._leaves, self._structure = jax.tree.flatten(tree, is_leaf=_stays_whole)
         self.arrays = [a for a in self._leaves if isinstance(a, jax.Array)]
 
     def given(self, arrays: Any) -> Any:
@@ -107,8 +107,10 @@ class _Arrays:
         return outputs[-1].given(arrays)
 
 
-def _is_long_table(node: Any) -> bool:
-    """Whether a list is host data, and too long to walk."""
+def _stays_whole(node: Any) -> bool:
+    """Whether it is a dict whose keys JAX cannot sort, or host data in a list too long to walk."""
+    if type(node) is dict:
+        return len({isinstance(key, str) for key in node}) > 1
     if type(node) is not list or len(node) < _LONG:
         return False
     return not any(isinstance(a, jax.Array) for a in jax.tree.leaves(node[0]))

@@ -22,7 +22,7 @@ LINE = stats.linregress(X, Y)
 
 def assert_exact_slope(posterior, prior, unit=1.0):
     """Under normal errors, the slope's posterior is its prior times a t law."""
-    grid = np.unique([a + np.sinh(np.linspace(-18, 18, 400_000)) * 1e-6 for a in (0, 1, 3, 9)])
+    grid = np.unique([a + np.sinh(np.linspace(-28, 28, 400_001)) * 1e-10 for a in (0, 1, 3, 9)])
     middles = (grid[1:] + grid[:-1]) / 2
     logs = stats.t.logpdf(middles, 18, LINE.slope, LINE.stderr) + prior.logpdf(middles)
     cdf = np.cumsum(np.exp(logs - logs.max()) * np.diff(grid))
@@ -60,16 +60,10 @@ def test_priors_are_in_the_units_of_the_data(tmp_path):
     assert jaxrobust.load(tmp_path / "fit.nc").model.coef_prior["x0"].loc == 0.5e-45
 
 
+@slow
 def test_a_prior_that_float32_cannot_resolve_is_flagged():
     with pytest.warns(jaxrobust.ReliabilityWarning, match="LOW_PRECISION"):
-        sample_regression(
-            KEY,
-            X,
-            Y + 1e5 * X,
-            family=Normal(),
-            coef_prior={1: dist.Normal(0, 1e-9 + 30)},
-            num_draws=1000,
-        )
+        sample_regression(KEY, X, Y, family=Normal(), coef_prior={1: dist.LogNormal(0, 1e-7)})
 
 
 @pytest.mark.parametrize(
