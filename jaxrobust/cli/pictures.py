@@ -11,9 +11,13 @@ from jaxrobust import plots
 from jaxrobust.cli.running import note
 from jaxrobust.core.files import replacing
 from jaxrobust.core.results import Posterior
+from jaxrobust.diagnostics.rows import has_levels
 from jaxrobust.regression.predictive import is_mm
 
 matplotlib.use("agg")  # No window, and no search for a display.
+
+_FIT_WIDTH, _WIDTH, _HEIGHT = 6.4, 4.2, 7.2  # Inches.
+_MAX_SLOPES = 5
 
 
 def draw(posterior: Posterior, data: tuple[Any, ...], level: float) -> Any:
@@ -28,28 +32,56 @@ def draw(posterior: Posterior, data: tuple[Any, ...], level: float) -> Any:
             return plots.marginals(posterior, level=level)
     if posterior.formula.predictors.empty_cells or posterior.formula.scale.empty_cells:
         return plots.marginals(posterior, level=level)  # A curve could pass through such a cell.
-    if posterior.markov or is_mm(posterior):
-        return _regression(posterior, data[0], level)
-    return plots.fit(posterior, *data, level=level)
+    return _regression(posterior, data[0], level)
 
 
 def _regression(posterior: Posterior, frame: Any, level: float) -> Any:
-    """The fit, over any outlier weights and the residuals; or leverage, for a resistant fit."""
-    resistant = is_mm(posterior) or posterior.model.resistant.carried
-    lower = "leverage" if resistant else "residuals"
-    upper = "outlier_weights" if resistant or posterior.model.family.law != "normal" else lower
-    layout = [["fit", upper], ["fit", lower]]
-    _, axes = pyplot.subplot_mosaic(layout, figsize=(12, 6), layout="constrained")  # type: ignore[arg-type]
+    """The fit, beside the pictures that judge a regression of its kind."""
+    if has_levels(posterior):
+        return _quantiles(posterior, frame, level)
+    last = ["outlier_weights", "residuals"]
+    if is_mm(posterior) or posterior.model.resistant.carried:
+        last = ["outlier_weights", "leverage"]
+    elif posterior.model.family.law == "normal":
+        last = ["residual_trend", "residuals"]
+    axes = _mosaic([["residual_trend", "qq"], last])
+    for name, ax in axes.items():
+        options = {"level": level} if name in ("fit", "qq") else {}
+        getattr(plots, name)(posterior, frame, ax=ax, **options)
+    return axes["fit"]
+
+
+def _quantiles(posterior: Posterior, frame: Any, level: float) -> Any:
+    """The fit and its residuals, and with several levels the first slopes against those."""
+    names = posterior.variables()["coef"].axes[-1].labels or ()
+    slopes = names[posterior.model.intercept :] or names
+    slopes = slopes[: _MAX_SLOPES * (len(posterior.model.levels) > 1)]
+    cells: list[Any] = ["residual_trend", *range(len(slopes))]
+    cells += ["qq"] * (len(cells) % 2)
+    axes = _mosaic([cells[: len(cells) // 2], cells[len(cells) // 2 :]])
+    plots.residual_trend(posterior, frame, ax=axes["residual_trend"])
+    if "qq" in axes:
+        plots.qq(posterior, frame, level=level, ax=axes["qq"])
+    if slopes:
+        panels = [axes[j] for j in range(len(slopes))]
+        plots.coefficients(posterior, var=slopes, level=level, ax=panels)
+    return plots.fit(posterior, frame, level=level, ax=axes["fit"])
+
+
+def _mosaic(layout: list[list[Any]]) -> dict[Any, Any]:
+    """Axes by name: the fit's, and beside them those of ``layout``, which are laid out apart."""
+    count = len(layout[0])
+    figure = pyplot.figure(figsize=(_FIT_WIDTH + _WIDTH * count, _HEIGHT), layout="constrained")
+    left, right = figure.subfigures(1, 2, width_ratios=[_FIT_WIDTH, _WIDTH * count])
+    axes = {"fit": left.subplots()} | right.subplot_mosaic(layout)
     for ax in axes.values():
         ax.spines[["top", "right"]].set_visible(False)
-    for name in dict.fromkeys([upper, lower]):
-        getattr(plots, name)(posterior, frame, ax=axes[name])
-    return plots.fit(posterior, frame, level=level, ax=axes["fit"])
+    return axes
 
 
 def write(axes: Any, path: Path) -> None:
     """Save the figure that holds ``axes``, and close it."""
-    figure = np.ravel(axes)[0].figure
+    figure = np.ravel(axes)[0].figure.figure  # The whole, of which it may be a part.
     try:
         with replacing(path) as partial:
             figure.savefig(partial, dpi=150)

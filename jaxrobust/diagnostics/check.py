@@ -19,7 +19,6 @@ from jaxrobust.diagnostics import statistics, variables
 from jaxrobust.diagnostics.replicates import Block, map_blocks, placed, replicator
 from jaxrobust.diagnostics.rows import FittedRows, has_law, has_levels, read, warn_unless_ok
 from jaxrobust.diagnostics.statistics import Statistics
-from jaxrobust.formulas.columns import Categories
 from jaxrobust.regression.predictive import is_mm
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, each, namespace
@@ -140,7 +139,8 @@ def predictive_check(
     A likelihood fit's replicates are rounded and censored like the data. An MM fit has no law of
     errors, so it resamples its residuals, with random signs. The default statistics of both are
     the residuals' skewness and tails, and the trend of their spread and their curvature along each
-    variable. A quantile regression is judged by the share of rows below each quantile, in thirds.
+    variable. A quantile regression is judged by curvature, and by the share of rows below each
+    quantile in thirds of the first variable's order.
 
     Args:
         key: A JAX PRNG key.
@@ -152,8 +152,7 @@ def predictive_check(
             gives a number or any pytree of arrays. Outside ``jit`` and ``vmap`` it may use NumPy.
         of: What it is given: the "responses", or the standardised "residuals" under a draw.
         along: For the default statistics: "fitted", a column's name, a list of those, or a value
-            for each row. None is the fitted values and, but for a quantile regression, the first
-            eight numeric predictors.
+            for each row. None is the fitted values and the first eight numeric predictors.
         level: That of the intervals and of ``misfit``.
         num_replicates: Static, and at least 100.
 
@@ -221,20 +220,19 @@ def _variables(posterior: Posterior, rows: FittedRows, x: Any, along: Any) -> di
     if along is None:
         names = variables.predictor_names(posterior)
         numeric: dict[str, Array] = {}
-        for name in names if len(names) == 1 or not has_levels(posterior) else ():
-            _, values = variables.variable(posterior, rows, x, name)
-            if not isinstance(values, Categories):
-                numeric[name] = values
+        for name in names:
+            if (found := variables.find(posterior, rows, x, name)).levels is None:
+                numeric[name] = found.values
             if len(numeric) == _MAX_VARIABLES:
                 break
         if len(names) == len(numeric) <= 1:
             return numeric
-        return {variables.FITTED: variables.fitted_values(rows)} | numeric
+        return {variables.FITTED: variables.fitted_values(posterior, rows)} | numeric
     several = isinstance(along, list | tuple) and all(isinstance(a, str) for a in along)
     chosen = {}
     for wanted in along if several else [along]:
-        name, values = variables.variable(posterior, rows, x, wanted)
-        if isinstance(values, Categories):
+        name, values, levels, *_ = variables.find(posterior, rows, x, wanted)
+        if levels is not None:
             raise ValueError(
                 f"along needs numbers, but {name!r} holds categories. plots.residual_trend shows "
                 "them, and a statistic of your own can compare them."

@@ -12,7 +12,15 @@ from jaxrobust.core.results import Posterior
 from jaxrobust.core.status import Status
 from jaxrobust.diagnostics import noise
 from jaxrobust.diagnostics.laws import normal_scores
-from jaxrobust.diagnostics.rows import FittedRows, has_law, has_levels, read, warn_unless_ok
+from jaxrobust.diagnostics.rows import (
+    FittedRows,
+    censored,
+    has_law,
+    has_levels,
+    read,
+    row_labels,
+    warn_unless_ok,
+)
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
@@ -56,7 +64,7 @@ class Residuals:
 
         if is_traced(self) or np.ndim(self.status):
             raise ValueError("A frame needs the residuals of one fit, not a batch or a tracer.")
-        index = vars(self).get("_index", pandas.RangeIndex(self.raw.shape[-1]))
+        index = vars(self).get("_index")
         names = ["fitted", "raw", "standardised"] + ["quantile"] * (self.quantile is not None)
         columns = {name: np.asarray(getattr(self, name)) for name in names}
         if self.levels is None:
@@ -107,9 +115,8 @@ def residuals(
     key = None if key is None else checks.key(key)
     result = of_rows(posterior, read(posterior, x, y, scale_x), key)
     warn_unless_ok(result.status, "The residuals")
-    if labelled := [a.index for a in (y, x) if hasattr(a, "iloc")]:
-        # An index can be neither a leaf nor static, so JAX's transformations leave it behind.
-        vars(result)["_index"] = labelled[0]
+    # An index can be neither a leaf nor static, so JAX's transformations leave it behind.
+    vars(result)["_index"] = row_labels(posterior, x, y)
     return result
 
 
@@ -117,11 +124,12 @@ def of_rows(posterior: Posterior, rows: FittedRows, key: jax.Array | None) -> Re
     """The same, of rows that have been read."""
     xp, quantile = namespace(rows), None
     with np.errstate(all="ignore"):
-        z, censored, status = rows.standardised(), rows.censored(), rows.status(posterior)
+        z, status = rows.standardised(), rows.status(posterior)
+        sides = censored(rows.y, rows.lower, rows.upper)
         if has_law(posterior):
             half = 0 if rows.rounding is None else rows.rounding / 2 / rows.scales(rows.centre)
-            lower = xp.where(censored < 0, -np.inf, z - half)
-            upper = xp.where(censored > 0, np.inf, z + half)
+            lower = xp.where(sides < 0, -np.inf, z - half)
+            upper = xp.where(sides > 0, np.inf, z + half)
             share = xp.full_like(z, 0.5)
             if key is not None and (is_traced(rows) or (lower < upper).any()):
                 share = noise.draw(key, np.zeros(1, int), "uniform", share[:1], len(z))[0]
@@ -129,4 +137,4 @@ def of_rows(posterior: Posterior, rows: FittedRows, key: jax.Array | None) -> Re
             quantile = normal_scores(law, shape, lower, upper, share)
         levels = posterior.model.levels if has_levels(posterior) else None
         fitted, raw = rows.fitted(rows.centre), rows.raw()
-    return Residuals(fitted, raw, z, quantile, censored, levels, status)
+    return Residuals(fitted, raw, z, quantile, sides, levels, status)

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.precision import SD_PER_DEVIATION
 from jaxrobust.core.results import Posterior, warn
 from jaxrobust.core.status import Status, worst
+from jaxrobust.formulas.columns import Columns
 from jaxrobust.regression import predictive
 from jaxrobust.regression.problem import RegressionModel
 from jaxrobust_kernels.mm import bisquare
@@ -68,10 +70,6 @@ class FittedRows(NamedTuple):
         """Whether an MM fit gives each row any weight."""
         return bisquare.weight(self.standardised()) > 0
 
-    def censored(self) -> Array:
-        """-1 at the lower limit, 1 at the upper one, and otherwise 0."""
-        return (self.y >= self.upper).astype("int32") - (self.y <= self.lower).astype("int32")
-
     def status(self, posterior: Posterior) -> Array:
         """The draws' worst status, unless these rows are invalid or too coarse for their dtype."""
         xp, coef = namespace(self), self.centre["coef"]
@@ -81,6 +79,11 @@ class FittedRows(NamedTuple):
         own = xp.where(coarse, Status.LOW_PRECISION, Status.OK)
         own = xp.where(xp.isfinite(self.standardised()).all(), own, Status.INVALID_INPUT)
         return worst(xp.append(posterior.status, own), 0).astype("int32")
+
+
+def censored(y: Array, lower: Array, upper: Array) -> Array:
+    """-1 for a response at its lower limit, 1 for one at its upper limit, and otherwise 0."""
+    return (y >= upper).astype("int32") - (y <= lower).astype("int32")
 
 
 def has_law(posterior: Posterior) -> bool:
@@ -93,26 +96,33 @@ def has_levels(posterior: Posterior) -> bool:
     return not (has_law(posterior) or predictive.is_mm(posterior))
 
 
+def middle_level(levels: Array) -> Array:
+    """Which level is nearest the median. Its fit is the one that outliers move least."""
+    return namespace(levels).argmin(abs(levels - 0.5))
+
+
 def read(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> FittedRows:
     """Rows that suit a regression of any kind."""
     if not predictive.is_linear(posterior):
         raise TypeError("posterior must be of a regression: by likelihood, MM or of quantiles.")
-    if not is_traced(posterior, x, y, scale_x):
-        posterior, x, y, scale_x = (fetched(a) for a in (posterior, x, y, scale_x))
+    if is_traced(posterior, x, y, scale_x):
+        x = without_dropped(posterior, x)
+    else:
+        posterior, (x, y, scale_x) = jax.device_get(posterior), on_host(posterior, x, y, scale_x)
     model, rounding = posterior.model, None
     if has_law(posterior):
         scored = predictive.checked_rows(posterior, x, y, scale_x)
-        table, adjusted, z, rounding = scored.x, scored.y, scored.z, scored.rounding
+        table, z, rounding = scored.x, scored.z, scored.rounding
         draws = {**scored.draws, "shape": scored.shape}
         centre = central(draws)
     else:
-        table, adjusted = predictive.linear_rows(posterior, x, y, scale_x)
+        table, _ = predictive.linear_rows(posterior, x, y, scale_x)
         z, draws, centre = table[:, :0], dict(posterior.draws), {"coef": model.estimate}
         if predictive.is_mm(posterior):
             centre["scale"] = model.scale
             draws["scale"] = namespace(model.scale).full(len(draws["coef"]), model.scale)
     recorded = predictive.observed(posterior, x, y, scale_x)
-    offset = np.zeros(len(table)) if posterior.formula is None else recorded.y - adjusted
+    offset = np.zeros(len(table)) if posterior.formula is None else posterior.formula.offsets(x)
     rows = FittedRows(table, z, *recorded, offset, rounding, draws, centre)
     xp = namespace(rows)
     dtype = np.float64 if xp is np else xp.result_type(draws["coef"])
@@ -129,8 +139,35 @@ def warn_unless_ok(status: Array, subject: str) -> None:
 
 
 def fetched(value: Any) -> Any:
-    """An argument with NumPy's arrays in place of JAX's. A frame is left as it is."""
-    return jax.device_get(value) if isinstance(value, jax.Array | Posterior) else value
+    """A JAX array in NumPy. A frame is left as it is."""
+    return np.asarray(value) if isinstance(value, jax.Array) else value
+
+
+def complete(posterior: Posterior, x: Any) -> NDArray[Any] | None:
+    """Which rows of a frame a fit with ``missing="drop"`` keeps; None for any other fit."""
+    formula = posterior.formula
+    return formula.complete(x) if formula is not None and formula.required else None
+
+
+def without_dropped(posterior: Posterior, x: Any) -> Any:
+    """``x``, with only those rows."""
+    return x if (kept := complete(posterior, x)) is None else Columns(x, kept).data
+
+
+def on_host(posterior: Posterior, x: Any, *others: Any) -> list[Any]:
+    """Concrete data for a regression, in NumPy or as frames, and without dropped rows."""
+    return [fetched(a) for a in (without_dropped(posterior, x), *others)]
+
+
+def row_labels(posterior: Posterior, x: Any, y: Any) -> Any:
+    """The pandas index of the rows that are read, or their positions if some are dropped."""
+    index, kept = (
+        next((a.index for a in (y, x) if hasattr(a, "iloc")), None),
+        complete(posterior, x),
+    )
+    if kept is None:
+        return index
+    return np.flatnonzero(kept) if index is None else index[kept]
 
 
 def central(draws: dict[str, Array]) -> dict[str, Array]:

@@ -49,11 +49,6 @@ def of_errors(
     linear, quadratic = _polynomials(_midranks(along, rows), mask)
     replicate = replicator(key, posterior, rows)
 
-    def correlations(values: Array, scores: Array) -> Array:
-        centred = values - matmul(values, mask / mask.sum())[:, None]
-        sizes = xp.sqrt(matmul(centred * centred, mask))
-        return matmul(centred, scores.T) / xp.maximum(sizes, _TINY)[:, None]
-
     def values(z: Array) -> Array:
         ordered = xp.sort(z if parametric else xp.where(kept[None], z, np.inf), axis=1)
         far_low, low, first, median, third, high, far_high = ordered[:, places].T
@@ -62,7 +57,7 @@ def of_errors(
             shape.append((far_high - far_low) / xp.maximum(third - first, _TINY))
             shape.append(xp.maximum(ordered[:, -1], -ordered[:, 0]))
         clipped = xp.clip(z, -_CLIP, _CLIP)
-        trends = correlations(abs(clipped), linear), correlations(clipped, quadratic)
+        trends = _correlations(abs(clipped), linear, mask), _correlations(clipped, quadratic, mask)
         return xp.concatenate([xp.stack(shape, axis=1), *trends], axis=1)
 
     def measure(block: Block) -> tuple[Array, Array]:
@@ -76,17 +71,19 @@ def of_errors(
 def of_quantiles(
     key: jax.Array, posterior: Posterior, rows: FittedRows, along: dict[str, Array]
 ) -> Statistics:
-    """The share of rows below each fitted quantile, in each third of each variable's order.
+    """The share of rows below each fitted quantile, in thirds of the first variable's order.
 
-    In a replicate, each row lies below with the level as its chance.
+    Curvature is that of the number of fitted quantiles that a row lies above. In a replicate, each
+    row lies below a quantile with its level as the chance.
     """
     xp, n, dtype = namespace(rows), len(rows.y), rows.y.dtype
     levels, parts = xp.asarray(posterior.model.levels, dtype), [""]
-    members = xp.ones((1, n), dtype)
+    ranks, mask = _midranks(along, rows), xp.ones(n, dtype)
+    members, (_, quadratic) = mask[None], _polynomials(ranks, mask)
     if along:
-        thirds = xp.floor(len(_THIRDS) * _midranks(along, rows))[:, None]
-        members = (thirds == np.arange(len(_THIRDS))[None, :, None]).reshape(-1, n).astype(dtype)
-        parts = [f", {third} {name}" for name in along for third in _THIRDS]
+        thirds = xp.floor(len(_THIRDS) * ranks[:1])
+        members = (thirds == np.arange(len(_THIRDS))[:, None]).astype(dtype)
+        parts = [f", {third} {next(iter(along))}" for third in _THIRDS]
     sizes = members.sum(axis=1)[None]
     rounding = 4 * xp.finfo(dtype).eps * abs(rows.fitted(rows.centre))
     margins = _ON_THE_FIT * rows.scales(rows.centre) + rounding
@@ -96,16 +93,27 @@ def of_quantiles(
 
     def measure(block: Block) -> tuple[Array, Array]:
         u = noise.draw(key, block.numbers, "uniform", block.draws["coef"][:, 0, 0], n)
-        observed, replicated = [], []
+        observed, replicated, depth, new_depth = [], [], 0, 0
         for j in range(len(levels)):
             raw = rows.y[None] - rows.fitted({"coef": block.draws["coef"][:, j]})
-            least, most = shares(raw < -margins[j, None]), shares(raw <= margins[j, None])
-            observed.append(xp.clip(levels[j], least, most))
-            replicated.append(shares(u < levels[j]))
+            below, not_above = raw < -margins[j, None], raw <= margins[j, None]
+            observed.append(xp.clip(levels[j], shares(below), shares(not_above)))
+            replicated.append(shares(new := u < levels[j]))
+            depth, new_depth = depth + xp.clip(levels[j], below, not_above), new_depth + new
+        observed.append(-_correlations(depth, quadratic, mask))
+        replicated.append(-_correlations(new_depth, quadratic, mask))
         return xp.concatenate(observed, axis=1), xp.concatenate(replicated, axis=1)
 
     names = posterior.variables()["coef"].axes[0].labels or range(len(levels))
-    return Statistics([f"below[{name}{part}]" for name in names for part in parts], measure)
+    labels = [f"below[{name}{part}]" for name in names for part in parts]
+    return Statistics(labels + [f"curvature[{name}]" for name in along], measure)
+
+
+def _correlations(values: Array, scores: Array, mask: Array) -> Array:
+    """``(replicates, variables)``, over the kept rows."""
+    xp, centred = namespace(values, mask), values - matmul(values, mask / mask.sum())[:, None]
+    sizes = xp.sqrt(matmul(centred * centred, mask))
+    return matmul(centred, scores.T) / xp.maximum(sizes, _TINY)[:, None]
 
 
 def _midranks(along: dict[str, Array], rows: FittedRows) -> Array:

@@ -9,11 +9,15 @@ import numpy as np
 from jaxrobust.analysis.summaries import summary
 from jaxrobust.core import checks, design
 from jaxrobust.core.results import Posterior
-from jaxrobust.formulas import columns, expressions
+from jaxrobust.diagnostics import variables
+from jaxrobust.diagnostics.laws import standard_law
+from jaxrobust.diagnostics.rows import censored, central, has_levels, middle_level, on_host
+from jaxrobust.diagnostics.variables import Variable
+from jaxrobust.formulas import times
+from jaxrobust.formulas.columns import Columns
 from jaxrobust.mm.posterior import leverages
-from jaxrobust.plots import canvas
+from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.plots.laws import standard_law
 from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
 from jaxrobust.regression import predictive
@@ -23,14 +27,17 @@ from jaxrobust_kernels.numerics.arrays import Array
 
 _NUM_POINTS = 100
 _MAX_CURVES = 7
-_BANDS = {"credible": 0.35, "predictive": 0.12}  # Their opacities.
+_MAX_LISTED = 4  # Held variables in the title.
+_REACH = 10  # The view follows curves and bands for so many ranges of the rows.
+_BANDS = "credible", "predictive"
 
 
 class _Data(NamedTuple):
-    """The variables behind a fit's predictors, and which of them are categories."""
+    """The variables behind a fit's predictors, one by one and as a frame, and the responses."""
 
     frame: Any
-    categorical: list[str]
+    variables: dict[str, Variable]
+    censored: Array
     y: Array
     response: str
     x_names: list[str]
@@ -63,92 +70,109 @@ def fit(
         level: That of the bands, which are pointwise.
         ax: Where to draw.
     """
-    from matplotlib.patches import Patch
-
     posterior, level = canvas.on_host(posterior), checks.level(level)
-    quantiles = isinstance(posterior.model, QuantileRegressionModel)
     if not predictive.is_linear(posterior):
         raise TypeError("posterior must be of a regression or a quantile regression.")
-    data = _gather(posterior, *canvas.fetched(x, y, scale_x))
-    along, by, held = _roles(data, along, quantiles)
+    data = _gather(posterior, *on_host(posterior, x, y, scale_x))
+    shown, by, held = _roles(data, along, has_levels(posterior))
     frame = data.frame.copy()
-    for name, value in held.items():
-        frame[name] = value
+    for name, row in held.items():
+        frame[name] = data.frame[name].array[np.full(len(frame), row)]
     adjusted, found = data.y, canvas.carrying(posterior)
     if held:
         trusted = None if found is None else found.coef
         there, here = (_centre(posterior, data, rows, trusted) for rows in (frame, data.frame))
         adjusted = data.y + (there - here)
 
+    ax, groups = canvas.panel(ax), by.levels or ()
+    count = len(posterior.model.levels) if has_levels(posterior) else len(groups)
+    across, tints = marks.across(ax, shown), canvas.colours(count)
+    marks.dots(ax, across, adjusted, tints if by.name else ["0.4"], by.values, data.censored)
     kept: list[Array] = []
-    ax, entries, endless = canvas.panel(ax), [], []
-    if discrete := along is None or along in data.categorical:
-        codes, ticks = columns.categories(frame[along] if along else [""] * len(frame))
-        across = codes + np.random.default_rng(0).uniform(-0.25, 0.25, len(frame))
-        ax.set_xticks(range(len(ticks)), [canvas.short(a, 16) for a in ticks], **canvas.TEXT)
-        ax.set_xlim(-0.6, max(len(ticks) - 0.4, 1.4))
-    else:
-        across = frame[along].to_numpy()
-    members, groups = columns.categories(frame[by] if by else [""] * len(frame))
+    strays = False
+    entries, endless, repeats = [], [], 1 if shown.levels is None else 3
     for g, group in enumerate(groups):
-        own = members == g
-        canvas.dots(ax, across[own], adjusted[own], canvas.colour(g) if by else "0.2", len(own))
-        if discrete:
-            grid = frame.iloc[np.unique(codes, return_index=True)[1]]
-        else:
-            grid = frame.iloc[np.full(_NUM_POINTS, own.argmax())].copy()
-            values = np.unique(across[own])
-            # A variable with few values, such as an indicator, may have no meaning between them.
-            if len(values) > 2:
-                values = np.linspace(*canvas.extent(across[own]), _NUM_POINTS)
-            grid = grid.iloc[: len(values)].assign(**{str(along): values})
+        grid, at = _grid(frame, shown, across, own := np.flatnonzero(by.values == g))
+        kept.append(_centre(posterior, data, grid))
+        low, high = canvas.extent(adjusted[own], kept[-1])
         for j, (label, middle, bands) in enumerate(_curves(posterior, data, grid, level)):
-            at = None if discrete else grid[along].to_numpy()
-            line = _draw(ax, at, middle, bands, canvas.colour(g + j))
-            entries.append((line, f"{by} = {group}" if by else label))
-            kept += [middle, bands[-1][np.isfinite(bands[-1])]]
+            bands, tint = [band.repeat(repeats, axis=1) for band in bands], tints[g + j]
+            for wide, band in enumerate(bands):
+                marks.band(ax, at, band, tint, count, bool(wide))
+            entries.append((marks.curve(ax, at, middle.repeat(repeats), tint), group or label))
+            # A curve or a band that a remote row has drawn away must not take the view with it.
+            drawn = np.r_[middle, bands[-1][np.isfinite(bands[-1])]]
+            near = abs(drawn - np.clip(drawn, low, high)) <= _REACH * ((high - low) or np.inf)
+            kept.append(drawn[near])
+            strays |= not near.all()
             if np.isinf(bands[0]).any():
-                endless.append((label, at, bands[0], canvas.colour(g + j)))
+                endless.append((label, at, bands[0], tint))
         if found:
-            middle = _centre(posterior, data, grid, found.coef)
-            dashed = _draw(ax, at, middle, [], canvas.colour(g) if by else "0.1")
-            dashed.set_linestyle("--")
-    tint = canvas.colour(0) if len(entries) == 1 else "0.3"
+            middle = _centre(posterior, data, grid, found.coef).repeat(repeats)
+            marks.curve(ax, at, middle, tints[g] if by.name else "0.1", ls="--")
     if found:
-        entries.append((dashed, "resistant fit"))
-    for kind, alpha in list(_BANDS.items())[: len(bands)]:
-        swatch = Patch(color=tint, alpha=alpha, lw=0)
-        entries.append((swatch, f"{canvas.percent(level)} {kind} band"))
-    fixed = (f"{a} = {b if a in data.categorical else format(b, '.4g')}" for a, b in held.items())
-    title = f"Adjusted to {', '.join(fixed)}" if held else ""
-    canvas.name(ax, along or "", data.response, title)
-    canvas.legend(ax, entries)
-    hidden = canvas.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept))
+        entries.append((marks.key("0.1", "", "--"), "resistant fit"))
+    for wide, kind in enumerate(_BANDS[: len(bands)]):
+        swatch = marks.band_key(tints[0] if count == 1 else "0.3", count, bool(wide))
+        entries.append((swatch, f"{text.percent(level)} {kind} band"))
+    hidden = marks.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept), strays)
     for _, at, band, tint in endless:
-        _draw_endless(ax, at, band, tint)
-    canvas.caveats(ax, posterior.status, hidden, unbounded=[f"the {a[0]}" for a in endless])
+        marks.endless(ax, at, band, tint)
+    text.name(ax, marks.axis_name(shown), data.response, _adjustment(data, held))
+    text.legend(ax, entries + marks.censored_keys(data.censored), title=by.name)
+    unbounded = [f"the {label}" for label in dict.fromkeys(a[0] for a in endless)]
+    text.caveats(ax, posterior.status, hidden, unbounded=unbounded)
     return ax
+
+
+def _grid(frame: Any, shown: Variable, across: Array, own: Array) -> tuple[Any, Array]:
+    """The rows at which to draw the curve of the rows ``own``, and their places on the axis."""
+    import pandas
+
+    if shown.levels is not None:
+        return frame.iloc[np.unique(shown.values, return_index=True)[1]], marks.bars(
+            len(shown.levels)
+        )
+    values, first = np.unique(across[own], return_index=True)
+    # A variable with few values, such as an indicator, may have no meaning between them.
+    if len(values) <= 2:
+        return frame.iloc[own[first]], values
+    ends = own[first[np.searchsorted(values, canvas.extent(across[own]))]]
+    spans: dict[str | None, Any] = {None: np.linspace, times.DATES: pandas.date_range}
+    span = spans.get(shown.time, pandas.timedelta_range)
+    grid = frame.iloc[np.full(_NUM_POINTS, own[0])].copy()
+    grid[shown.name] = span(*frame[shown.name].iloc[ends], _NUM_POINTS)
+    return grid, np.linspace(*across[ends], _NUM_POINTS)
+
+
+def _adjustment(data: _Data, held: dict[str, int]) -> str:
+    """The title, which says where the other variables are held."""
+    if len(held) > _MAX_LISTED:
+        return f"Adjusted to the median or commonest value of {len(held)} other variables"
+
+    def value(variable: Variable, row: int) -> str:
+        if variable.levels is not None:
+            return variable.levels[variable.values[row]]
+        if variable.time:
+            return str(variable.entries[row]).removesuffix(" 00:00:00")
+        return f"{variable.values[row]:.4g}"
+
+    fixed = [f"{name} = {value(data.variables[name], row)}" for name, row in held.items()]
+    return f"Adjusted to {', '.join(fixed)}" if fixed else ""
 
 
 def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
     import pandas
 
+    recorded = predictive.observed(posterior, x, y, scale_x)
+    responses, index = np.asarray(recorded.y), range(len(recorded.y))
     if (formula := posterior.formula) is not None:
-        _, responses, _ = predictive.from_frame(posterior, x, y, scale_x)
-        table, factors = columns.Columns(x), formula.predictors.factors + formula.scale.factors
-        frame = pandas.DataFrame(index=range(len(table)))
-        categorical = {expressions.category_column(a.code) for a in factors if a.levels}
-        for name in formula.variables:
-            series = table.series(name).reset_index(drop=True)
-            if name in categorical or isinstance(values := table.values(name), columns.Categories):
-                frame[name], categorical = series, categorical | {name}
-            else:
-                frame[name] = values
-        names = [name for name in formula.variables if name in categorical]
-        return _Data(frame, names, responses, formula.response.name, [], [])
+        table = Columns(x)
+        read = {name: variables.of_frame(table, name, formula) for name in formula.variables}
+        frame = pandas.DataFrame({name: a.entries for name, a in read.items()}, index)
+        return _Data(frame, read, censored(*recorded), responses, formula.response.name, [], [])
 
     model, response = posterior.model, str(getattr(y, "name", None) or "y")
-    x, y, scale_x = predictive.from_frame(posterior, x, y, scale_x)
     checks.require_aligned(y, x=x, scale_x=scale_x)
     found: dict[str, Array] = {}
     of_scale = (
@@ -156,13 +180,13 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
         if isinstance(model, RegressionModel)
         else (None, 0)
     )
-    y, used = np.asarray(design.response(y)), []
+    used = []
     for what, given, known, width in (
         ("x", x, posterior.names, posterior.draws["coef"].shape[-1] - model.intercept),
         ("scale_x", scale_x, *of_scale),
     ):
         array, _ = design.predictors(
-            what, predictive.matched_columns(what, given, known, width), len(y)
+            what, predictive.matched_columns(what, given, known, width), len(index)
         )
         names = []
         for j, column in enumerate(np.asarray(array).T):
@@ -172,28 +196,29 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
             names.append(same[0] if same else f"{name} of scale_x" if name in found else name)
             found[names[-1]] = column
         used.append(names)
-    return _Data(pandas.DataFrame(found, index=range(len(y))), [], y, response, *used)
+    read = {name: Variable(name, values) for name, values in found.items()}
+    frame = pandas.DataFrame(found, index)
+    return _Data(frame, read, censored(*recorded), responses, response, *used)
 
 
 def _roles(
     data: _Data, along: str | None, quantiles: bool
-) -> tuple[str | None, str | None, dict[str, Any]]:
-    """The variable to show across, the one to colour by, and the values of the rest."""
-    frame, categorical = data.frame, data.categorical
-    if along is None:
-        along = next(iter([name for name in frame if name not in categorical] + categorical), None)
-    elif along not in frame:
-        raise ValueError(f"along must be one of {list(frame)}, not {along!r}.")
-    few = [name for name in categorical if frame[name].nunique() <= _MAX_CURVES]
-    by = few[0] if few and not quantiles and along not in categorical else None
-    held = {
-        name: frame[name].mode()[0]
-        if name in categorical
-        else np.quantile(frame[name], 0.5, method="lower")
-        for name in frame
-        if name not in (along, by)
-    }
-    return along, by, held
+) -> tuple[Variable, Variable, dict[str, int]]:
+    """The variable to show across, the one to colour by, and a typical row for each other."""
+    known, nothing = data.variables, Variable("", np.zeros(len(data.y), int), ("",))
+    if along is not None and along not in known:
+        raise ValueError(f"along must be one of {list(known)}, not {along!r}.")
+    first = min(known.values(), key=lambda a: a.levels is not None, default=nothing)
+    shown = first if along is None else known[along]
+    few = [a for a in known.values() if a.levels and len(a.levels) <= _MAX_CURVES]
+    by = few[0] if few and not quantiles and shown.levels is None else nothing
+
+    def typical(values: Array, levels: tuple[str, ...] | None) -> int:
+        value = np.bincount(values).argmax() if levels else np.quantile(values, 0.5, method="lower")
+        return int(np.argmax(values == value))
+
+    others = (a for a in known.values() if a is not shown and a is not by)
+    return shown, by, {a.name: typical(a.values, a.levels) for a in others}
 
 
 def _arguments(posterior: Posterior, data: _Data, frame: Any) -> tuple[Any, Any]:
@@ -212,25 +237,31 @@ def _fitted(posterior: Posterior, data: _Data, frame: Any) -> Array:
 
 
 def _centre(posterior: Posterior, data: _Data, frame: Any, coef: Array | None = None) -> Array:
-    """The mean fit at each row, over the draws and any levels; or else the fit of ``coef``."""
-    draws = {name: a.mean(axis=0, keepdims=True) for name, a in posterior.draws.items()}
-    draws |= {} if coef is None else {"coef": coef[None]}
-    return _fitted(dataclasses.replace(posterior, draws=draws), data, frame).mean(axis=(0, 1))
+    """The central fit at each row, at any middle level; or else the fit of ``coef``."""
+    model, draws = posterior.model, central(posterior.draws)
+    if model.from_rows:
+        coef = (
+            model.estimate[middle_level(model.levels)] if has_levels(posterior) else model.estimate
+        )
+    draws |= {} if coef is None else {"coef": coef}
+    one = dataclasses.replace(posterior, draws={name: a[None] for name, a in draws.items()})
+    return _fitted(one, data, frame)[0, 0]
 
 
 def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> Posterior:
     """The Bayesian bootstrap of values ``fitted`` on a grid, with the rows behind each."""
-    model, k = posterior.model, posterior.draws["coef"].shape[-1]
-    # The fit of each unit vector of coefficients is a column of the design.
-    units = dataclasses.replace(posterior, draws={"coef": np.eye(k)[:, None]})
-    seen, new = (_fitted(units, data, frame)[:, 0].T for frame in (data.frame, grid))
+    model = posterior.model
+    (seen, zero), (new, _) = (
+        predictive.linear_rows(posterior, _arguments(posterior, data, frame)[0], None, None, False)
+        for frame in (data.frame, grid)
+    )
     try:
         whitened = design.whiten("x", seen[:, model.intercept :], None, model.intercept)
     except ValueError as error:
         raise ValueError(f"Bands need the rows that were fitted. {error}") from None
     share = model.num_observations / len(seen)
     if predictive.is_mm(posterior):
-        u = predictive.robust_residuals(seen, data.y, model.estimate, model.scale)
+        u = predictive.robust_residuals(seen, data.y + zero, model.estimate, model.scale)
         roots = root_weights(u, np.ones(len(seen)))
         inverse = np.linalg.inv(np.linalg.qr(seen * roots[:, None], mode="r"))
         leverage = leverages(seen @ inverse, u, None, (new @ inverse).T) / share
@@ -244,12 +275,13 @@ def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> P
 def _curves(
     posterior: Posterior, data: _Data, grid: Any, level: float
 ) -> list[tuple[str, Array, list[Array]]]:
-    """The label, the mean and the ``(2, rows)`` bands of each curve."""
+    """The label, the middle and the ``(2, rows)`` bands of each curve."""
     fitted, ends = _fitted(posterior, data, grid), [(1 - level) / 2, (1 + level) / 2]
     middle, credible = fitted.mean(axis=0), np.quantile(fitted, ends, axis=0)
     if (model := posterior.model).from_rows:
         table = summary(_of_fitted(posterior, data, grid, fitted), level=level)
         credible = np.reshape([table.lower, table.upper], credible.shape)
+        middle = table.median.reshape(middle.shape)
         labels = ["fit"]
         if isinstance(model, QuantileRegressionModel):
             labels = [f"{a:.7g} quantile" for a in model.levels]
@@ -262,29 +294,3 @@ def _curves(
     errors = (scales * standard_law(model.family.law, rows.shape).ppf((1 + shares) / 2)).T
     new = np.concatenate([fitted[:, 0] - errors, fitted[:, 0] + errors])
     return [("fit", middle[0], [credible[:, 0], np.quantile(new, ends, axis=0)])]
-
-
-def _draw(ax: Axes, at: Array | None, middle: Array, bands: list[Array], tint: str) -> Any:
-    """A curve and its bands. Without ``at``, each point is a bar at its own category."""
-    if at is None:
-        at = _bars(len(middle))
-        middle, bands = np.repeat(middle, 3), [np.repeat(band, 3, axis=1) for band in bands]
-    for band, alpha in zip(bands, _BANDS.values(), strict=False):
-        ax.fill_between(at, *band, color=tint, alpha=alpha, lw=0)
-    return ax.plot(at, middle, color=tint)[0]
-
-
-def _bars(count: int) -> Array:
-    return (np.arange(count)[:, None] + [-0.35, 0.35, np.nan]).ravel()
-
-
-def _draw_endless(ax: Axes, at: Array | None, band: Array, tint: str) -> None:
-    """The stretches of a band that have an infinite end, out to the edge of the view."""
-    if at is None:
-        at, band = _bars(band.shape[1]), np.repeat(band, 3, axis=1)
-    limits = ax.get_ylim()
-    # One more point on either side closes the gap to the finite stretches.
-    where = np.convolve(np.isinf(band).any(axis=0), [1, 1, 1])[1:-1] > 0
-    ends = canvas.beyond_view(band, limits)
-    ax.fill_between(at, *ends, where=where, color=tint, alpha=_BANDS["predictive"], lw=0)
-    ax.set_ylim(limits)

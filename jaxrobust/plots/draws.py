@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrobust.analysis.summaries import Summary, summary
 from jaxrobust.core.results import Posterior
-from jaxrobust.plots import canvas
+from jaxrobust.plots import canvas, text
 from jaxrobust.plots.canvas import Axes
 from jaxrobust_kernels.numerics.arrays import Array
 
@@ -77,14 +77,13 @@ def marginals(
         panel.axvline(table.median[i], color="black", lw=1.2)
         digits = int(np.clip(3 + np.log10(max(-lower, upper) / width), 3, 15)) if width else 6
         kind = "too few rows" if table.unbounded[i] else "widened" if table.widened[i] else ""
-        title = f"{canvas.percent(level)}{', ' + kind if kind else ' HPD'}: "
-        title += " to ".join(f"{end:.{digits}g}" for end in stated)
-        title = f"{canvas.short(table.labels[i], 36)}\n{title}"
-        panel.set_title(title, loc="left", fontsize="medium", **canvas.TEXT)
+        interval = f"{text.percent(level)}{', ' + kind if kind else ' HPD'}: "
+        interval += " to ".join(f"{end:.{digits}g}" for end in stated)
+        text.name(panel, title=table.labels[i], detail=interval, joint="\n")
         panel.set_yticks([])
         panel.spines["left"].set_visible(False)
-        panel.locator_params("x", nbins=5)
-    canvas.caveats(axes[0], posterior.status)
+        panel.locator_params("x", nbins=4)
+    text.caveats(axes[0], posterior.status)
     return axes
 
 
@@ -104,12 +103,12 @@ def traces(
             panel.plot(chain, color=canvas.colour(c), lw=0.5, alpha=0.6)
         if long_tailed and draws.min() > 0:
             canvas.logarithmic(panel.yaxis)
-        title = table.labels[i]
+        mixing = ""
         if posterior.markov:
             assert table.rhat is not None
             assert table.ess_bulk is not None
-            title += f": R-hat {table.rhat[i]:.3f}, ESS {table.ess_bulk[i]:.0f}"
-        canvas.name(panel, "draw", title=title)
+            mixing = f"R-hat {table.rhat[i]:.3f}, ESS {table.ess_bulk[i]:.0f}"
+        text.name(panel, "draw", title=table.labels[i], detail=mixing)
         panel.margins(x=0)
-    canvas.caveats(axes[0], posterior.status)
+    text.caveats(axes[0], posterior.status)
     return axes

@@ -1,24 +1,19 @@
-"""Pictures of a regression's errors: outlier weights, residuals, and their scale and shape."""
+"""Pictures of a regression's errors: outlier weights, and their scale and shape."""
 
 from typing import Any
 
 import numpy as np
 
 from jaxrobust.core.results import Posterior
-from jaxrobust.plots import canvas
+from jaxrobust.diagnostics.rows import central, on_host, row_labels
+from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.plots.laws import NAMES, standard_law
 from jaxrobust.regression import predictive
 from jaxrobust.regression.families import is_free
 from jaxrobust_kernels.numerics.arrays import Array
 
 _LEVELS = np.array([0.95, 0.8, 0.5])
 _SIDE = 48
-_NUM_NAMED = 5
-
-
-def _rows(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> predictive.ScoredRows:
-    return predictive.checked_rows(posterior, *canvas.fetched(x, y, scale_x))
 
 
 def outlier_weights(
@@ -30,84 +25,28 @@ def outlier_weights(
     Of a high-breakdown fit's weights, only those of rejected rows are named.
     """
     posterior = canvas.on_host(posterior)
+    names, (x, y, scale_x) = row_labels(posterior, x, y), on_host(posterior, x, y, scale_x)
     weights = np.asarray(predictive.outlier_weights(posterior, x, y, scale_x=scale_x))
     ax, places, typical = canvas.panel(ax), np.arange(len(weights)), np.median(weights)
-    names = next((a.index for a in (y, x) if hasattr(a, "iloc")), places)
     # Rows are placed by their numbers where they have them, as after some were dropped.
-    if numbered := names.dtype.kind in "iu":
+    if names is not None and names.dtype.kind in "iu":
         places = np.asarray(names)
     if len(weights) <= 300:
         ax.vlines(places, weights, typical, color="0.85", lw=1)
     ax.axhline(typical, color="0.6", lw=0.8)
-    canvas.dots(ax, places, weights, canvas.colour(0))
-    lowest = [i for i in np.argsort(weights, stable=True)[:_NUM_NAMED] if weights[i] < typical / 2]
-    marked = lowest
+    marks.dots(ax, places, weights, [canvas.colour(0)])
+    lowest = np.argsort(weights, stable=True)[: text.NUM_NAMED]
+    marked = lowest[weights[lowest] < typical / 2]
     if predictive.is_mm(posterior) or canvas.carrying(posterior):
-        marked = list(np.flatnonzero(weights == 0))
-        lowest = marked[:_NUM_NAMED]
-    ax.plot(places[marked], weights[marked], "o", color=canvas.colour(1), ms=5)
-    height, top = -np.inf, 1.08 * weights.max()
-    for i in lowest:
-        height = max(weights[i], height + 0.045 * top)
-        side = 1 if places[i] < np.median(places) else -1
-        ax.annotate(
-            canvas.short(f"row {names[i]}" if numbered else str(names[i]), 30),
-            (places[i], weights[i]),
-            (places[i] + 0.025 * side * np.ptp(places), height),
-            ha="left" if side > 0 else "right",
-            va="center",
-            size="small",
-            arrowprops={"arrowstyle": "-", "color": "0.5", "lw": 0.5},
-            **canvas.TEXT,
-        )
+        marked = np.flatnonzero(weights == 0)
+    many = len(marked) > marks.MOST_DRAWN
+    ax.plot(places[marked], weights[marked], "o", color=canvas.colour(1), ms=4.5, rasterized=many)
+    top = 1.08 * weights.max() or 1
     ax.set_ylim(-0.03 * top, top)
-    canvas.name(ax, "row", "weight", "Outlier weights: the lower, the less a row counts")
-    canvas.caveats(ax, posterior.status)
+    text.name(ax, "row", "weight", "Outlier weights", "the lower, the less a row counts")
+    text.name_rows(ax, names, places, weights, marked)
+    text.caveats(ax, posterior.status)
     return ax
-
-
-def residuals(
-    posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None, ax: Axes = None
-) -> Axes:
-    """A histogram of the residuals, in scales, under the fitted density and the normal one."""
-    posterior = canvas.on_host(posterior)
-    rows, law = _rows(posterior, x, y, scale_x), posterior.model.family.law
-    centre = rows._replace(draws=_central(rows), shape=rows.shape[:1])
-    z = np.divide(*centre.errors(np.arange(len(rows.y))))[:, 0]
-    reach = 1.05 * max(4, np.abs(z[np.abs(z) < 15]).max(initial=0))
-    width = max(2.5 / len(z) ** (1 / 3), 0.05)
-    edges = width * np.arange(-np.ceil(reach / width), np.ceil(reach / width) + 1)
-    counts, grid = np.histogram(z, edges)[0], np.linspace(edges[0], edges[-1], 401)
-    shapes = np.quantile(rows.shape, np.linspace(0.01, 0.99, 50), method="nearest")
-    with np.errstate(over="ignore"):
-        density = standard_law(law, shapes[:, None]).pdf(grid).mean(axis=0)
-    ax = canvas.panel(ax)
-    entries = [
-        (ax.stairs(counts / (len(z) * width), edges, fill=True, color="0.8"), "residuals"),
-        (ax.plot(grid, density, color=canvas.colour(0), lw=2)[0], f"fitted {NAMES[law]}"),
-    ]
-    if law != "normal" and 0 < (sd := z.std()) < np.inf:
-        normal = standard_law("normal", np.ones(1)).pdf((grid - z.mean()) / sd) / sd
-        line = ax.plot(grid, normal, "--", color=canvas.colour(1), lw=1.2)[0]
-        entries.append((line, "normal of equal mean and sd"))
-    if len(z) <= 1000:
-        seen = z[np.abs(z) <= edges[-1]]
-        ax.plot(
-            seen, np.full(len(seen), 0.015), "|", color="0.2", transform=ax.get_xaxis_transform()
-        )
-    ax.set_ylim(0, 1.15 * ax.get_ylim()[1])
-    canvas.name(ax, "residual, in scales", "density", "Residuals and the law of the errors")
-    canvas.legend(ax, entries, loc="upper left")
-    canvas.caveats(ax, posterior.status, len(z) - counts.sum())
-    return ax
-
-
-def _central(rows: predictive.ScoredRows) -> dict[str, Array]:
-    """One central draw. Coefficients get their mean, which respects how they covary."""
-    return {
-        name: a.mean(axis=0, keepdims=True) if a.ndim > 1 else np.median(a, keepdims=True)
-        for name, a in rows.draws.items()
-    }
 
 
 def likelihood(
@@ -121,7 +60,8 @@ def likelihood(
     from scipy.ndimage import gaussian_filter
 
     posterior = canvas.on_host(posterior)
-    rows, family = _rows(posterior, x, y, scale_x), posterior.model.family
+    rows = predictive.checked_rows(posterior, *on_host(posterior, x, y, scale_x))
+    family = posterior.model.family
     if not is_free(family):
         raise ValueError(
             "The fit has no shape to show: its errors are normal, or their shape fixed."
@@ -157,18 +97,21 @@ def likelihood(
             filled = panel.contourf(
                 scales, shapes, surface, [floor, np.inf], colors=tint, alpha=alpha
             )
-            entries.append((filled.legend_elements()[0][0], f"{canvas.percent(level)} region"))
+            entries.append((filled.legend_elements()[0][0], f"{text.percent(level)} region"))
         entries.append((panel.plot(*mark, "k+", ms=9, clip_on=False)[0], what))
         canvas.logarithmic(panel.yaxis)
-        canvas.name(panel, "scale", family.shape_name, title)
-        canvas.legend(panel, entries[::-1], loc="lower right")
-    canvas.caveats(axes[1], posterior.status)
+        panel.locator_params("x", nbins=5)
+        text.name(panel, "scale", family.shape_name, title)
+        text.legend(panel, entries[::-1], loc=None)
+    text.caveats(axes[1], posterior.status)
     return axes
 
 
 def _log_likelihood(rows: predictive.ScoredRows, law: str, scales: Array, shapes: Array) -> Array:
     """The log likelihood on a grid, at the central coefficients."""
-    draws = {name: np.repeat(a, scales.size, axis=0) for name, a in _central(rows).items()}
+    draws = {
+        name: np.repeat(a[None], scales.size, axis=0) for name, a in central(rows.draws).items()
+    }
     grid = rows._replace(draws={**draws, "scale": scales.ravel()}, shape=shapes.ravel())
     total = np.zeros(scales.size)
     with np.errstate(all="ignore"):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrobust.core import checks
-from jaxrobust.plots import canvas
+from jaxrobust.plots import canvas, text
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.regression import theory
 from jaxrobust.regression.families import (
@@ -19,21 +19,10 @@ from jaxrobust.regression.families import (
     is_free,
     is_jeffreys_rule,
 )
-from jaxrobust_kernels.numerics.arrays import Array
 
 _PRIORS = StudentT(), StudentT(prior="jeffreys-rule")
 _LAWS = Normal(), ExponentialPower(1.5), ExponentialPower(1.0), StudentT(10), StudentT(3)
 NAMES = {"t": "Student-t", "ep": "exponential power", "normal": "normal"}
-
-
-def standard_law(law: str, shape: Array) -> Any:
-    """SciPy's form of an error law with scale one."""
-    from scipy import stats
-
-    if law == "t":
-        return stats.t(shape)
-    power = shape if law == "ep" else np.full_like(shape, 2.0)
-    return stats.gennorm(power, scale=power ** (1 / power))
 
 
 def _several(families: Any) -> list[Family]:
@@ -65,8 +54,8 @@ def priors(
         entries.append((ax.plot(grid, density, color=canvas.colour(i))[0], label))
     ax.set_ylim(bottom=0)
     shape = chosen[0].shape_name
-    canvas.name(ax, shape, "density", f"Priors on the {shape} of {NAMES[chosen[0].law]} errors")
-    canvas.legend(ax, entries)
+    text.name(ax, shape, "density", f"Priors on the {shape} of {NAMES[chosen[0].law]} errors")
+    text.legend(ax, entries)
     return ax
 
 
@@ -106,6 +95,6 @@ def influence(
     ax.set_xlim(-reach, reach)
     if ax.get_ylim()[1] > 4:
         ax.set_ylim(-4, 4)
-    canvas.name(ax, "residual, in scales", "pull on the fit", "Influence of one row")
-    canvas.legend(ax, entries, loc="upper left")
+    text.name(ax, "residual, in scales", "pull on the fit", "Influence of one row")
+    text.legend(ax, entries, loc="upper left")
     return ax

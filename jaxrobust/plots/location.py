@@ -14,12 +14,13 @@ from jaxrobust.core import checks
 from jaxrobust.core.results import Posterior
 from jaxrobust.location.contours import Contours
 from jaxrobust.location.posterior import LocationModel
-from jaxrobust.plots import canvas
+from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.regression.predictive import matched_columns
 from jaxrobust_kernels.numerics.arrays import Array
 
 _MARKERS = "osD^v"
+_INSET = 0.4  # Its share of each axis.
 
 
 def regions(
@@ -60,44 +61,70 @@ def regions(
     build = confidence_region if calibrated else credible_region
     built = [build(each, level=level, var=var) for each in series.values()]
     ax, entries, outlines, unbounded = canvas.panel(ax), [], [], []
-    # With one column, each group has a line of its own, about which its rows are scattered.
+    # With one column, each group has a line of its own, under which its rows are scattered.
     heights = np.zeros(len(rows)) + np.where(members < 0, (len(series) - 1) / 2, members)
-    heights += np.random.default_rng(0).uniform(-0.2, 0.2, len(rows))
+    heights += np.random.default_rng(0).uniform(0.12, 0.4, len(rows))
     points = np.column_stack([rows[:, shown], heights])[:, :2]
-    for i in np.unique(members) if len(rows) else ():
-        own = np.broadcast_to(members == i, len(rows))
-        tint = "0.4" if i < 0 else canvas.colour(i)
-        canvas.dots(ax, points[own, 0], points[own, 1], tint, len(rows))
+    tints = [*map(canvas.colour, range(len(series))), "0.4"]
+    marks.dots(ax, points[:, 0], points[:, 1], tints, members[: len(rows)])
     for i, ((label, place), region) in enumerate(zip(places.items(), built, strict=True)):
-        lower, upper, tint = region.lower.ravel(), region.upper.ravel(), canvas.colour(i)
+        lower, upper = region.lower.ravel(), region.upper.ravel()
         if region.unbounded.ravel()[shown].any():
             unbounded.append(label or "the region")
         if np.isinf(upper[shown]).any():
             outline: Array = np.zeros((0, 2))
         elif len(shown) == 2:
             outline = _ellipse(place.draws[:, shown], float(region.radius))
-            ax.fill(*outline.T, color=tint, alpha=0.25, lw=0)
         else:
             outline = np.array([[lower[shown[0]], i], [upper[shown[0]], i]])
-        ax.plot(*outline.T, color=tint, lw=1.5 if len(shown) == 2 else 3)
-        centre = np.r_[place.centre[shown], i][:2]
-        marker = _MARKERS[i % len(_MARKERS)]
-        entries.append((ax.plot(*centre, marker, color=tint, mec="black", mew=0.5, ms=5)[0], label))
-        outlines += [outline, centre]
+        outlines.append(np.vstack([outline, np.r_[place.centre[shown], i][:2]]))
+        entries.append((_draw_region(ax, outlines[-1], i, len(shown)), label))
     kind = f"{'confidence' if calibrated else 'credible'} {('interval', 'region')[len(shown) - 1]}"
     several = "s" * (len(series) > 1)
-    title = f"{noun}{several} with {canvas.percent(level)} {kind}{several}"
-    canvas.name(
-        ax, titles[0], "".join(titles[1:]), title + f", joint over {k} columns" * (k > len(shown))
-    )
+    title = f"{noun}{several} with {text.percent(level)} {kind}{several}"
     if len(shown) == 1:
-        ax.set_yticks(range(len(series)), map(canvas.short, series), **canvas.TEXT)
-        ax.set_ylim(len(series) - 0.4, -0.6)
-    elif several:
-        canvas.legend(ax, entries)
-    hidden = canvas.frame(ax, *points.T, *np.vstack(outlines).T) if len(rows) else 0
-    canvas.caveats(ax, [region.status for region in built], hidden, "regions", unbounded)
+        text.categories_down(ax, list(series))
+    title += f", joint over {k} columns" * (k > len(shown))
+    text.name(ax, titles[0], "".join(titles[1:]), title)
+    hidden = marks.frame(ax, *points.T, *np.vstack(outlines).T) if len(rows) else 0
+    magnified = len(shown) == 2 and len(rows) > 0 and _magnify(ax, outlines, points)
+    if len(shown) == 2 and several:
+        text.legend(ax, entries, loc=None if magnified else "best")
+    text.caveats(ax, [region.status for region in built], hidden, "regions", unbounded)
     return ax
+
+
+def _draw_region(ax: Axes, outline: Array, i: int, columns: int) -> Any:
+    """The region of series ``i``, whose last point is its centre. Returns the mark of that."""
+    edge, tint = outline[:-1].T, canvas.colour(i)
+    if columns == 1:
+        marks.curve(ax, *edge, tint, lw=2, marker="|", ms=8, mew=1.2)
+        return ax.plot(*outline[-1], "o", color="black", ms=2.5)[0]
+    if edge.size:
+        ax.fill(*edge, color=tint, alpha=0.25, lw=0, zorder=1.8)
+    marks.curve(ax, *edge, tint, lw=1.5)
+    marker = _MARKERS[i % len(_MARKERS)]
+    return ax.plot(*outline[-1], marker, color=tint, mec="black", mew=0.5, ms=5)[0]
+
+
+def _magnify(ax: Axes, outlines: list[Array], points: Array) -> bool:
+    """If the regions are specks among the rows, show them again in the emptiest corner."""
+    ax.autoscale_view()
+    sizes = np.ptp(ax.transLimits.transform(np.vstack(outlines)), axis=0)
+    if not 0 < sizes.min() <= sizes.max() < _INSET / 2:
+        return False
+    places = ax.transLimits.transform(np.vstack([points, *outlines]))
+    corners = np.array([[0.1, 0.58], [0.59, 0.08], [0.59, 0.58], [0.1, 0.08]])
+    covered = [(abs(places - at - _INSET / 2) < _INSET / 2).all(axis=1).sum() for at in corners]
+    inset = ax.inset_axes([*corners[np.argmin(covered)], _INSET, _INSET])
+    for i, outline in enumerate(outlines):
+        _draw_region(inset, outline, i, 2)
+    inset.tick_params(labelsize="x-small", length=2, pad=1)
+    inset.locator_params(nbins=3)
+    inset.autoscale_view()
+    (left, right), (bottom, top) = inset.get_xlim(), inset.get_ylim()
+    ax.plot([left, right, right, left, left], [bottom, bottom, top, top, bottom], "k", lw=0.8)
+    return True
 
 
 class _Point(NamedTuple):
@@ -208,25 +235,25 @@ def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
     rows, u = _rows(x, posterior.names, 2), posterior.model.u
     order = np.argsort(np.arctan2(u[0, :, 1], u[0, :, 0]))
     loop = np.r_[order, order[0]]
-    ax, entries, unbounded = canvas.panel(ax), [], []
+    ax, tints, entries, unbounded = canvas.panel(ax), canvas.colours(len(u)), [], []
     for i, radius in enumerate(posterior.variables()["contour"].axes[0].labels or range(len(u))):
         outer = result.outer[i]
         if result.unbounded[i]:  # Only the inner edge can be drawn.
             outer = result.inner[i]
             unbounded.append(f"radius {radius} from outside")
         ring = np.vstack([outer[loop], result.inner[i, loop[::-1]]])
-        (band,) = ax.fill(*ring.T, color=canvas.colour(i), alpha=0.12, lw=0)
+        (band,) = ax.fill(*ring.T, color=tints[i], alpha=0.25, lw=0, zorder=1.8)
         for edge in result.inner[i], outer:
-            ax.plot(*edge[loop].T, ":", color=canvas.colour(i), lw=0.9)
-        (line,) = ax.plot(*result.estimate[i, loop].T, color=canvas.colour(i))
+            ax.plot(*edge[loop].T, color=tints[i], lw=0.6)
+        line = marks.curve(ax, *result.estimate[i, loop].T, tints[i])
         entries.append(((band, line), f"radius {radius}"))
     hidden = 0
     if len(rows):
-        canvas.dots(ax, *rows.T)
-        hidden = canvas.frame(ax, *rows.T, *result.estimate.reshape(-1, 2).T)
-    title = f"Quantile contours with {canvas.percent(result.level)} bands"
+        marks.dots(ax, rows[:, 0], rows[:, 1], ["0.45"])
+        hidden = marks.frame(ax, *rows.T, *result.estimate.reshape(-1, 2).T)
+    title = f"Quantile contours with {text.percent(result.level)} bands"
     _, (across, up) = _chosen(None, posterior.names, 2)
-    canvas.name(ax, across, up, title)
-    canvas.legend(ax, entries)
-    canvas.caveats(ax, result.status, hidden, "contours", unbounded)
+    text.name(ax, across, up, title)
+    text.legend(ax, entries)
+    text.caveats(ax, result.status, hidden, "contours", unbounded)
     return ax

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxrobust.core import checks
-from jaxrobust.plots import canvas
+from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
 
 if TYPE_CHECKING:
     from jaxrobust.study.power import PowerCurve
     from jaxrobust.study.ranks import Calibration
+
+_BAR_GAP = 0.007  # As a share of the axis.
 
 
 def _chosen(quantities: Sequence[str], var: str | Sequence[str] | None) -> list[bool]:
@@ -60,10 +62,10 @@ def ranks(
         panel.axhline(total / bins, color="0.2", linestyle="--", linewidth=1)
         panel.set(xlim=(0, 1), ylim=(0, 1.08 * max(upper, counts.max(), 1)))
         verdict = "too few ranks to test" if np.isnan(row.p_value) else f"p = {row.p_value:.2g}"
-        x = f"Rank, as a share; {canvas.percent(level)} band"
-        canvas.name(panel, x, "Replicates", f"{row.quantity}: {verdict}")
+        x = f"Rank, as a share; {text.percent(level)} band"
+        text.name(panel, x, "Replicates", row.quantity, verdict)
         notes = {"failed": row.num_failed, "without a rank": row.num_undefined}
-        canvas.remark(panel, [f"{count} {what}" for what, count in notes.items() if count])
+        text.remark(panel, [f"{count} {what}" for what, count in notes.items() if count])
     return axes
 
 
@@ -74,7 +76,7 @@ def power(
     var: str | Sequence[str] | None = None,
     ax: Axes = None,
 ) -> Axes:
-    """Power against the setting, with pointwise 95% bands for the Monte Carlo error.
+    """Power against the setting, with pointwise 95% bands, or bars, for the Monte Carlo error.
 
     There is a curve for each method and row, and for each value of any other settings.
 
@@ -100,20 +102,23 @@ def power(
     groups = table.groupby(varying, sort=False) if varying else [((), table)]
     for i, (values, rows) in enumerate(groups):
         rows, tint = rows.sort_values(along), canvas.colour(i)
-        ax.fill_between(
-            rows[along], rows.power_lower, rows.power_upper, color=tint, alpha=0.2, lw=0
-        )
+        ends = np.array([rows.power_lower, rows.power_upper])
+        if len(groups) <= marks.MOST_FILLED:
+            marks.band(ax, rows[along], ends, tint, wide=True)
+        else:  # Bars, side by side.
+            shift = _BAR_GAP * np.ptp(table[along]) * (i - (len(groups) - 1) / 2)
+            ax.vlines(rows[along] + shift / max(len(groups) / 5, 1), *ends, color=tint, lw=1)
         (line,) = ax.plot(rows[along], rows.power, "o-", color=tint, ms=3)
         words = (
             f"{n} = {a:g}" if n in settings else str(a)
             for n, a in zip(varying, values, strict=True)
         )
         entries.append((line, ", ".join(words)))
-    if varying:
-        canvas.legend(ax, entries)
     ax.set_ylim(-0.02, 1.02)
-    canvas.name(ax, along, "Power")
+    text.name(ax, along, "Power")
+    if varying:
+        text.legend(ax, entries)
     fits = table.drop_duplicates([name for name in labels if name not in ("quantity", "region")])
     if failed := fits.num_failed.sum():
-        canvas.remark(ax, [f"{failed} of {fits.num_replicates.sum()} fits failed"])
+        text.remark(ax, [f"{failed} of {fits.num_replicates.sum()} fits failed"])
     return ax
