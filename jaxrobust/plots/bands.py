@@ -117,7 +117,7 @@ def fit(
         entries.append((swatch, f"{text.percent(level)} {kind} band"))
     hidden = marks.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept), strays)
     for _, at, band, tint in endless:
-        marks.endless(ax, at, band, tint)
+        marks.endless(ax, at, band, tint, len(endless))
     text.name(ax, marks.axis_name(shown), data.response, _adjustment(data, held))
     text.legend(ax, entries + marks.censored_keys(data.censored), title=by.name)
     unbounded = [f"the {label}" for label in dict.fromkeys(a[0] for a in endless)]
@@ -153,9 +153,9 @@ def _adjustment(data: _Data, held: dict[str, int]) -> str:
     def value(variable: Variable, row: int) -> str:
         if variable.levels is not None:
             return variable.levels[variable.values[row]]
-        if variable.time:
-            return str(variable.entries[row]).removesuffix(" 00:00:00")
-        return f"{variable.values[row]:.4g}"
+        if variable.time == times.DATES:
+            return f"{variable.entries[row]:%Y-%m-%d %H:%M}".removesuffix(" 00:00")
+        return f"{variable.values[row]:.4g}" + " days" * (variable.time == times.DURATIONS)
 
     fixed = [f"{name} = {value(data.variables[name], row)}" for name, row in held.items()]
     return f"Adjusted to {', '.join(fixed)}" if fixed else ""

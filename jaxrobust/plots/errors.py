@@ -32,7 +32,7 @@ def outlier_weights(
     if names is not None and names.dtype.kind in "iu":
         places = np.asarray(names)
     if len(weights) <= 300:
-        ax.vlines(places, weights, typical, color="0.85", lw=1)
+        ax.vlines(places, weights, typical, color="0.85", lw=1, zorder=1)
     ax.axhline(typical, color="0.6", lw=0.8)
     marks.dots(ax, places, weights, [canvas.colour(0)])
     lowest = np.argsort(weights, stable=True)[: text.NUM_NAMED]

@@ -51,7 +51,7 @@ def coefficients(
         )
         panel.autoscale_view()
         limits = panel.get_ylim()
-        panel.vlines(levels, *canvas.beyond_view(ends, limits), color=tint, lw=1)
+        panel.vlines(levels, *canvas.beyond_view(ends, limits), color=tint, lw=1, alpha=0.5)
         panel.axhline(0, color="0.4", ls="--", lw=0.8)
         panel.set(xlim=(0, 1), ylim=limits)
         if (unbounded := np.isinf(ends).any(axis=0)).any():

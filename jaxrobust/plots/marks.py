@@ -144,11 +144,11 @@ def bars(count: int) -> Array:
     return (np.arange(count)[:, None] + [-0.35, 0.35, np.nan]).ravel()
 
 
-def endless(ax: Axes, x: Array, ends: Array, tint: str) -> None:
+def endless(ax: Axes, x: Array, ends: Array, tint: str, count: int = 1) -> None:
     """The stretches of a band that have an infinite end, out to the edge of the final view."""
     limits = ax.get_ylim()
     # One more point on either side closes the gap to the finite stretches.
     where = np.convolve(np.isinf(ends).any(axis=0), [1, 1, 1])[1:-1] > 0
     ends = canvas.beyond_view(ends, limits)
-    ax.fill_between(x, *ends, where=where, color=tint, alpha=0.1, lw=0)
+    ax.fill_between(x, *ends, where=where, color=tint, alpha=_OPACITIES[1] / count, lw=0)
     ax.set_ylim(limits)

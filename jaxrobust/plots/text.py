@@ -5,7 +5,6 @@ import re
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -204,12 +203,18 @@ def _row_names(labels: Any, rows: Array, room: float) -> list[str]:
     names = [plain(str(labels[row])) for row in (*rows, 0, -1)]
     if max(width(name[:_LONGEST], "small") for name in names) > room:
         words = [name.split(" ") for name in names]
-        head = min(len(commonprefix(words)), min(map(len, words)) - 1)
-        tail = len(commonprefix([a[:head:-1] for a in words]))
+        head = min(_num_shared(words), min(map(len, words)) - 1)
+        tail = _num_shared([a[:head:-1] for a in words])
         names = [
             "…" * (head > 0) + " ".join(a[head : len(a) - tail]) + "…" * (tail > 0) for a in words
         ]
     return [wrapped(name, room, "small", 1) for name in names[: len(rows)]]
+
+
+def _num_shared(words: list[list[str]]) -> int:
+    """How many words all of the lists start with."""
+    same = [len(set(column)) == 1 for column in zip(*words, strict=False)]
+    return [*same, False].index(False)
 
 
 def caveats(
