@@ -72,8 +72,8 @@ def _mosaic(layout: list[list[Any]]) -> dict[Any, Any]:
     """Axes by name: the fit's, and beside them those of ``layout``, which are laid out apart."""
     count = len(layout[0])
     figure = pyplot.figure(figsize=(_FIT_WIDTH + _WIDTH * count, _HEIGHT), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=[_FIT_WIDTH, _WIDTH * count])
-    axes = {"fit": left.subplots()} | right.subplot_mosaic(layout)
+    parts: Any = figure.subfigures(1, 2, width_ratios=[_FIT_WIDTH, _WIDTH * count])
+    axes = {"fit": parts[0].subplots()} | parts[1].subplot_mosaic(layout)
     for ax in axes.values():
         ax.spines[["top", "right"]].set_visible(False)
     return axes

@@ -38,7 +38,7 @@ class PredictiveCheck:
 
     Attributes:
         observed: The statistic of the data; its median over the draws, if it depends on them. It
-            is NaN, like the rest, where the rows leave it undefined.
+            is NaN, like the rest, where the rows leave it undefined, and is then not printed.
         expected: Its median over the replicates.
         lower: With ``upper``, the interval that holds ``level`` of the replicates.
         p_value: Twice the share of the replicates that lie as far as the data on their side, each
@@ -107,6 +107,7 @@ class PredictiveCheck:
         table = (host := jax.device_get(self)).to_frame()
         if host.observed.ndim > 1:
             return str(table)
+        table = table.dropna() if host.ok else table
         found = [label.partition("[")[0] for label in table.index[table.misfit]]
         marks = np.where(table.pop("misfit"), "*", "")
         cells = table.map(lambda a: "-" if np.isnan(a) else f"{a:.4g}").assign(**{"": marks})
@@ -165,6 +166,8 @@ def predictive_check(
     """
     key, level = checks.key(key), checks.level(level)
     checks.require_choice("of", of, ("responses", "residuals"))
+    if statistic is None and of != "responses":
+        raise ValueError("of says what your own statistic is given; give a statistic with it.")
     count = checks.positive_integer("num_replicates", num_replicates, MIN_REPLICATES)
     checks.require_size("num_replicates", count, MAX_REPLICATES)
     given = read(posterior, x, y, scale_x)
@@ -185,12 +188,13 @@ def predictive_check(
             status = flagged(status, undefined.any(), Status.INVALID_INPUT)
         undefined |= xp.isnan(rows.raw()).any()
         table = xp.where(undefined[None], np.nan, _compare(observed, replicated, level))
-        num_rejected = (~rows.kept()).sum() if is_mm(posterior) else np.int64(0)
+        num_rejected = (~rows.kept()).sum() if is_mm(posterior) else np.zeros((), int)
     warn_unless_ok(status, "The check")
     found = model_of(posterior).resistant_fit()
-    carried = np.False_ if found is None else found.carried
-    facts = status, num_rejected, carried, _has_unequal_rows(posterior)
-    return PredictiveCheck(*table, *facts, tuple(chosen.labels), level, count)
+    carried = np.zeros((), bool) if found is None else found.carried
+    observed, expected, lower, upper, p_value = table
+    facts = status, num_rejected, carried, _has_unequal_rows(posterior), tuple(chosen.labels)
+    return PredictiveCheck(observed, expected, lower, upper, p_value, *facts, level, count)
 
 
 def _compare(observed: Array, replicated: Array, level: float) -> Array:

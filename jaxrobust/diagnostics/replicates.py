@@ -90,4 +90,7 @@ def replicator(
 
 def placed(key: jax.Array, rows: FittedRows) -> FittedRows:
     """``rows`` as JAX arrays if the replicates will be traced, as they are under a traced key."""
-    return jax.tree.map(jnp.asarray, rows) if is_tracing(key, rows) else rows
+    if not is_tracing(key, rows):
+        return rows
+    # XLA would take seconds to fold the observed side's statistics, if the rows were constants.
+    return jax.lax.optimization_barrier(jax.tree.map(jnp.asarray, rows))

@@ -12,12 +12,14 @@ from jaxrobust.core.results import Posterior, warn
 from jaxrobust.core.status import Status, worst
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.regression import predictive
-from jaxrobust.regression.problem import RegressionModel
+from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels.mm import bisquare
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
 _COARSEST = 0.05  # The rounding of a fitted value, in scales.
+_TIE = 8  # Rounding errors, within which residuals are equal.
+_SD_PER_MAD = 1.4826
 
 
 class FittedRows(NamedTuple):
@@ -70,12 +72,18 @@ class FittedRows(NamedTuple):
         """Whether an MM fit gives each row any weight."""
         return bisquare.weight(self.standardised()) > 0
 
+    def rounding_errors(self) -> Array:
+        """Those of the central fit's values."""
+        coef = self.centre["coef"]
+        return namespace(self).finfo(coef.dtype).eps * matmul(abs(coef), absolute(self.x).T)
+
     def status(self, posterior: Posterior) -> Array:
         """The draws' worst status, unless these rows are invalid or too coarse for their dtype."""
-        xp, coef = namespace(self), self.centre["coef"]
-        error = xp.finfo(coef.dtype).eps * matmul(abs(coef), abs(self.x).T)
+        xp, error = namespace(self), self.rounding_errors()
         # A remote row is coarse in any dtype, and has a residual to match.
-        coarse = (error > _COARSEST * (self.scales(self.centre) + abs(self.raw()))).mean() > 0.5
+        coarse = (
+            error > _COARSEST * (self.scales(self.centre) + absolute(self.raw()))
+        ).mean() > 0.5
         own = xp.where(coarse, Status.LOW_PRECISION, Status.OK)
         own = xp.where(xp.isfinite(self.standardised()).all(), own, Status.INVALID_INPUT)
         return worst(xp.append(posterior.status, own), 0).astype("int32")
@@ -128,7 +136,7 @@ def read(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> FittedRows:
     dtype = np.float64 if xp is np else xp.result_type(draws["coef"])
     rows = jax.tree.map(lambda a: xp.asarray(a, dtype), rows)
     if has_levels(posterior):
-        return rows._replace(centre={**rows.centre, "scale": _spread(rows.raw())})
+        return rows._replace(centre={**rows.centre, "scale": _spread(rows)})
     return rows
 
 
@@ -179,10 +187,11 @@ def central(draws: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-def _spread(raw: Array) -> Array:
+def _spread(rows: FittedRows) -> Array:
     """Each level's median absolute deviation, as an sd; or the mean one, if most rows tie."""
-    xp = namespace(raw)
+    xp, raw = namespace(rows), rows.raw()
     deviations = abs(raw - xp.median(raw, axis=1, keepdims=True))
-    spread, mean = xp.median(deviations, axis=1), deviations.mean(axis=1)
-    ties = (deviations == 0).mean(axis=1) >= 0.5
-    return xp.where(mean > 0, SD_PER_DEVIATION * xp.where(ties, mean, spread), 1)
+    median, mean = xp.median(deviations, axis=1), deviations.mean(axis=1)
+    ties = median <= _TIE * xp.median(rows.rounding_errors(), axis=1)
+    spread = xp.where(ties, SD_PER_DEVIATION * mean, _SD_PER_MAD * median)
+    return xp.where(spread == 0, 1, spread)

@@ -85,15 +85,15 @@ def of_quantiles(
         members = (thirds == np.arange(len(_THIRDS))[:, None]).astype(dtype)
         parts = [f", {third} {next(iter(along))}" for third in _THIRDS]
     sizes = members.sum(axis=1)[None]
-    rounding = 4 * xp.finfo(dtype).eps * abs(rows.fitted(rows.centre))
-    margins = _ON_THE_FIT * rows.scales(rows.centre) + rounding
+    margins = _ON_THE_FIT * rows.scales(rows.centre) + 4 * rows.rounding_errors()
 
     def shares(below: Array) -> Array:
         return matmul(below.astype(dtype), members.T) / sizes
 
     def measure(block: Block) -> tuple[Array, Array]:
         u = noise.draw(key, block.numbers, "uniform", block.draws["coef"][:, 0, 0], n)
-        observed, replicated, depth, new_depth = [], [], 0, 0
+        observed, replicated = [], []
+        depth = new_depth = xp.zeros((), dtype)
         for j in range(len(levels)):
             raw = rows.y[None] - rows.fitted({"coef": block.draws["coef"][:, j]})
             below, not_above = raw < -margins[j, None], raw <= margins[j, None]
@@ -123,7 +123,8 @@ def _midranks(along: dict[str, Array], rows: FittedRows) -> Array:
     def ranks(values: Array) -> Array:
         own = namespace(values)  # Host data are ranked with all their digits.
         ordered = own.sort(values)
-        return sum(own.searchsorted(ordered, values, side) for side in ("left", "right")) / (2 * n)
+        first, last = (own.searchsorted(ordered, values, side) for side in ("left", "right"))
+        return (first + last) / (2 * n)
 
     return xp.asarray([ranks(a) for a in along.values()], rows.y.dtype).reshape(len(along), n)
 

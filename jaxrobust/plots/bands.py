@@ -142,7 +142,7 @@ def _grid(frame: Any, shown: Variable, across: Array, own: Array) -> tuple[Any, 
     span = spans.get(shown.time, pandas.timedelta_range)
     grid = frame.iloc[np.full(_NUM_POINTS, own[0])].copy()
     grid[shown.name] = span(*frame[shown.name].iloc[ends], _NUM_POINTS)
-    return grid, np.linspace(*across[ends], _NUM_POINTS)
+    return grid, np.linspace(across[ends[0]], across[ends[1]], _NUM_POINTS)
 
 
 def _adjustment(data: _Data, held: dict[str, int]) -> str:
@@ -251,17 +251,20 @@ def _centre(posterior: Posterior, data: _Data, frame: Any, coef: Array | None = 
 def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> Posterior:
     """The Bayesian bootstrap of values ``fitted`` on a grid, with the rows behind each."""
     model = posterior.model
-    (seen, zero), (new, _) = (
-        predictive.linear_rows(posterior, _arguments(posterior, data, frame)[0], None, None, False)
-        for frame in (data.frame, grid)
-    )
+
+    def rows_of(frame: Any) -> tuple[Array, Array]:
+        zeros = np.zeros(len(frame)) if posterior.formula is None else None
+        x, _ = _arguments(posterior, data, frame)
+        return predictive.linear_rows(posterior, x, zeros, responses=False)
+
+    (seen, less_offset), (new, _) = rows_of(data.frame), rows_of(grid)
     try:
         whitened = design.whiten("x", seen[:, model.intercept :], None, model.intercept)
     except ValueError as error:
         raise ValueError(f"Bands need the rows that were fitted. {error}") from None
     share = model.num_observations / len(seen)
     if predictive.is_mm(posterior):
-        u = predictive.robust_residuals(seen, data.y + zero, model.estimate, model.scale)
+        u = predictive.robust_residuals(seen, data.y + less_offset, model.estimate, model.scale)
         roots = root_weights(u, np.ones(len(seen)))
         inverse = np.linalg.inv(np.linalg.qr(seen * roots[:, None], mode="r"))
         leverage = leverages(seen @ inverse, u, None, (new @ inverse).T) / share

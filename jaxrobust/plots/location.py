@@ -98,16 +98,16 @@ def _draw_region(ax: Axes, outline: Array, i: int, columns: int) -> Any:
     """The region of series ``i``, whose last point is its centre. Returns the mark of that."""
     edge, tint = outline[:-1].T, canvas.colour(i)
     if columns == 1:
-        marks.curve(ax, *edge, tint, lw=2, marker="|", ms=8, mew=1.2)
+        marks.curve(ax, edge[0], edge[1], tint, lw=2, marker="|", ms=8, mew=1.2)
         return ax.plot(*outline[-1], "o", color="black", ms=2.5)[0]
     if edge.size:
         ax.fill(*edge, color=tint, alpha=0.25, lw=0, zorder=1.8)
-    marks.curve(ax, *edge, tint, lw=1.5)
+    marks.curve(ax, edge[0], edge[1], tint, lw=1.5)
     marker = _MARKERS[i % len(_MARKERS)]
     return ax.plot(*outline[-1], marker, color=tint, mec="black", mew=0.5, ms=5)[0]
 
 
-def _magnify(ax: Axes, outlines: list[Array], points: Array) -> bool:
+def _magnify(ax: Axes, outlines: Sequence[Array], points: Array) -> bool:
     """If the regions are specks among the rows, show them again in the emptiest corner."""
     ax.autoscale_view()
     sizes = np.ptp(ax.transLimits.transform(np.vstack(outlines)), axis=0)
@@ -245,7 +245,7 @@ def contours(result: Contours, x: Any = None, *, ax: Axes = None) -> Axes:
         (band,) = ax.fill(*ring.T, color=tints[i], alpha=0.25, lw=0, zorder=1.8)
         for edge in result.inner[i], outer:
             ax.plot(*edge[loop].T, color=tints[i], lw=0.6)
-        line = marks.curve(ax, *result.estimate[i, loop].T, tints[i])
+        line = marks.curve(ax, result.estimate[i, loop, 0], result.estimate[i, loop, 1], tints[i])
         entries.append(((band, line), f"radius {radius}"))
     hidden = 0
     if len(rows):

@@ -53,7 +53,7 @@ def _thinned(x: Array, y: Array) -> Array:
     return np.flatnonzero(kept)
 
 
-def key(tint: str, marker: str = "o", linestyle: str = "", **style: Any) -> Any:
+def key(tint: str, marker: str = "o", linestyle: Any = "", **style: Any) -> Any:
     """What stands for dots, or for a kind of line, in a legend."""
     from matplotlib.lines import Line2D
 

@@ -1,5 +1,6 @@
 """Pictures of residuals: their law, their order against a normal one, and their trend."""
 
+from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 import jax
@@ -82,14 +83,14 @@ def residuals(
     counts, grid = np.histogram(z, edges)[0], np.linspace(edges[0], edges[-1], 401)
     ax, seen = canvas.panel(ax), z[np.abs(z) <= edges[-1]]
     entries = [(ax.stairs(counts / (len(z) * width), edges, fill=True, color="0.8"), "residuals")]
-    centre, sd, label = np.median(z), 1, "normal of equal scale"
+    centre, sd, label = float(np.median(z)), 1.0, "normal of equal scale"
     if law is not None:
         shapes = np.quantile(fit.rows.draws["shape"], np.linspace(0.01, 0.99, 50), method="nearest")
         with np.errstate(over="ignore"):
             density = standard_law(law, shapes[:, None]).pdf(grid).mean(axis=0)
         line = ax.plot(grid, density, color=canvas.colour(0), lw=2)[0]
         entries.append((line, f"fitted {NAMES[law]}"))
-        centre, sd = (seen.mean(), seen.std()) if len(seen) else (0, 0)
+        centre, sd = (float(seen.mean()), float(seen.std())) if len(seen) else (0, 0)
         label = "normal of equal mean and sd"
     if law != "normal" and sd > 0:
         normal = stats.norm.pdf(grid, centre, sd)
@@ -125,7 +126,9 @@ def qq(
     order, n = np.argsort(fit.scores), len(fit.scores)
     scores, expected = fit.scores[order], special.ndtri((np.arange(n) + 0.625) / (n + 0.25))
     shift = 0 if fit.residuals.levels is None else np.median(scores)
-    at = np.unique(np.searchsorted(expected, np.linspace(*expected[[0, -1]], _ENVELOPE_POINTS)))
+    at = np.unique(
+        np.searchsorted(expected, np.linspace(expected[0], expected[-1], _ENVELOPE_POINTS))
+    )
     shares = special.betaincinv(at + 1, n - at, [[(1 - level) / 2], [(1 + level) / 2]])
     envelope, ax, tint = shift + special.ndtri(shares), canvas.panel(ax), canvas.colour(0)
     marks.band(ax, expected[at], envelope, tint, wide=True)
@@ -175,6 +178,7 @@ def residual_trend(
     shown = variables.find(fit.posterior, fit.rows, x, variables.FITTED if along is None else along)
     across = marks.across(ax, shown)
     marks.dots(ax, across, fit.scores, ["0.5"], censored=fit.residuals.censored)
+    at: Array
     if shown.levels is None:
         parts = _parts(across)
         at, repeats = np.array([np.median(across[part]) for part in parts]), 1
@@ -201,16 +205,16 @@ def residual_trend(
     return ax
 
 
-def _parts(values: Array) -> list[Array]:
+def _parts(values: Array) -> Sequence[Array]:
     """The rows in stretches of about equal numbers, which do not split ties."""
-    count = int(np.clip(len(values) // _FEWEST_ROWS, 2, _MAX_PARTS))
+    count = int(np.clip(len(values) // _FEWEST_ROWS, 3, _MAX_PARTS))
     distinct, codes = np.unique(values, return_inverse=True)
     if len(distinct) > count:
         codes = np.searchsorted(np.quantile(values, np.arange(1, count) / count), values)
     return _members(codes)
 
 
-def _members(codes: Array) -> list[Array]:
+def _members(codes: Array) -> Sequence[Array]:
     order = np.argsort(codes, stable=True)
     return np.split(order, 1 + np.flatnonzero(np.diff(codes[order])))
 

@@ -49,7 +49,7 @@ def leverage(posterior: Posterior, x: Any, y: Any = None, *, ax: Axes = None) ->
 
 def _compress(axis: Any, values: Array) -> None:
     """Make an axis logarithmic beyond ten, with most of its length left to the rows within."""
-    decades = round(np.log10(abs(values).max()))
+    decades = round(np.log10(np.abs(values).max()))
     getattr(axis.axes, f"set_{axis.axis_name}scale")("symlog", linthresh=10, linscale=1.5 * decades)
     ticks = np.array([0, 5, 10, 10.0**decades])
     ticks = np.unique(np.r_[-ticks, ticks] + 0.0)

@@ -110,7 +110,7 @@ def replicates(
     edges, replicate = _edges(rows.y, rows.rounding), replicator(jax.random.key(0), posterior, rows)
 
     def counts(values: Array) -> Array:
-        return np.histogram(values, len(edges) - 1, (edges[0], edges[-1]))[0]
+        return np.histogram(values, len(edges) - 1, (float(edges[0]), float(edges[-1])))[0]
 
     def measure(block: Block) -> Array:
         return np.array([counts(each) for each in replicate(block).y])
@@ -129,7 +129,7 @@ def replicates(
     source = "the fitted law" if has_law(posterior) else "the residuals"
     text.name(ax, name, "rows", f"The responses, and replicates from {source}")
     text.legend(ax, entries)
-    text.caveats(ax, posterior.status, len(rows.y) - observed.sum())
+    text.caveats(ax, posterior.status, len(rows.y) - int(observed.sum()))
     return ax
 
 

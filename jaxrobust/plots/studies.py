@@ -104,7 +104,7 @@ def power(
         rows, tint = rows.sort_values(along), canvas.colour(i)
         ends = np.array([rows.power_lower, rows.power_upper])
         if len(groups) <= marks.MOST_FILLED:
-            marks.band(ax, rows[along], ends, tint, wide=True)
+            marks.band(ax, rows[along].to_numpy(), ends, tint, wide=True)
         else:  # Bars, side by side.
             shift = _BAR_GAP * np.ptp(table[along]) * (i - (len(groups) - 1) / 2)
             ax.vlines(rows[along] + shift / max(len(groups) / 5, 1), *ends, color=tint, lw=1)

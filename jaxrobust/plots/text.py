@@ -242,7 +242,8 @@ def remark(ax: Axes, notes: Sequence[str]) -> None:
 
     if not notes:
         return
-    title, under, lift = ax.get_title("left"), "axes fraction", 3 + _LINE * _points("medium")
+    under: Any = "axes fraction"
+    title, lift = ax.get_title("left"), 3 + _LINE * _points("medium")
     for child in ax.get_children() if title else ():
         if isinstance(child, Text) and child.get_text() == title:
             under, lift = child, 3

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.path import Path
@@ -14,6 +15,7 @@ from scipy import stats
 import jaxrobust
 from fits import frame, made_up
 from jaxrobust import ExponentialPower, Normal, Status, StudentT, plots
+from linear import LEVELS, of_kind
 from optional import polars as pl
 
 KEY = jax.random.key(0)
@@ -84,7 +86,7 @@ def test_other_variables_are_held_and_the_rows_adjusted_to_them():
     data["y"] = 1e-3 * data.y + 2 * data.x + 50 * data[AWKWARD] + (data.h == "on")
     posterior = made_up(f"y ~ x + Q({AWKWARD!r}) + h", data)
     ax = plots.fit(posterior, pl.from_pandas(data), ax=axes())
-    for dots, curve in ax.lines[:2], ax.lines[2:]:
+    for dots, curve in ax.lines[::2], ax.lines[1::2]:
         assert_allclose(np.interp(dots.get_xdata(), *curve.get_data()), dots.get_ydata(), atol=0.01)
     assert "Adjusted to _cost" in texts(ax)
     ax = plots.fit(posterior, data, along="h", ax=axes())
@@ -142,6 +144,68 @@ def test_contours_of_scale_and_shape_hold_what_they_claim():
     (peak,), edge = left.lines[0].get_xydata(), left.collections[0].get_paths()[0].vertices
     top, *rest = (stats.t.logpdf(r, df, 0, scale).sum() for scale, df in (peak, *edge))
     assert top - min(rest) == pytest.approx(stats.chi2.ppf(0.95, 2) / 2, abs=0.05)
+
+
+def test_a_fit_follows_dates_and_its_offset_and_leaves_out_dropped_rows():
+    data = frame().assign(day=pd.date_range("2020-01-01", periods=60, freq="7D", tz="Asia/Tokyo"))
+    data["y"] = 1e-3 * data.y + np.arange(60) + data.k + data.x
+    posterior = of_kind("mm", "y ~ day + ns(x, 3) + offset(k)", data)
+    formula = dataclasses.replace(posterior.formula, required=("x",))
+    posterior, data.loc[5, "x"] = dataclasses.replace(posterior, formula=formula), np.nan
+    dots, curve = plots.fit(posterior, data, ax=axes()).lines
+    assert_allclose(dots.get_xdata(), 18262 + 7 * np.delete(np.arange(60), 5))
+    held = data.drop(5)[["k", "x"]].median().sum()
+    assert_allclose(curve.get_ydata(), (curve.get_xdata() - 18262) / 7 + held, atol=0.01)
+    assert_allclose(np.interp(dots.get_xdata(), *curve.get_data()), dots.get_ydata(), atol=0.01)
+    assert 5 not in jaxrobust.residuals(posterior, data).to_frame().index
+
+
+@pytest.mark.parametrize("kind", ["normal", "mm", "quantile"])
+def test_residual_pictures_show_the_bulk_beside_a_gross_outlier(kind):
+    data = frame(240)
+    posterior, data.loc[0, "y"] = of_kind(kind, "y ~ x", data), 1e12
+    z = np.atleast_2d(jaxrobust.residuals(posterior, data).standardised)
+    z, ax = z[len(z) // 2], plots.qq(posterior, data, level=0.9, ax=axes())
+    assert_allclose(ax.lines[1].get_ydata(), np.sort(z), rtol=1e-3)
+    least = stats.norm.ppf(1 - np.array([0.95, 0.05]) ** (1 / 240))
+    shift = np.median(z) * (kind == "quantile")
+    assert_allclose(ends(ax.collections[0], ax.lines[1].get_xdata()[0]), least + shift)
+    trend = plots.residual_trend(posterior, data, along="g", ax=axes())
+    median = trend.lines[6 if kind == "quantile" else 4].get_ydata()[::3]
+    assert_allclose(median, pd.Series(z).groupby(data.g).quantile(0.5, "lower"), atol=1e-3)
+    for each in ax, trend, plots.residuals(posterior, data, ax=axes()):
+        assert each.texts[0].get_text() == "1 remote row is out of view"
+        assert np.abs(each.axis()).max() < 10
+
+
+def test_replicates_and_statistics_are_drawn_beside_the_data():
+    data = frame(240)
+    posterior, data.loc[0, "y"] = of_kind("normal", "y ~ x", data), 1e12
+    band, observed, _ = (a.get_data() for a in plots.replicates(posterior, data, ax=axes()).patches)
+    assert_allclose(observed.values, np.histogram(data.y, observed.edges)[0])
+    due = 240 * np.diff(stats.norm.cdf(observed.edges, data.y[1:].mean(), data.y[1:].std()))
+    assert np.all((band.baseline <= due) & (due <= band.values + 1))
+    check = jaxrobust.predictive_check(KEY, posterior, data)
+    ax = plots.predictive_check(check, ax=axes())
+    inside = (check.lower <= check.observed) & (check.observed <= check.upper)
+    assert [abs(dot.get_xdata()[0]) <= 1 for dot in ax.lines[1:]] == list(inside)
+    assert ax.get_title("left") == "Predictive check: 1 of 5 misfit"
+
+
+def test_a_fit_without_predictors_is_a_bar():
+    data = frame()
+    posterior = dataclasses.replace(of_kind("mm", "y ~ 1", data), formula=None)
+    ax, table = plots.fit(posterior, None, data.y, ax=axes()), jaxrobust.summary(posterior)
+    assert_allclose(ends(ax.collections[0], 0.35), [*table.lower, *table.upper], atol=0.01)
+
+
+def test_coefficients_have_the_summarys_intervals():
+    posterior = of_kind("quantile", "y ~ x", frame(20))
+    table = jaxrobust.summary(posterior, level=0.9)
+    (ax,) = plots.coefficients(posterior, var="x", level=0.9, ax=axes())
+    assert_allclose(ax.lines[0].get_xydata(), np.c_[LEVELS, table.median[1::2]])
+    assert_allclose(ends(ax.collections[0], 0.5), [table.lower[5], table.upper[5]])
+    assert ax.texts[0].get_text() == "too few rows to bound 0.1, 0.9"
 
 
 def test_curves_of_priors_and_influence():
