@@ -73,7 +73,7 @@ class PredictiveCheck:
         xp = namespace(self.p_value)
         count = xp.maximum((~xp.isnan(self.p_value)).sum(axis=-1, keepdims=True), 1)
         beyond_all = self.p_value < 3 / (self.num_replicates + 1)
-        return (self.p_value * count < 1 - self.level) | beyond_all
+        return (self.p_value * count.astype(self.p_value.dtype) < 1 - self.level) | beyond_all
 
     def to_frame(self) -> "pandas.DataFrame":
         """The table as a data frame; batch axes become outer levels of its index."""
