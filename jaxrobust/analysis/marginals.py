@@ -19,7 +19,7 @@ def describe(draws: Array, level: float, interval: str, allowance: Allowance) ->
     draws = np.ascontiguousarray(draws) if xp is np else draws  # For pairwise sums.
     ordered = xp.sort(draws, axis=-1)
     ordered = xp.where(xp.isnan(ordered[..., -1:]), xp.nan, ordered)
-    median, own = _quantile(ordered, 0.5), _own_interval(ordered, level, interval == "hpd")
+    median, own = quantile_of(ordered, 0.5), own_interval(ordered, level, interval == "hpd")
     lower, upper = allowance.widen(ordered, *own)
     # Moments are taken in units of the widest deviation, so that squares stay in range.
     deviations = draws - median[..., None]
@@ -44,18 +44,19 @@ def intervals_of(
 ) -> tuple[Array, tuple[Array, Array], tuple[Array, Array]]:
     """The medians of ``(..., num_draws, d)`` draws, their own intervals, and the stated ones."""
     ordered = namespace(draws).sort(draws.swapaxes(-1, -2) * 1.0, axis=-1)
-    own = _own_interval(ordered, level, shortest)
-    return _quantile(ordered, 0.5), own, allowance.widen(ordered, *own)
+    own = own_interval(ordered, level, shortest)
+    return quantile_of(ordered, 0.5), own, allowance.widen(ordered, *own)
 
 
-def _own_interval(ordered: Array, level: float, shortest: bool) -> tuple[Array, Array]:
+def own_interval(ordered: Array, level: float, shortest: bool) -> tuple[Array, Array]:
     """The ends that hold ``level`` of the draws, which are sorted along their last axis."""
     if shortest:
         return _shortest(ordered, level)
-    return _quantile(ordered, (1 - level) / 2), _quantile(ordered, (1 + level) / 2)
+    return quantile_of(ordered, (1 - level) / 2), quantile_of(ordered, (1 + level) / 2)
 
 
-def _quantile(ordered: Array, share: float) -> Array:
+def quantile_of(ordered: Array, share: float) -> Array:
+    """Of draws that are sorted along their last axis."""
     place = share * (ordered.shape[-1] - 1)
     low, high = ordered[..., math.floor(place)], ordered[..., math.ceil(place)]
     return low + place % 1 * (high - low)

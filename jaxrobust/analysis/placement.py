@@ -33,10 +33,10 @@ def by_way_of_host(function: Callable[Arguments, Result]) -> Callable[Arguments,
         draws = jax.tree.leaves(first.draws) if isinstance(first, Posterior) else [first]
         if not _suit_host(draws) or is_traced(inputs := (args, kwargs)):
             return function(*args, **kwargs)
-        fetched, named = jax.tree.map(_fetched, inputs)
+        given, named = jax.tree.map(fetched, inputs)
         context = contextvars.copy_context()
         context.run(RESULT_DTYPE.set, draws[0].dtype)
-        result = context.run(function, *fetched, **named)
+        result = context.run(function, *given, **named)
         return jax.tree.map(functools.partial(_returned, draws[0]), result)
 
     return call
@@ -52,7 +52,8 @@ def _suit_host(draws: list[Any]) -> bool:
     return not choose(draws).accelerator or sum(a.size for a in draws) <= _MOST_FETCHED
 
 
-def _fetched(leaf: Any) -> Any:
+def fetched(leaf: Any) -> Any:
+    """A JAX array as a NumPy one. Unlike ``jax.device_get``, this leaves a frame as it is."""
     return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 

@@ -50,6 +50,14 @@ def probe(function: Function, draws: Array, m: int) -> tuple[Array | None, Array
     return _moves(after - before[None, None, :, None]), curve
 
 
+def of_linear(matrix: Array, draws: Array) -> tuple[Array, Array]:
+    """What ``probe`` would find for the product with an ``(m, d)`` matrix, without any trials."""
+    centre = np.median(draws, axis=0)
+    reach = abs(matrix @ (draws[:_NUM_STRETCHED] - centre).T).max(axis=1)
+    curve = np.multiply.outer([-1, 1], matrix @ centre)[:, None] + np.outer(STRETCHES, reach)
+    return np.array([[matrix > 0, matrix < 0], [matrix < 0, matrix > 0]]), curve
+
+
 def _moves(changes: Array) -> Array:
     """From the ``(2, steps, starts, d, m)`` changes, as each entry falls and rises."""
     xp = namespace(changes)

@@ -98,9 +98,7 @@ class Summary:
     def reasons(self) -> list[str | None]:
         """Why each row of ``to_frame`` is unbounded or widened, or None if it is neither."""
         parts = self.lower, self.upper, self.widened, self.effective_rows, self.quantile
-        return [
-            _reason(self.of_depths, *entry) for entry in zip(*map(np.ravel, parts), strict=True)
-        ]
+        return [reason(self.of_depths, *entry) for entry in zip(*map(np.ravel, parts), strict=True)]
 
     def notes(self) -> list[str]:
         """A sentence for each of the ``reasons``, with the entries that it applies to.
@@ -263,9 +261,10 @@ def entry_labels(name: str, shape: tuple[int, ...], axes: tuple[Axis, ...] = ())
     return [f"{name}[{', '.join(at)}]" if at else name for at in itertools.product(*ticks)]
 
 
-def _reason(
+def reason(
     depth: bool, lower: float, upper: float, widened: bool, rows: float, quantile: float
 ) -> str | None:
+    """Why an interval is unbounded or widened, or None if it is neither."""
     ends = [name for name, end in (("lower", -lower), ("upper", upper)) if end == math.inf]
     if not (ends or widened):
         return None

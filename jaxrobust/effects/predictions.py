@@ -1,0 +1,190 @@
+"""Fitted values and their intervals, as a data frame."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxrobust.analysis import probes, propagation
+from jaxrobust.analysis.allowance import Allowance
+from jaxrobust.analysis.intervals import allowance_for
+from jaxrobust.analysis.marginals import own_interval, quantile_of
+from jaxrobust.analysis.placement import fetched
+from jaxrobust.analysis.summaries import reason
+from jaxrobust.core import checks
+from jaxrobust.core.backend import is_traced
+from jaxrobust.core.progress import steps
+from jaxrobust.core.results import Posterior, warn, warn_of_failures
+from jaxrobust.core.threads import blas_for
+from jaxrobust.regression.predictive import ScoredRows, checked_rows, is_linear, linear_rows
+from jaxrobust.regression.problem import RegressionModel
+from jaxrobust_kernels.jax_modes import any_mode
+from jaxrobust_kernels.numerics.arrays import Array, special
+from jaxrobust_kernels.regression import tails
+
+if TYPE_CHECKING:
+    import pandas
+
+Table = dict[str, Any]
+"""Columns of one length, by name."""
+
+_BATCH_ENTRIES = 2**18  # Rows times draws, which should stay in the cache.
+_COARSEST = 0.025  # The rounding of a fitted value, over the width of its interval.
+
+
+@any_mode
+def predictions(
+    key: jax.Array,
+    posterior: Posterior,
+    new: Any = None,
+    *,
+    scale_x: Any = None,
+    level: float = 0.95,
+) -> "pandas.DataFrame":
+    """Fitted values with intervals at the rows of ``new``, for any kind of regression.
+
+    They are on the scale of a formula's left side, such as ``log(y)``, and include its offset.
+    Failed draws are not dropped: they give a warning, and NaN if they are NaN.
+
+    Args:
+        key: A JAX PRNG key, for the errors of new responses.
+        posterior: Of a regression by likelihood, an MM regression or a quantile regression.
+        new: Rows, as ``predict`` takes them.
+        scale_x: Their predictors of the scale, if the fit had any and no formula.
+        level: The share that each interval holds.
+
+    Returns:
+        A frame with the index of ``new``. "fitted" is the posterior median, and "lower" and "upper"
+        are the interval that ``summary`` would state. A likelihood adds "predictive_lower" and
+        "predictive_upper", for a new response. A quantile regression repeats each row for each
+        "level". If an interval is widened or unbounded, a last column, "note", says why.
+
+    Example:
+        >>> import jax, jaxrobust
+        >>> key, school = jax.random.key(0), jaxrobust.datasets.school().dropna()
+        >>> posterior = jaxrobust.sample_formula(key, "expenditure ~ income", school)
+        >>> list(jaxrobust.predictions(key, posterior, school[:3]))
+        ['fitted', 'lower', 'upper', 'predictive_lower', 'predictive_upper']
+    """
+    import pandas
+
+    key, level = checks.key(key), checks.level(level)
+    if not is_linear(posterior):
+        raise TypeError("posterior must be that of a regression, by likelihood, MM or quantiles.")
+    if is_traced(key, posterior, new, scale_x):
+        raise TypeError("predictions makes a frame, so it cannot be traced; use predict under jit.")
+    posterior, new, scale_x = jax.tree.map(fetched, (posterior, new, scale_x))
+    levels = getattr(posterior.model, "levels", None)
+    if isinstance(posterior.model, RegressionModel):
+        rows = checked_rows(posterior, new, None, scale_x, responses=False)
+        (x, zero), sources = (rows.x, rows.y), [None]
+        noise = _noise(key, rows, posterior.model.family.law)
+    else:
+        x, zero = linear_rows(posterior, new, None, scale_x, responses=False)
+        sources, noise = _allowances(posterior, level), None
+    warn_of_failures(posterior.status, "draws")
+    coef = posterior.draws["coef"].reshape(len(posterior.status), len(sources), -1)
+    checks.require_size("The number of rows times levels", len(x) * len(sources))
+    tables = [_table(x, -zero, coef[:, i], a, noise, level) for i, a in enumerate(sources)]
+    table = {name: np.column_stack([a[name] for a in tables]).ravel() for name in tables[0]}
+    if np.isnan(table["fitted"]).any() and np.isfinite(coef).all():
+        warn(
+            "Some fitted values are NaN, as the dtype of the draws is too coarse for them. Centre "
+            "the predictors, or fit them as NumPy arrays outside jit."
+        )
+    if not table["note"].any():
+        del table["note"]
+    if levels is not None:
+        table = {"level": np.tile(np.asarray(levels), len(x)), **table}
+    labelled = (a.index for a in (new, scale_x) if hasattr(a, "iloc"))
+    index = next(labelled, pandas.RangeIndex(len(x)))
+    frame = pandas.DataFrame(table, index if levels is None else index.repeat(len(sources)))
+    if posterior.formula is not None:
+        frame.columns.name = posterior.formula.response.name
+    return frame
+
+
+def _allowances(posterior: Posterior, level: float) -> list[Allowance | None]:
+    """Those of each level's coefficients; None where the draws' own intervals will do."""
+    width = posterior.draws["coef"].shape[-1]
+    whole = allowance_for(posterior, "coef", level)
+    starts = range(0, len(whole.rows), width)
+    parts = [whole.map(lambda a, i=i: a[i : i + width]) for i in starts]  # type: ignore[misc]
+    return [None if (np.array(a[:3]) == 1).all() else a for a in parts]
+
+
+def _noise(key: jax.Array, rows: ScoredRows, law: str) -> Callable[[slice], Array]:
+    """The errors of new responses at some rows, as ``(rows, draws)`` or with one row for all.
+
+    Each interval is of one row, so the rows can share their errors. Those are stratified, which
+    leaves an interval's ends far less Monte Carlo error than independent ones would.
+    """
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    shares = (generator.permutation(len(rows.shape)) + 0.5) / len(rows.shape)
+    if law == "ep":
+        arguments = np.float32([shares, np.ones_like(shares), rows.shape])
+        errors = np.asarray(tails.quantile(*arguments, law=law))
+    else:
+        errors = special(np).stdtrit(rows.shape, shares)
+    errors = (errors * rows.draws["scale"])[None]
+    if not rows.z.size:
+        return lambda part: errors
+    return lambda part: errors * np.exp(rows.z[part] @ rows.draws["scale_slope"].T)
+
+
+def _table(
+    x: Array,
+    offset: Array,
+    coef: Array,
+    source: Allowance | None,
+    noise: Callable[[slice], Array] | None,
+    level: float,
+) -> Table:
+    """The columns for ``(draws, coefficients)``, which have the allowance ``source``."""
+    eps, coef = np.finfo(coef.dtype).eps, np.asfortranarray(coef, np.float64)
+    x, size = np.asarray(x, np.float64), max(1, _BATCH_ENTRIES // len(coef))
+
+    def batch(part: slice) -> Table:
+        fitted = x[part] @ coef.T
+        responses = None if noise is None else fitted + noise(part)
+        fitted.sort()
+        table = _stated(fitted, x[part], coef, source, level)
+        if responses is not None:
+            responses.sort()
+            ends = own_interval(responses, level, shortest=False)
+            table["predictive_lower"], table["predictive_upper"] = ends
+        return table
+
+    with np.errstate(all="ignore"), blas_for(size * coef.size):
+        parts = [batch(slice(i, i + size)) for i in steps(range(0, len(x), size), "Predicting")]
+        table = {name: np.concatenate([a[name] for a in parts]) for name in parts[0]}
+        # Terms that cancel can leave less than their rounding.
+        width, notes = table["upper"] - table["lower"], table.pop("note")
+        tolerated = np.maximum(_COARSEST * width, 1e-6 * abs(table["fitted"]))
+        spoilt = (eps * abs(x) @ abs(coef[0]) > tolerated) | ~np.isfinite(coef).all()
+    return {name: np.where(spoilt, np.nan, a + offset) for name, a in table.items()} | {
+        "note": notes
+    }
+
+
+def _stated(ordered: Array, x: Array, coef: Array, source: Allowance | None, level: float) -> Table:
+    """What ``summary`` says of ``x @ coef.T``, whose rows are ``ordered``."""
+    lower, upper = own = own_interval(ordered, level, shortest=False)
+    notes = np.full(len(x), "", object)
+    if source is not None:
+        moves, curve = probes.of_linear(x, coef)
+        allowance = propagation.inherited([coef], [source], moves, level, False)
+        lower, upper = allowance._replace(curve=curve).widen(ordered, *own)
+        widened = (lower < own[0]) | (upper > own[1])
+        # Only whether an end is infinite matters, so few of the reasons differ.
+        ends = (np.where(np.isinf(a), a, 0) for a in (lower, upper))
+        facts = (a.tolist() for a in (*ends, widened, allowance.rows, allowance.quantile))
+        notes[:] = [*map(_note, *facts)]
+    return {"fitted": quantile_of(ordered, 0.5), "lower": lower, "upper": upper, "note": notes}
+
+
+@functools.lru_cache(64)
+def _note(lower: float, upper: float, widened: bool, rows: float, quantile: float) -> str:
+    return reason(False, lower, upper, widened, rows, quantile) or ""
