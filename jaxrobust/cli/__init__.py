@@ -1,4 +1,7 @@
-"""The ``jaxrobust`` command. What is slow to import is imported only once a command runs."""
+"""The ``jaxrobust`` command.
+
+What is slow to import is imported only once a command runs, and JAX only once its input is checked.
+"""
 
 import enum
 from pathlib import Path
@@ -6,11 +9,12 @@ from typing import Annotated
 
 import typer
 
+from jaxrobust.cli import inputs
 from jaxrobust.cli import options as o
 from jaxrobust.cli.inputs import read
-from jaxrobust.cli.output import Output
+from jaxrobust.cli.output import Output, Report, require_level, require_writable
 from jaxrobust.cli.rows import RowOptions
-from jaxrobust.cli.running import guarded
+from jaxrobust.cli.running import guarded, with_jax
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -65,13 +69,17 @@ def median(
     na: o.Na = None,
 ) -> None:
     """Estimate the multivariate median of some columns."""
-    with guarded(x64):
-        from jaxrobust.cli import location
+    with guarded():
+        from jaxrobust.cli import measurements
 
         output = Output(file, json, out, plot, level, hpd)
         table = read(file, separator, decimal, encoding, sheet, header_row, na)
         rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
-        output.deliver(location.median(table, rows, columns, by, seed, p, affine, draws))
+        data = measurements.read(table, rows, columns, by, p)
+        with with_jax(x64):
+            from jaxrobust.cli import location
+
+            output.deliver(location.median(data, seed, affine, draws))
 
 
 @app.command()
@@ -116,15 +124,18 @@ def quantile(
     na: o.Na = None,
 ) -> None:
     """Estimate geometric quantiles of some columns, or ordinary quantiles of one."""
-    with guarded(x64):
-        from jaxrobust.cli import location
+    with guarded():
+        from jaxrobust.cli import measurements
 
         output = Output(file, json, out, plot, level, hpd)
         table = read(file, separator, decimal, encoding, sheet, header_row, na)
         rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
-        output.deliver(
-            location.quantile(table, rows, columns, by, u, levels, seed, p, affine, draws)
-        )
+        data = measurements.read(table, rows, columns, by, p)
+        directions = measurements.directions(data, u, levels)
+        with with_jax(x64):
+            from jaxrobust.cli import location
+
+            output.deliver(location.quantile(data, directions, seed, affine, draws))
 
 
 @app.command()
@@ -151,6 +162,9 @@ def regress(
         float | None, typer.Option(help="For t: the step to which the response was rounded.")
     ] = None,
     power: Annotated[float | None, typer.Option(help="Fix the power of ep.")] = None,
+    censored_below: o.CensoredBelow = None,
+    censored_above: o.CensoredAbove = None,
+    coef_prior: o.CoefPrior = None,
     where: o.Where = None,
     weights: o.Weights = None,
     counts: o.Counts = None,
@@ -174,26 +188,34 @@ def regress(
     sheet: o.Sheet = None,
     header_row: o.HeaderRow = None,
     na: o.Na = None,
+    day_first: o.DayFirst = None,
 ) -> None:
     """Fit a linear regression that resists outliers."""
-    with guarded(x64):
-        from jaxrobust.cli import regression
+    with guarded():
+        from jaxrobust.cli import censoring, laws, variables
 
         output = Output(file, json, out, plot, level, hpd)
         rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
         shapes = {"df": df, "df_min": df_min, "rounding": rounding, "power": power}
         if method is Method.mm:
-            chained = {"family": family, "scale": scale, "chains": chains, "warmup": warmup}
-            regression.refuse("likelihood", **chained, **shapes)
+            laws.refuse("likelihood", family=family, scale=scale, chains=chains, warmup=warmup)
+            laws.refuse("likelihood", censored_below=censored_below, censored_above=censored_above)
+            laws.refuse("likelihood", **shapes, coef_prior=coef_prior or None)
         else:
-            regression.refuse("mm", **rows._replace(where=None)._asdict())
-        law = regression.family(family or Family.t, **shapes)
-        table = read(file, separator, decimal, encoding, sheet, header_row, na)
-        if method is Method.mm:
-            output.deliver(regression.mm(table, rows, formula, seed, draws or 4000))
-        else:
-            lengths = draws or 1000, chains or 4, 1000 if warmup is None else warmup
-            output.deliver(regression.regress(table, rows, formula, scale, law, seed, *lengths))
+            laws.refuse("mm", **rows._replace(where=None)._asdict())
+        shape = laws.family_options(family := family or Family.t, **shapes)
+        limits = censoring.Limits.parse(censored_below, censored_above)
+        table = read(file, separator, decimal, encoding, sheet, header_row, na, day_first)
+        data = variables.read(table, rows, formula, scale, limits)
+        priors = laws.coef_priors(coef_prior or [], data.factors)
+        with with_jax(x64):
+            from jaxrobust.cli import regression
+
+            if method is Method.mm:
+                output.deliver(regression.mm(data, seed, draws or 4000))
+            else:
+                lengths = draws or 1000, chains or 4, 1000 if warmup is None else warmup
+                output.deliver(regression.regress(data, family, shape, priors, seed, *lengths))
 
 
 @app.command()
@@ -222,15 +244,51 @@ def quantreg(
     sheet: o.Sheet = None,
     header_row: o.HeaderRow = None,
     na: o.Na = None,
+    day_first: o.DayFirst = None,
 ) -> None:
     """Fit linear regression quantiles."""
-    with guarded(x64):
-        from jaxrobust.cli import regression
+    with guarded():
+        from jaxrobust.cli import censoring, variables
 
-        output = Output(file, json, out, plot, level, hpd)
-        table = read(file, separator, decimal, encoding, sheet, header_row, na)
+        output, shares = Output(file, json, out, plot, level, hpd), inputs.levels(levels)
+        table = read(file, separator, decimal, encoding, sheet, header_row, na, day_first)
         rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
-        output.deliver(regression.quantreg(table, rows, formula, levels, seed, draws))
+        data = variables.read(table, rows, formula, None, censoring.Limits())
+        with with_jax(x64):
+            from jaxrobust.cli import regression
+
+            output.deliver(regression.quantreg(data, shares, seed, draws))
+
+
+@app.command()
+def predict(
+    saved: Annotated[Path, typer.Argument(help="A fit from regress or quantreg, with --out.")],
+    new: Annotated[Path, typer.Argument(help="A file of rows, which need no response.")],
+    seed: o.Seed = 0,
+    json: o.Json = False,
+    out: o.TableOut = None,
+    level: o.Level = 0.95,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    encoding: o.Encoding = "utf-8",
+    sheet: o.Sheet = None,
+    header_row: o.HeaderRow = None,
+    na: o.Na = None,
+    day_first: o.DayFirst = None,
+) -> None:
+    """Give a saved regression's fitted values, with intervals, for new rows."""
+    with guarded():
+        from jaxrobust.cli import new_rows
+
+        require_level(level)
+        require_writable("--out", out, (".csv", ".json"), saved, new)
+        factors = new_rows.needed(saved)
+        table = read(new, separator, decimal, encoding, sheet, header_row, na, day_first, False)
+        data = new_rows.read(table, factors)
+        with with_jax():
+            from jaxrobust.cli import prediction
+
+            prediction.deliver(saved, data, seed, level, json, out)
 
 
 @app.command()
@@ -245,10 +303,12 @@ def summary(
 ) -> None:
     """Print the table of a saved posterior."""
     with guarded():
-        from jaxrobust.cli.output import Report
-        from jaxrobust.io.saving import load
+        output = Output(saved, json, out, plot, level, hpd)
+        inputs.require_saved(saved)
+        with with_jax():
+            from jaxrobust.io.saving import load
 
-        Output(saved, json, out, plot, level, hpd).deliver(Report(load(saved)))
+            output.deliver(Report(load(saved)))
 
 
 @app.command()
@@ -258,9 +318,12 @@ def demo(
 ) -> None:
     """Print the spatial median of each iris species, and a robust fit of school spending."""
     with guarded():
-        from jaxrobust.cli.demo import run
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+        with with_jax():
+            from jaxrobust.cli.demo import run
 
-        run(seed, out)
+            run(seed, out)
 
 
 @app.command()
@@ -281,10 +344,13 @@ def study(
     A config that names its own simulate and fit runs that code; use only configs that you trust.
     """
     with guarded(reword=False):
-        from jaxrobust.cli.study import join, run
-        from jaxrobust.study.cells import read
+        inputs.require_process(coordinator, num_processes, process_id)
+        inputs.require_toml(config)
+        with with_jax():
+            from jaxrobust.cli.study import join, run
+            from jaxrobust.study.cells import read
 
-        # The code that a config names may start JAX, after which it is too late to join.
-        if distributed or (coordinator, num_processes, process_id) != (None, None, None):
-            join(coordinator, num_processes, process_id)
-        run(read(config), out)
+            # The code that a config names may start JAX, after which it is too late to join.
+            if distributed or coordinator is not None:
+                join(coordinator, num_processes, process_id)
+            run(read(config), out)

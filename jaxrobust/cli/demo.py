@@ -20,8 +20,6 @@ from jaxrobust.regression.predictive import outlier_weights
 
 def run(seed: int, folder: Path | None) -> None:
     """Print the tables, and write pictures if there is a folder. Timings go to standard error."""
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
     keys = jax.random.split(jax.random.key(seed), 4)
     medians, regression = _iris(keys[:3]), _school(keys[3])
     if folder:

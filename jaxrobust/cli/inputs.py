@@ -1,4 +1,4 @@
-"""From the command line to a table, its columns and lists of numbers."""
+"""From the command line to a table, its columns, other files and lists of numbers."""
 
 import csv
 from collections.abc import Mapping
@@ -21,6 +21,8 @@ def read(
     sheet: str | None,
     header_row: int | None,
     na: list[str] | None,
+    day_first: bool | None = None,
+    fitting: bool = True,
 ) -> "Table":
     """The file's table. What was passed over is noted."""
     from jaxrobust.cli.reader.tables import read_table
@@ -33,6 +35,8 @@ def read(
         sheet=sheet,
         header_row=header_row,
         na=None if na is None else words(",".join(na)),
+        day_first=day_first,
+        fitting=fitting,
     )
     for text in table.notes:
         note(text)
@@ -45,6 +49,33 @@ def select(table: "Table", kinds: Mapping[str, "Kind"]) -> "pandas.DataFrame":
     for text in notes:
         note(text)
     return frame
+
+
+def require_saved(path: Path) -> None:
+    """Refuse a file that is not a saved posterior."""
+    from jaxrobust.io import stored
+
+    stored.read(path, stored.structure)
+
+
+def require_toml(path: Path) -> None:
+    """Refuse a file that is not TOML."""
+    import tomllib
+
+    try:
+        tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def require_process(coordinator: str | None, count: int | None, number: int | None) -> None:
+    """Refuse options that cannot name one process of a study."""
+    if coordinator is None and count is None and number is None:
+        return
+    if coordinator is None or count is None or number is None:
+        raise ValueError("--coordinator, --num-processes and --process-id go together.")
+    if not 0 <= number < count:
+        raise ValueError(f"--process-id must be from 0 to {count - 1}, not {number}.")
 
 
 def words(text: str) -> list[str]:

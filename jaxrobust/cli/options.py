@@ -33,6 +33,18 @@ Clusters = Annotated[
 Prior = Annotated[float | None, _in("Prior", "The rows that a normal prior guess is worth.")]
 PriorMean = Annotated[str | None, _in("Prior", "Its mean in each column, as in 5,3.")]
 PriorSd = Annotated[str | None, _in("Prior", "Its standard deviations, likewise.")]
+CoefPrior = Annotated[
+    list[str] | None,
+    _in(
+        "Prior",
+        'For a likelihood: as in "x=normal(0, 10)", or student_t(3, 0, 10), cauchy or laplace. '
+        "Repeat it for more coefficients.",
+    ),
+]
+
+_LIMIT = "a number or a column, on the scale of the formula's left side."
+CensoredBelow = Annotated[str | None, _in("Censoring", f"The lower detection limit: {_LIMIT}")]
+CensoredAbove = Annotated[str | None, _in("Censoring", "The upper one, likewise.")]
 
 Seed = Annotated[int, _in("Sampling", "Seed of the draws.", min=0, max=2**32 - 1)]
 Draws = Annotated[int, _in("Sampling", "Number of draws.", min=10)]
@@ -49,6 +61,7 @@ Json = Annotated[bool, _in("Output", "Print JSON in place of the table.", "--jso
 Out = Annotated[
     Path | None, _in("Output", "Write the posterior (.nc) or the table (.csv or .json).")
 ]
+TableOut = Annotated[Path | None, _in("Output", "Write the table (.csv or .json).")]
 Plot = Annotated[Path | None, _in("Output", "Write a picture (.png, .pdf or .svg).")]
 Level = Annotated[float, _in("Output", "Probability that each interval holds.")]
 Hpd = Annotated[bool, _in("Output", "Give the shortest intervals, not equal-tailed ones.", "--hpd")]
@@ -61,4 +74,8 @@ HeaderRow = Annotated[int | None, _in("Reading", "Number of the row of column na
 Na = Annotated[
     list[str] | None,
     _in("Reading", "Words for a missing value, as in NA,-999. Give '' to keep NA as a label."),
+]
+DayFirst = Annotated[
+    bool | None,
+    _in("Reading", "How to read a date such as 03/01/2020.", "--day-first/--month-first"),
 ]

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,13 +13,17 @@ import typer
 
 from jaxrobust.cli.running import BAD_LEVERAGE, FAILED_FIT, note, reworded
 from jaxrobust.core.files import replacing
+from jaxrobust.core.text import plain
 
 if TYPE_CHECKING:
+    import pandas
+
     from jaxrobust.analysis.summaries import Summary
+    from jaxrobust.core.resistant import ResistantFit
     from jaxrobust.core.results import Posterior
 
 FORMAT = 1
-_STATISTICS = "median mode mean sd lower upper rhat nested_rhat ess_bulk ess_tail"
+_STATISTICS = "median mode mean sd lower upper estimate rhat nested_rhat ess_bulk ess_tail"
 
 
 class Report(NamedTuple):
@@ -26,6 +31,62 @@ class Report(NamedTuple):
 
     posterior: "Posterior"
     data: tuple[Any, ...] = ()
+
+
+class Outcome(NamedTuple):
+    """Whether a fit can be trusted: how many draws have each status, and any bad leverage."""
+
+    tally: Any
+    resistant: "ResistantFit | None"
+
+    @property
+    def num_failed(self) -> int:
+        """How many draws are not ``ok``."""
+        return int(self.tally[1:].sum())
+
+    @property
+    def finding(self) -> "ResistantFit | None":
+        """The high-breakdown fit, if bad leverage points carry this one."""
+        return self.resistant if self.resistant is not None and self.resistant.carried else None
+
+    def record(self, num_rows: int) -> dict[str, Any]:
+        """The first fields of the JSON."""
+        from jaxrobust.core.status import Status
+
+        finding = {}
+        if (found := self.finding) is not None:
+            finding["bad_leverage"] = {
+                "message": found.describe(),
+                "num_outliers": int(found.rejected.sum()),
+                "outliers": found.names(),
+            }
+        return {
+            "format": FORMAT,
+            "ok": not (self.num_failed or finding),
+            **finding,
+            "num_rows": num_rows,
+            "num_draws": int(self.tally.sum()),
+            "num_failed": self.num_failed,
+            "failures": {s.name: int(self.tally[s]) for s in Status if s and self.tally[s]},
+        }
+
+    def require_success(self, has_files: bool) -> None:
+        """End the command if a draw failed, before it writes any file."""
+        from jaxrobust.core.results import describe_failures
+
+        if self.num_failed:
+            causes = reworded(" ".join(describe_failures(self.tally, "draws")))
+            note(f"Error: The fit failed. {causes}{' No file was written.' * has_files}")
+            raise typer.Exit(FAILED_FIT)
+
+    def finish(self) -> None:
+        """End the command with a warning if bad leverage points carry the fit."""
+        if self.finding is not None:
+            note(
+                "Warning: Bad leverage points carry this fit. Check the outliers, or give regress "
+                "--method mm."
+            )
+            raise typer.Exit(BAD_LEVERAGE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,42 +101,24 @@ class Output:
     hpd: bool
 
     def __post_init__(self) -> None:
-        if not 0 < self.level < 1:
-            raise ValueError(f"--level must lie between 0 and 1, not {self.level}; 0.95 is 95%.")
-        self._check("--out", self.out, ".nc", ".csv", ".json")
-        self._check("--plot", self.plot, ".png", ".pdf", ".svg")
-
-    def _check(self, option: str, path: Path | None, *suffixes: str) -> None:
-        if path is None:
-            return
-        if path.suffix.lower() not in suffixes or path.is_dir():
-            raise ValueError(f"{option} must be a file ending in {', '.join(suffixes)}: {path}")
-        if not path.parent.is_dir():
-            raise ValueError(f"{option} is in {path.parent}, and there is no such folder.")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ValueError(f"{option} is {path}, which you may not write to.")
-        if path.exists() and path.samefile(self.source):
-            raise ValueError(f"{option} would overwrite the input, {path}; choose another name.")
+        require_level(self.level)
+        require_writable("--out", self.out, (".nc", ".csv", ".json"), self.source)
+        require_writable("--plot", self.plot, (".png", ".pdf", ".svg"), self.source)
 
     def deliver(self, fit: Report) -> None:
         """Print the table. Then write the files, unless a draw failed. Bad leverage ends last."""
         from jaxrobust.analysis.summaries import summary
-        from jaxrobust.core.results import describe_failures
 
         interval = "hpd" if self.hpd else "equal-tailed"
         table = summary(fit.posterior, level=self.level, interval=interval)
         if table.median.ndim > 1:
             raise ValueError(f"{self.source} holds a batch of posteriors; load it in Python.")
-        record = _record(fit.posterior, table)
-        text = json.dumps(record, indent=2, allow_nan=False) + "\n"
+        outcome = Outcome(table.tally, table.resistant)
+        text = as_json(_record(fit.posterior, table, outcome))
         lines = str(table).splitlines()[: len(table.labels) + 2]  # The advice comes below.
-        shown = _heading(fit.posterior) + "\n".join(lines + table.notes()) + "\n"
+        shown = heading(fit.posterior) + "\n".join(lines + table.notes()) + "\n"
         print(text if self.as_json else shown, end="", flush=True)
-        if table.num_failed:
-            unwritten = " No file was written." if self.out or self.plot else ""
-            causes = reworded(" ".join(describe_failures(table.tally, "draws")))
-            note(f"Error: The fit failed. {causes}{unwritten}")
-            raise typer.Exit(FAILED_FIT)
+        outcome.require_success(bool(self.out or self.plot))
         if self.out:
             _write(fit.posterior, table, text, self.out)
             note(f"Wrote {self.out}.")
@@ -84,19 +127,53 @@ class Output:
 
             pictures.write(pictures.draw(*fit, self.level), self.plot)
             note(f"Wrote {self.plot}.")
-        if table.carried:
-            note(
-                "Warning: Bad leverage points carry this fit. Check the outliers, or give regress "
-                "--method mm."
-            )
-            raise typer.Exit(BAD_LEVERAGE)
+        outcome.finish()
+
+
+def require_level(level: float) -> None:
+    """Refuse a bad ``--level``."""
+    if not 0 < level < 1:
+        raise ValueError(f"--level must lie between 0 and 1, not {level}; 0.95 is 95%.")
+
+
+def require_writable(
+    option: str, path: Path | None, suffixes: tuple[str, ...], *sources: Path
+) -> None:
+    """Refuse an output that could not be written, or is one of the files that are read."""
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise ValueError(f"{option} must be a file ending in {', '.join(suffixes)}: {path}")
+    if not path.parent.is_dir():
+        raise ValueError(f"{option} is in {path.parent}, and there is no such folder.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"{option} is {path}, which you may not write to.")
+    if path.exists() and any(map(path.samefile, sources)):
+        raise ValueError(f"{option} would overwrite the input, {path}; choose another name.")
 
 
 def as_text(cell: str) -> str:
     """For a CSV file, since a spreadsheet would run a cell that starts like a formula."""
-    from jaxrobust.core.results import plain
-
     return re.sub(r"^(\s*[-+=@])", r"'\1", plain(cell))
+
+
+def with_text(table: "pandas.DataFrame", spell: Callable[[str], str]) -> "pandas.DataFrame":
+    """The table with all its text, much of which is the user's own, spelt safely."""
+    table = table.copy()
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(lambda a: spell(a) if isinstance(a, str) else a)
+    return table
+
+
+def as_json(record: dict[str, Any]) -> str:
+    """The text that ``--json`` prints."""
+    return json.dumps(record, indent=2, allow_nan=False) + "\n"
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file, once the new one is complete."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> None:
@@ -112,12 +189,11 @@ def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> N
             frame["note"] = reasons
         frame["name"] = frame["name"].map(as_text)
         text = frame.to_csv(index=False, lineterminator="\n")
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    write_text(path, text)
 
 
-def _heading(posterior: "Posterior") -> str:
-    from jaxrobust.core.results import plain
+def heading(posterior: "Posterior") -> str:
+    """A line that says what was fitted."""
     from jaxrobust.mm.posterior import MMRegressionModel
     from jaxrobust.regression.families import StudentT
     from jaxrobust.regression.problem import RegressionModel
@@ -140,10 +216,8 @@ def _statistics(table: "Summary") -> dict[str, list[float]]:
     return {name: a.tolist() for name, a in columns.items() if a is not None}
 
 
-def _record(posterior: "Posterior", table: "Summary") -> dict[str, Any]:
+def _record(posterior: "Posterior", table: "Summary", outcome: Outcome) -> dict[str, Any]:
     """The table as JSON has it, where a statistic that does not exist, or is infinite, is null."""
-    from jaxrobust.core.status import Status
-
     columns, reasons = _statistics(table), table.reasons()
     flags = {"unbounded": table.unbounded, "widened": table.widened}
     parameters = [
@@ -152,21 +226,7 @@ def _record(posterior: "Posterior", table: "Summary") -> dict[str, Any]:
         | {name: reasons[i] for name, flag in flags.items() if flag[i]}
         for i, label in enumerate(table.labels)
     ]
-    finding = {}
-    if (found := table.resistant) is not None and found.carried:
-        finding["bad_leverage"] = {
-            "message": found.describe(),
-            "num_outliers": int(found.rejected.sum()),
-            "outliers": found.names(),
-        }
-    return {
-        "format": FORMAT,
-        "ok": not (table.num_failed or finding),
-        **finding,
-        "num_rows": posterior.num_rows,
-        "num_draws": len(posterior.status),
-        "num_failed": int(table.num_failed),
-        "failures": {s.name: int(table.tally[s]) for s in Status if s and table.tally[s]},
+    return outcome.record(posterior.num_rows) | {
         "level": table.level,
         "interval": table.interval,
         "parameters": parameters,

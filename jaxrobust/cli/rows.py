@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,12 +50,41 @@ class RowOptions(NamedTuple):
         note(f"Column {self.where!r} keeps {len(rows)} of {len(words)} rows.")
         return dataclasses.replace(table, columns=[column.loc[rows] for column in table.columns])
 
-    def kinds(self) -> "dict[str, Kind]":
-        """What to read beside the data."""
-        kinds: dict[str, Kind] = {
-            a: "numbers" for a in (self.weights, self.counts) if a is not None
-        }
-        return kinds if self.clusters is None else {self.clusters: "labels", **kinds}
+    def select(self, table: "Table", kinds: "dict[str, Kind]") -> "pandas.DataFrame":
+        """The complete rows of some columns, and of those that weigh and cluster them."""
+        from jaxrobust.core import ranges
+
+        named = {"weights": self.weights, "counts": self.counts}
+        numbers = {option: name for option, name in named.items() if name is not None}
+        own: dict[str, Kind] = {} if self.clusters is None else {self.clusters: "labels"}
+        frame = inputs.select(table, own | dict.fromkeys(numbers.values(), "numbers") | kinds)
+        with numbered_as_in_file(frame):
+            for option, name in numbers.items():
+                if frame[name].dtype != float:
+                    raise ValueError(f"--{option} needs numbers, but {name!r} is used otherwise.")
+                ranges.require_weights(option, frame[name].to_numpy())
+            if self.counts is not None:
+                ranges.require_counts(frame[self.counts].to_numpy())
+        return frame
+
+    def moments(self, columns: list[str] | None) -> tuple[list[float], list[float]] | None:
+        """The checked means and sds of any prior, for ``columns`` if those are known yet."""
+        from jaxrobust.core import ranges
+
+        if (self.prior, self.prior_mean, self.prior_sd) == (None, None, None):
+            return None
+        parts = {"--prior-mean": self.prior_mean, "--prior-sd": self.prior_sd}
+        mean, sd = (inputs.numbers(option, text) if text else [] for option, text in parts.items())
+        if self.prior is None or not 0 < len(mean) == len(sd) == len(columns or mean):
+            each = ", ".join(map(repr, columns)) if columns else "the predictors and the response"
+            raise ValueError(
+                "A prior needs --prior, and both --prior-mean and --prior-sd with a number for "
+                f"each of {each}."
+            )
+        if not (all(map(math.isfinite, mean + sd)) and min(sd) > 0):
+            raise ValueError("--prior-mean must be finite, and --prior-sd finite and above 0.")
+        ranges.require_concentration("--prior", self.prior)
+        return mean, sd
 
     def for_sampler(self, frame: "pandas.DataFrame", columns: list[str]) -> dict[str, Any]:
         """The library's options, for a sampler whose rows are made of ``columns``."""
@@ -63,23 +93,14 @@ class RowOptions(NamedTuple):
         return options | {"prior": self._process(columns)}
 
     def _process(self, columns: list[str]) -> Any:
-        if (self.prior, self.prior_mean, self.prior_sd) == (None, None, None):
+        if (moments := self.moments(columns)) is None:
             return None
-        parts = {"--prior-mean": self.prior_mean, "--prior-sd": self.prior_sd}
-        mean, sd = (inputs.numbers(option, text) if text else [] for option, text in parts.items())
-        if self.prior is None or not len(mean) == len(sd) == len(columns):
-            raise ValueError(
-                "A prior needs --prior, and both --prior-mean and --prior-sd with a number for "
-                f"each of {', '.join(map(repr, columns))}."
-            )
         import numpy as np
         from numpyro.distributions import Normal
 
         from jaxrobust.bootstrap.prior import DirichletProcess
 
-        if not (np.isfinite(mean + sd).all() and min(sd) > 0):
-            raise ValueError("--prior-mean must be finite, and --prior-sd finite and above 0.")
-        return DirichletProcess(self.prior, Normal(np.array(mean), np.array(sd)).to_event(1))
+        return DirichletProcess(self.prior, Normal(*map(np.array, moments)).to_event(1))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,9 @@ from typing import Any
 
 import typer
 
+from jaxrobust.core import progress
+from jaxrobust.core.text import plain
+
 BAD_INPUT, FAILED_FIT, BAD_LEVERAGE = 1, 3, 4  # Typer ends with 2 for a wrong option.
 MAX_CACHE_BYTES = 2**29
 
@@ -25,6 +28,12 @@ _CACHE_FAULT = r"Error (?:reading|writing) persistent compilation cache entry fo
 _OPTIONS = {
     "enable jax_enable_x64": "give --x64",
     "pass affine=True": "give --affine",
+    "pass clusters=": "give --clusters ",
+    "to sample_quantile_formula": "to quantreg",
+    'sample_formula with method="mm"': "regress with --method mm",
+    "prior= does": "--prior does",
+    "in scale=": "in --scale",
+    " with pandas.to_datetime": " such as 2020-01-31",
     "num_warmup": "--warmup",
     "num_draws": "--draws",
 }
@@ -39,20 +48,15 @@ def reworded(text: str) -> str:
 
 def note(text: str) -> None:
     """Write a line to standard error. Control characters are spelt out."""
-    from jaxrobust.core import progress
-    from jaxrobust.core.results import plain
-
     print(progress.ERASE_LINE * progress.is_wanted() + plain(text), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
+def guarded(*, reword: bool = True) -> Iterator[None]:
     """Run a command, so that a warning is one line, and bad input is one line and an exit.
 
     A command whose input uses the library's own names must not ``reword`` them.
     """
-    import jax
-
     say = reworded if reword else str
 
     def show(message: Any, *_: Any, **__: Any) -> None:
@@ -62,17 +66,8 @@ def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    _keep_compilations()
-    with warnings.catch_warnings(), jax.enable_x64() if x64 else contextlib.nullcontext():
-        from jaxrobust.core.resistant import CARRIED
-        from jaxrobust.core.results import ReliabilityWarning
-
+    with warnings.catch_warnings():
         warnings.showwarning = show
-        warnings.simplefilter("default", ReliabilityWarning)
-        warnings.filterwarnings("always", _CACHE_FAULT)
-        # Failed draws are reported once, as the error that ends the command. So is bad leverage.
-        warnings.filterwarnings("ignore", CARRIED, ReliabilityWarning)
-        warnings.filterwarnings("ignore", r"\d+ of \d+ draws are ", ReliabilityWarning)
         try:
             yield
         except (BrokenPipeError, typer.Exit):
@@ -80,6 +75,24 @@ def guarded(x64: bool = False, *, reword: bool = True) -> Iterator[None]:
         except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
             note(f"Error: {say(_describe(error))}")
             raise typer.Exit(BAD_INPUT) from None
+
+
+@contextlib.contextmanager
+def with_jax(x64: bool = False) -> Iterator[None]:
+    """Load JAX, which takes seconds, within ``guarded``. Check what can be checked before."""
+    import jax
+
+    from jaxrobust.core.resistant import CARRIED
+    from jaxrobust.core.results import ReliabilityWarning
+
+    _keep_compilations()
+    warnings.simplefilter("default", ReliabilityWarning)
+    warnings.filterwarnings("always", _CACHE_FAULT)
+    # Failed draws are reported once, as the error that ends the command. So is bad leverage.
+    warnings.filterwarnings("ignore", CARRIED, ReliabilityWarning)
+    warnings.filterwarnings("ignore", r"\d+ of \d+ draws are ", ReliabilityWarning)
+    with jax.enable_x64() if x64 else contextlib.nullcontext():
+        yield
 
 
 def _describe(error: Exception) -> str:
@@ -141,8 +154,6 @@ def cache_folder() -> Path:
 def working(task: str) -> Iterator[None]:
     """Name the device, and show the time pass. The block must not write files."""
     import jax
-
-    from jaxrobust.core import progress
 
     device = jax.devices()[0].device_kind
     start, done, live = time.monotonic(), threading.Event(), progress.is_wanted()

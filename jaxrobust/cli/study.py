@@ -2,34 +2,27 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
-from jaxrobust.cli.output import as_text
+from jaxrobust.cli.output import as_text, with_text
 from jaxrobust.cli.running import SECONDS_BETWEEN_LINES, interruptible, note
 from jaxrobust.core import progress
 from jaxrobust.core.files import replacing
-from jaxrobust.core.results import plain
+from jaxrobust.core.text import plain
 from jaxrobust.study import cells, grid, plot, store
 from jaxrobust.study.custom import CustomCell
-
-if TYPE_CHECKING:
-    import pandas
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Join the other processes: at the given address, or as the scheduler's environment says."""
     # That service would catch SIGTERM, and wait for the program to ask whether one came.
     jax.config.update("jax_enable_preemption_service", False)
-    if coordinator is None and num_processes is None and process_id is None:
+    if coordinator is None:
         return jax.distributed.initialize()
-    if coordinator is None or num_processes is None or process_id is None:
-        raise ValueError("--coordinator, --num-processes and --process-id go together.")
-    if not 0 <= process_id < num_processes:
-        raise ValueError(f"--process-id must be from 0 to {num_processes - 1}, not {process_id}.")
     return jax.distributed.initialize(
         coordinator,
         num_processes,
@@ -78,21 +71,13 @@ def _work(config: cells.Config, number: int, first: int) -> float:
     return count * steps * (2e-6 + 1e-9 * cell.n * cell.k) + 2 * (first == 0)
 
 
-def _with_text(table: "pandas.DataFrame", spell: Callable[[str], str]) -> "pandas.DataFrame":
-    """The table with all its text, much of which is the user's own, spelt safely."""
-    table = table.copy()
-    for name in table.select_dtypes(exclude=["number", "bool"]):
-        table[name] = table[name].map(lambda a: spell(a) if isinstance(a, str) else a)
-    return table
-
-
 def _report(folder: Path) -> None:
     table = store.load_study(folder)
     with replacing(folder / store.TABLE) as path:
-        _with_text(table, as_text).rename(columns=as_text).to_csv(path, index=False)
+        with_text(table, as_text).rename(columns=as_text).to_csv(path, index=False)
     with replacing(folder / store.PLOT) as path:
         plot.coverage_figure(table).savefig(path, dpi=120)
-    shown = _with_text(plot.headline(table), plain).assign(settings=plot.cell_labels)
+    shown = with_text(plot.headline(table), plain).assign(settings=plot.cell_labels)
     columns = ["settings", "quantity", "region", "coverage", "size", "rmse", "num_failed"]
     if "power_lower" in shown:
         columns.insert(columns.index("coverage"), "power")

@@ -1,9 +1,10 @@
 """Tell what a column of text holds, and turn it into numbers or labels."""
 
+import collections
 import decimal
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,12 +23,6 @@ _NUMBERLIKE = (
     f"{_EXPONENT}(?:[-)%*$€£]|[ \u00a0][^0-9 ]{{1,3}})?"
 )
 _EITHER_WAY = f"{_SIGN}[1-9][0-9]{{0,2}}[.,][0-9]{{3}}"
-_CLOCK = "[0-9]{1,2}:[0-9]{2}.*"
-# A date in figures, with or without a time of day, or a duration as Python prints it.
-_TIME = (
-    "(?:[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
-    f"|[0-9]{{1,2}}/[0-9]{{1,2}}/[0-9]{{2}})(?:[ T]{_CLOCK})?|-?[0-9]+ days?,? [+]?{_CLOCK}"
-)
 
 
 def fold(name: str) -> str:
@@ -47,7 +42,7 @@ def is_empty(cells: Column) -> Column:
 
 def is_numberlike(cells: Column) -> Column:
     """Which cells are meant as numbers, whether or not they can be read as such."""
-    return _matches(cells, _NUMBERLIKE)
+    return matches(cells, _NUMBERLIKE)
 
 
 def holds_numbers(cells: Column) -> bool:
@@ -56,12 +51,8 @@ def holds_numbers(cells: Column) -> bool:
     return 3 * int(is_numberlike(values).sum()) >= len(values) > 0
 
 
-def holds_times(values: Column) -> bool:
-    """Whether most of some distinct values are dates or durations."""
-    return bool(_matches(values, _TIME).mean() > 0.5)
-
-
-def _matches(cells: Column, pattern: str) -> Column:
+def matches(cells: Column, pattern: str) -> Column:
+    """Which cells have a pattern as their whole text."""
     return cells.str.fullmatch(f"(?:{pattern})").fillna(False).astype(bool)
 
 
@@ -72,14 +63,14 @@ def _number(mark: str, between: str = _SPACES) -> str:
 
 def decimal_marks(cells: Column) -> list[str]:
     """The marks that some cell can only have as its decimal one, the commoner first."""
-    clear = cells[~_matches(cells, f"{_EITHER_WAY}|[^.,]*")]
-    tally = {mark: int(_matches(clear, _number(mark)).sum()) for mark in ".,"}
+    clear = cells[~matches(cells, f"{_EITHER_WAY}|[^.,]*")]
+    tally = {mark: int(matches(clear, _number(mark)).sum()) for mark in ".,"}
     return sorted(filter(tally.get, tally), key=lambda mark: -tally[mark])
 
 
 def two_readings(cells: Column) -> Column:
     """The cells like 1.234, whose mark could also be one between thousands."""
-    return cells[_matches(cells, _EITHER_WAY)]
+    return cells[matches(cells, _EITHER_WAY)]
 
 
 def numbers(cells: Column, mark: str, grouped: bool, advise: Callable[[int], str]) -> Column:
@@ -88,7 +79,7 @@ def numbers(cells: Column, mark: str, grouped: bool, advise: Callable[[int], str
     If ``grouped``, the mark that is not the decimal one may part thousands.
     """
     between = _SPACES + ("," if mark == "." else ".") * grouped
-    good = _matches(cells, _number(mark, between))
+    good = matches(cells, _number(mark, between))
     if (stray := ~good & ~is_missing(cells)).any():
         row, others = int(cells.index[stray][0]), int(stray.sum()) - 1
         raise ValueError(
@@ -104,14 +95,9 @@ def labels(cells: Column) -> Column:
     """Categories in sorted order, by value if all are numbers. Raises if two are near twins."""
     cells = cells.str.normalize("NFC")
     firsts = cells.dropna().drop_duplicates()
-    numeric = _matches(firsts, r"-?[0-9]+(\.[0-9]+)?").all()
+    numeric = matches(firsts, r"-?[0-9]+(\.[0-9]+)?").all()
 
-    def meaning(label: str) -> Any:
-        if numeric:
-            return decimal.Decimal(label)
-        # Short codes may differ by case alone, as the genotypes AA and Aa do.
-        return fold(label) if len(label) > 2 else label
-
+    meaning: Callable[[str], Any] = decimal.Decimal if numeric else _folded
     seen: dict[Any, Any] = {}
     for row, label in firsts.items():
         if (other := seen.setdefault(meaning(label), row)) != row:
@@ -121,3 +107,29 @@ def labels(cells: Column) -> Column:
             )
     order = sorted(firsts, key=meaning if numeric else None)
     return cells.astype(object).astype(pandas.CategoricalDtype(order))
+
+
+def spelt_as(cells: Column, known: Sequence[str]) -> Column:
+    """Labels, with the ``known`` spelling for each that means just one of those, as 1 means 01."""
+    spellings = collections.defaultdict(list)
+    for label in known:
+        spellings[_meaning(label)].append(label)
+
+    def spelling(label: str) -> str:
+        alike = spellings[_meaning(label)]
+        return alike[0] if len(alike) == 1 else label
+
+    cells = cells.mask(is_missing(cells) & ~cells.isin([*filter(None, known)])).astype(object)
+    return cells.map({label: spelling(label) for label in cells.dropna().unique()})
+
+
+def _meaning(label: str) -> Any:
+    """What is left of a label when programs and people write it in their own ways."""
+    if re.fullmatch(r"-?[0-9]+(\.[0-9]+|,[0-9]{1,2})?", label := label.strip()):
+        return decimal.Decimal(label.replace(",", "."))
+    return _folded(re.sub("[ T]00:00:00$", "", unicodedata.normalize("NFC", label)))
+
+
+def _folded(label: str) -> str:
+    """Short codes may differ by case alone, as the genotypes AA and Aa do."""
+    return fold(label) if len(label) > 2 else label

@@ -14,27 +14,28 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import pandas
 
-from jaxrobust.cli.reader import cells, grids, missing, workbooks
+from jaxrobust.cli.reader import cells, dates, grids, headers, missing, workbooks
 from jaxrobust.cli.reader.cells import Column
+from jaxrobust.cli.reader.lists import LISTED, listing
 
-Kind: TypeAlias = Literal["numbers", "labels", "either"]
-"""How to read a column. ``either`` goes by what it holds."""
+Kind: TypeAlias = Literal["numbers", "labels", "either", "dates", "durations"] | tuple[str, ...]
+"""How to read a column.
+
+``either`` is numbers or labels, by what it holds. A tuple is labels, spelt as its own are.
+"""
 
 _HEAD = 200
-_LISTED = 20
-_INDEX = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _UNIT = "(subj(ect)?|patient|participant|respondent|person|user|customer|case|sample|record|row)"
 _IDENTIFIER = re.compile(
     rf"(.*[ -])?id( no| number)?|id[ -]{_UNIT}|{_UNIT} ?(id|no|nr|number|names?|#)"
     "|subject|patient|participant|respondent|row|index|#"
 )
 _COUNTED = 20  # Fewer rows may count up by chance, or as the levels of a design.
-_TOTAL = r"((grand|sub)[- ]?)?(totals?|sum|mean|average):?"
 _UNREADABLE = {".xls", ".xlsb", ".ods", ".numbers", ".json", ".nc", ".gz", ".zip"}
 
 
 class Selection(NamedTuple):
-    """Complete rows of some columns, indexed by row number, and what to tell the user."""
+    """Some columns, indexed by row number, and what to tell the user."""
 
     frame: pandas.DataFrame
     notes: list[str]
@@ -52,6 +53,7 @@ class Table:
         notes: What reading passed over.
         literal: By column, the rows that the file marks as text, by quotation marks or by type.
         na: The words for a missing value, if the user gave them.
+        day_first: Whether 03/01/2020 is in January, if the user said.
     """
 
     columns: Sequence[Column]
@@ -60,19 +62,26 @@ class Table:
     notes: Sequence[str] = ()
     literal: Mapping[Hashable, "pandas.Index[int]"] = dataclasses.field(default_factory=dict)
     na: Sequence[str] | None = None
+    day_first: bool | None = None
 
     def names(self, without: Iterable[str] = ()) -> list[str]:
         """The names of the columns of data, except some."""
-        aside = {"", *(self._find(name).name for name in without)}
+        aside = {"", *(self.find(name).name for name in without)}
         return [str(column.name) for column in self.columns if column.name not in aside]
 
     def holds_numbers(self, name: str) -> bool:
         """Whether a column is meant as numbers, even if some of its cells are not."""
-        return _holds_numbers(self._blanked(self._find(name)))
+        return _holds_numbers(self._blanked(self.find(name)))
+
+    def kind_of_time(self, name: str, months: bool) -> Kind | None:
+        """Whether a column is meant as dates, which may be whole ``months``, or as durations."""
+        if (column := self.find(name)).dtype != grids.TEXT:
+            return None
+        return dates.kind(self._blanked(column), months)
 
     def holds_identifiers(self, name: str) -> bool:
         """Whether a column has whole numbers under a name such as "id", or just counts the rows."""
-        column = self._find(name)
+        column = self.find(name)
         named = _IDENTIFIER.fullmatch(cells.fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
         for part in column.head(_HEAD), column:  # The first rows rule out nearly every column.
             values = pandas.to_numeric(part, errors="coerce").dropna().astype(float).to_numpy()
@@ -82,32 +91,40 @@ class Table:
                 return False
         return len(values) >= (1 if named else _COUNTED)
 
-    def select(self, kinds: Mapping[str, Kind]) -> Selection:
-        """The columns under the names given, which may differ from the file's in case."""
+    def convert(self, kinds: Mapping[str, Kind]) -> Selection:
+        """Every row of the columns, whose names may differ from the file's in case."""
         notes: list[str] = []
-        found = {name: self._find(name) for name in kinds}
+        found = {name: self.find(name) for name in kinds}
         if len({column.name for column in found.values()}) < len(found):
             raise ValueError(f"Two of {listing(map(repr, kinds))} name the same column.")
-        frame = pandas.DataFrame(
-            {name: self._convert(found[name], kind, notes) for name, kind in kinds.items()}
-        )
-        gaps = frame.isna()
-        if gaps.all().any():
-            raise ValueError(f"Column {gaps.all().idxmax()!r} has no values.")
-        if len(rows := frame.index[gaps.any(axis=1)]) == len(frame):
-            raise ValueError(f"Every row lacks a value in one of {listing(map(repr, kinds))}.")
-        if len(rows):
-            notes.append(
-                f"Left out {len(rows)} of {len(frame)} rows for missing values in "
-                f"{listing(map(repr, frame.columns[gaps.any()]))}: "
-                f"{listing(self.describe(rows[:_LISTED]), len(rows))}."
-            )
-        frame = frame.drop(index=rows)
+        columns = {name: self._convert(found[name], kind, notes) for name, kind in kinds.items()}
+        return Selection(pandas.DataFrame(columns, self.columns[0].index), notes)
+
+    def select(self, kinds: Mapping[str, Kind]) -> Selection:
+        """The complete rows of the columns."""
+        frame, notes = self.convert(kinds)
+        frame = self.complete(frame, notes, "Left out")
         for name in frame.select_dtypes("category"):
             frame[name] = frame[name].cat.remove_unused_categories()
         if _ends_in_sum(frame.select_dtypes("number").to_numpy()):
             notes.append(f"Row {frame.index[-1]} is the sum of the others; remove it if a total.")
         return Selection(frame, notes)
+
+    def complete(self, frame: pandas.DataFrame, notes: list[str], fate: str) -> pandas.DataFrame:
+        """The rows that have every value. A note gives the ``fate`` of the others."""
+        gaps = frame.isna()
+        if gaps.all().any():
+            raise ValueError(f"Column {gaps.all().idxmax()!r} has no values.")
+        if len(rows := frame.index[gaps.any(axis=1)]) == len(frame):
+            raise ValueError(f"Every row lacks a value in one of {listing(map(repr, frame))}.")
+        if len(rows):
+            notes.append(
+                f"{fate} {len(rows)} of {len(frame)} rows "
+                "for missing values in "
+                f"{listing(map(repr, frame.columns[gaps.any()]))}: "
+                f"{listing(self.describe(rows[:LISTED]), len(rows))}."
+            )
+        return frame.drop(index=rows)
 
     @functools.cached_property
     def row_names(self) -> "Column | None":
@@ -120,7 +137,8 @@ class Table:
         names = self.row_names
         return [f"row {i}" + ("" if names is None else f" ({names[i][:40]})") for i in rows]
 
-    def _find(self, name: str) -> Column:
+    def find(self, name: str) -> Column:
+        """A column as it was stored."""
         named = [column for column in self.columns if column.name]
         found = [column for column in named if column.name == name] or [
             column for column in named if cells.fold(str(column.name)) == cells.fold(name)
@@ -135,6 +153,11 @@ class Table:
             raise ValueError(f"{len(found)} columns are named {name!r}; rename all but one.")
         return found[0]
 
+    def replaced(self, column: Column) -> "Table":
+        """The table with other cells in one of its columns."""
+        columns = [column if old.name == column.name else old for old in self.columns]
+        return dataclasses.replace(self, columns=columns)
+
     def _convert(self, column: Column, kind: Kind, notes: list[str]) -> Column:
         if (formulas := column.isin([workbooks.UNCOMPUTED])).any():
             raise ValueError(
@@ -143,6 +166,12 @@ class Table:
                 "recalculate it and save it."
             )
         column = self._blanked(column)
+        if isinstance(kind, tuple):
+            return cells.spelt_as(column.astype(grids.TEXT), kind)
+        if kind == "dates":
+            return dates.parse(column.astype(grids.TEXT), self.day_first)
+        if kind == "durations":
+            return dates.parse_durations(column.astype(grids.TEXT))
         if kind == "labels" or (kind != "numbers" and not _holds_numbers(column)):
             return self._labels(column.astype(grids.TEXT), notes)
         if pandas.api.types.is_numeric_dtype(column):
@@ -202,13 +231,6 @@ class Table:
         return list({mark for column in self.columns for mark in cells.decimal_marks(column)})
 
 
-def listing(items: Iterable[str], total: int | None = None) -> str:
-    """The first few of ``total`` items, and how many more there are."""
-    items = list(items)
-    more = (total or len(items)) - _LISTED
-    return ", ".join(items[:_LISTED]) + (f" and {more} more" if more > 0 else "")
-
-
 def _holds_numbers(column: Column) -> bool:
     if column.dtype == grids.TEXT:
         return cells.holds_numbers(column.replace(workbooks.UNCOMPUTED, "0"))
@@ -245,10 +267,13 @@ def read_table(
     sheet: str | None = None,
     header_row: int | None = None,
     na: Sequence[str] | None = None,
+    day_first: bool | None = None,
+    fitting: bool = True,
 ) -> Table:
     """Read a file by its suffix. Options that are None are worked out from the contents.
 
     ``na`` lists the words for a missing value. Among numbers, the usual ones count as well.
+    A row of totals is refused if the table is for ``fitting``.
     """
     path = Path(path)
     suffix = path.suffix.lower()
@@ -261,9 +286,10 @@ def read_table(
         raise ValueError(f"{suffix} files cannot be read; use CSV, TSV, xlsx or Parquet.")
     if suffix in (".parquet", ".pq"):
         columns = _from_parquet(path)
-        _refuse_totals([column for column in columns if column.dtype == grids.TEXT])
+        if fitting:
+            headers.refuse_totals([column for column in columns if column.dtype == grids.TEXT])
         literal = {column.name: column.index for column in columns}
-        return Table(columns, decimal, literal=literal, na=na)
+        return Table(columns, decimal, literal=literal, na=na, day_first=day_first)
     grids.require_size("bytes", path.stat().st_size, grids.MAX_BYTES)
     if suffix in (".xlsx", ".xlsm"):
         grid = workbooks.from_workbook(path, sheet, decimal or ".")
@@ -272,7 +298,7 @@ def read_table(
     if grid.cells.empty:
         raise ValueError(f"{path.name} is empty.")
     if header_row is None:
-        header_row = _find_header(grid.cells.head(_HEAD))
+        header_row = headers.find(grid.cells.head(_HEAD))
     elif header_row not in grid.cells.index:
         raise ValueError(f"--header-row is {header_row}, but that row is empty.")
     header, body = grid.cells.loc[header_row:].iloc[0], grid.cells.loc[header_row + 1 :]
@@ -281,16 +307,19 @@ def read_table(
     notes = list(grid.notes)
     if header_row != grid.cells.index[0]:
         notes.append(f"Took the column names from row {header_row}, and skipped the rows above.")
-    columns = _name_columns(header, body, grid.separator, notes)
-    _refuse_totals(columns)
+    columns = headers.name_columns(header, body, grid.separator, notes)
+    if fitting:
+        headers.refuse_totals(columns)
     quoted = grid.quoted[grid.quoted.index > header_row]
     if len(columns) == 1:  # A row of it that lacks a value is blank, or just "".
         rows = range(body.index[0], body.index[-1] + 1)
         columns = [columns[0].reindex(quoted.index.union(list(rows)), fill_value="")]
     literal = {
-        _name(text): quoted.index[quoted[j]] for j, text in header.dropna().items() if j in quoted
+        headers.column_name(text): quoted.index[quoted[j]]
+        for j, text in header.dropna().items()
+        if j in quoted
     }
-    return Table(columns, decimal, grid.separator, notes, literal, na)
+    return Table(columns, decimal, grid.separator, notes, literal, na, day_first)
 
 
 def _from_parquet(path: Path) -> list[Column]:
@@ -315,77 +344,5 @@ def _from_parquet(path: Path) -> list[Column]:
             column = column.map(str, na_action="ignore")
         if column.dtype.kind not in "iuf":
             column = grids.tidy(column.astype(grids.TEXT).fillna(""))
-        columns.append(column.rename(_name(str(name))))
+        columns.append(column.rename(headers.column_name(str(name))))
     return columns
-
-
-def _name(text: str) -> str:
-    """A column's name, which is empty for an index."""
-    return "" if _INDEX.fullmatch(text.strip()) else " ".join(text.split())
-
-
-def _find_header(head: pandas.DataFrame) -> int:
-    """The row of names: it spans the table, holds no number, and comes before any data."""
-    filled = head.fillna("") != ""
-    numeric = head.apply(cells.is_numberlike)
-    lower = slice(len(head) // 2, None)  # Below any title.
-    wide = head.columns[filled.iloc[lower].mean() >= 0.5]
-    wide = wide[1:] if len(wide) > 1 else wide  # An index has no name.
-    needed = wide[numeric[wide].iloc[lower].mean() >= 0.5]
-    spans = filled[needed].all(axis=1) & (2 * filled[wide].sum(axis=1) > len(wide))
-    header, first = None, head.index[0]
-    for row in head.index[spans] if spans.any() else [first]:
-        if numeric.loc[row].any():
-            break
-        named = len(needed) and not cells.is_missing(head[needed].T[row]).any()
-        if header is None or (row - 1 not in head.index and named):
-            header = row
-    if header is not None:
-        return int(header)
-    shown = listing(map(repr, head.loc[first].dropna().str[:40]))
-    if row == first:
-        raise ValueError(
-            f"The file seems to have no header: row {row} holds numbers ({shown}). Add a row of "
-            f"column names or, if those are the names, give --header-row {row}."
-        )
-    raise ValueError(
-        f"No row above the numbers in row {row} has a name for each column; row {first} has "
-        f"{shown}. Name every column, or give --header-row. If the file is one column with decimal "
-        "commas, give --separator ';'."
-    )
-
-
-def _name_columns(
-    header: Column, body: pandas.DataFrame, separator: str | None, notes: list[str]
-) -> list[Column]:
-    """The columns under a header. Raises if a row's values may have slid sideways."""
-    names = [_name(text) for text in header.fillna("")]
-    width = max((j + 1 for j, name in enumerate(names) if name), default=1)
-    filled = body.fillna("") != ""
-    if separator:
-        extra = filled.iloc[:, width:].any(axis=1)
-        if (ragged := extra | body[width - 1].isna()).any():
-            row = int(body.index[ragged][0])
-            cause = (
-                f"more fields than the header has names; name every column, and quote any value "
-                f"that holds {separator!r}"
-                if extra[row]
-                else f"only {body.loc[row].count()} of the header's {width} fields; complete or "
-                "remove it"
-            )
-            raise ValueError(f"Row {row} has {cause}.")
-    if unnamed := [j + 1 for j, name in enumerate(names) if not name and filled[j].any()]:
-        notes.append(f"Not data, for want of a name: column {listing(map(str, unnamed))}.")
-    return [body[j].fillna("").rename(n) for j, n in enumerate(names) if n or j + 1 in unnamed]
-
-
-def _refuse_totals(columns: list[Column]) -> None:
-    """Raise if one of the last rows is labelled as a total, and that is not one of many labels."""
-    for column in columns:
-        last = column.tail(3)
-        for row, label in last[last.str.fullmatch(f"(?i:{_TOTAL})")].items():
-            if (column == label).sum() == 1:
-                raise ValueError(
-                    f"Row {row} is labelled {label!r}, so it seems to sum up the others. Remove "
-                    "it or, if it is an observation, change its label."
-                )
