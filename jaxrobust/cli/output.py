@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from jaxrobust.core.results import Posterior
 
 FORMAT = 1
-_STATISTICS = "median mode mean sd lower upper estimate rhat nested_rhat ess_bulk ess_tail"
+_STATISTICS = "median mode mean sd lower upper rhat nested_rhat ess_bulk ess_tail"
 
 
 class Report(NamedTuple):
@@ -201,6 +201,7 @@ def heading(posterior: "Posterior") -> str:
     parts = []
     if formula := posterior.formula:
         parts += [formula.text, *([f"scale {formula.scale_text}"] if formula.scale_text else [])]
+        parts += _origins(formula)
     if isinstance(model := posterior.model, RegressionModel):
         parts.append(f"family {model.family.law}")
         if isinstance(model.family, StudentT) and model.family.rounding is not None:
@@ -208,6 +209,13 @@ def heading(posterior: "Posterior") -> str:
     if isinstance(model, MMRegressionModel):
         parts.append(f"method mm, scale {float(model.scale):.4g}")
     return plain(", ".join([*parts, f"{posterior.num_rows} rows"])) + "\n"
+
+
+def _origins(formula: Any) -> list[str]:
+    days = dict.fromkeys(formula.origins.values())
+    if len(days) == 1:
+        return [f"days since {day}" for day in days]
+    return [f"{term} in days since {day}" for term, day in formula.origins.items()]
 
 
 def _statistics(table: "Summary") -> dict[str, list[float]]:

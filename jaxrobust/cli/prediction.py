@@ -84,7 +84,8 @@ def _text(
     posterior: Posterior, level: float, given: pandas.DataFrame, table: pandas.DataFrame, limit: int
 ) -> str:
     shown = table[:limit].copy()
-    widths = (shown.upper - shown.lower).tolist()
+    widths = shown.upper - shown.lower
+    widths = widths.where(widths < math.inf, shown.fitted.abs() / 10).tolist()
     for name in shown.columns.difference(["level", "note"]):
         pairs = zip(shown[name].tolist(), widths, strict=True)
         shown[name] = ["-" if math.isnan(a) else rounded(a, width) for a, width in pairs]

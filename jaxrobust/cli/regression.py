@@ -19,8 +19,6 @@ from jaxrobust.cli.running import note, working
 from jaxrobust.cli.variables import Variables
 from jaxrobust.core.results import Posterior
 from jaxrobust.formulas import sample_formula, sample_quantile_formula, syntax
-from jaxrobust.formulas.columns import Columns
-from jaxrobust.formulas.encoding import Factor
 from jaxrobust.formulas.fits import learn
 from jaxrobust.regression.families import ExponentialPower, Normal, StudentT
 from jaxrobust.regression.predictive import outlier_weights
@@ -46,7 +44,6 @@ def regress(
     if priors:
         options["coef_prior"] = {name: law.distribution() for name, law in priors.items()}
     if data.limits != Limits():
-        data.limits.confirm(frame, _responses(data), data.marks)
         options["censored"] = tuple(data.limits)
     with working(f"Running {chains} chains on {len(frame)} rows"), numbered_as_in_file(frame):
         key, law = jax.random.key(seed), _FAMILIES[family](**shape)
@@ -91,14 +88,6 @@ def _bootstrap(
         columns = [] if rows.prior is None else _row_of(formula, used)
         options = rows.for_sampler(frame, columns) | {"num_draws": draws}
         return sampler(jax.random.key(seed), formula, used, **options), used
-
-
-def _responses(data: Variables) -> "pandas.Series[float]":
-    """The formula's left side."""
-    columns = Columns(data.frame)
-    with numbered_as_in_file(data.frame):
-        y = Factor.learn(data.response, columns).columns(columns)[:, 0]
-    return pandas.Series(y, data.frame.index, name=data.response.name)
 
 
 def _note_rejected(table: Table, rejected: "pandas.Index[int]") -> None:

@@ -4,18 +4,22 @@ import ast
 import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas
+from numpy.typing import NDArray
 
 from jaxrobust.cli.censoring import Limits
-from jaxrobust.cli.reader import dates
 from jaxrobust.cli.reader.cells import Column
 from jaxrobust.cli.reader.lists import listing
 from jaxrobust.cli.reader.tables import Kind, Table
-from jaxrobust.cli.rows import RowOptions
+from jaxrobust.cli.rows import RowOptions, numbered_as_in_file
 from jaxrobust.cli.running import note
 from jaxrobust.formulas import expressions, syntax
+from jaxrobust.formulas.columns import Categories, Columns
+from jaxrobust.formulas.evaluation import Evaluator, require_finite
+from jaxrobust.formulas.times import Clock
 
 _FEW_LABELS = 10
 
@@ -25,7 +29,6 @@ class Variables(NamedTuple):
 
     Attributes:
         frame: Complete rows, with the columns under the names that the formulas and options use.
-        marks: The responses that were typed with < or >.
         factors: The names of those in the formula's terms.
     """
 
@@ -35,8 +38,6 @@ class Variables(NamedTuple):
     rows: RowOptions
     limits: Limits
     frame: pandas.DataFrame
-    response: syntax.Source
-    marks: Column
     factors: list[str]
 
 
@@ -61,8 +62,24 @@ def read(
     unused = {name for text in texts for name in syntax.removed(text)} - set(frame)
     frame = frame.assign(**dict.fromkeys(unused, 0))  # The fit parses the formula again.
     frame = limits.joined(table, frame)
+    with numbered_as_in_file(frame):
+        columns = Columns(frame)
+        y = _tried(response, columns)
+        for factor in dict.fromkeys(factors):
+            _tried(factor, columns)
+    if limits != Limits() and isinstance(y, np.ndarray) and y.ndim == 1:
+        limits.confirm(frame, pandas.Series(y, frame.index, name=response.name), marks)
     own = [factor.name for factor in itertools.chain(*terms)]
-    return Variables(formula, scale, table, rows, limits, frame, response, marks, own)
+    return Variables(formula, scale, table, rows, limits, frame, own)
+
+
+def _tried(factor: syntax.Source, columns: Columns) -> NDArray[Any] | Categories:
+    """A factor's values. Raises as the fit would, such as for the log of a negative number."""
+    tree = expressions.parse(factor.code)
+    values = Evaluator(columns, Clock.learn(tree, columns)).value(tree)
+    if isinstance(values, np.ndarray):
+        require_finite(factor.name, values, columns)
+    return values
 
 
 def as_labels(codes: Iterable[str]) -> Iterator[tuple[str, str | None]]:

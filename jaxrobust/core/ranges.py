@@ -5,6 +5,7 @@ arguments of any type.
 """
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxrobust_kernels.numerics.orders import dual_order
 MAX_ENTRIES = 2**30
 MAX_OBSERVATIONS = 1e12
 MAX_LINKED_COLUMNS = 256  # For methods that cost k^3 in every step.
+MAX_COEFFICIENTS = 2000
 MAX_CONCENTRATION = 1e5
 # The numbers of a family of errors: the least value, whether it is allowed, and a remedy.
 FAMILY_OPTIONS = {
@@ -30,6 +32,15 @@ def require_size(what: str, entries: int, limit: int = MAX_ENTRIES) -> None:
     """Refuse a job before it allocates more than ``limit`` entries."""
     if entries > limit:
         raise ValueError(f"{what} is {entries:,}, above the limit of {limit:,}; split the job.")
+
+
+def positive_integer(name: str, value: Any, least: int = 1) -> int:
+    """A count of at least ``least``."""
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
 
 
 def describe(value: Any) -> str:

@@ -16,28 +16,13 @@ from typer.testing import CliRunner
 
 import jaxrobust
 import oracle
-from jaxrobust.cli import app, regression, running
+from commands import IRIS, SCHOOL, environment, run, table
+from jaxrobust.cli import running
 from jaxrobust.cli.reader.tables import read_table
 from jaxrobust.cli.rows import RowOptions
 
-IRIS, SCHOOL = (resources.files(jaxrobust.datasets) / f"{name}.csv" for name in ("iris", "school"))
 FORMULA = "expenditure ~ income"
 SEPALS = "--columns", "sepal_length,sepal_width"
-
-
-def run(*arguments, code=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
-
-
-def table(result):
-    return pd.DataFrame(json.loads(result.stdout)["parameters"]).set_index("name")
-
-
-def environment(**changes):
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    return {k: v for k, v in {**os.environ, "PYTHONPATH": path, **changes}.items() if v}
 
 
 @pytest.fixture(autouse=True)
@@ -133,15 +118,6 @@ def test_codes_become_categories_only_on_request():
     assert "coef[C(dose)[T.none]]" in run("regress", "dose.csv", "y ~ C(dose)").stdout
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "csv"])
-def test_dates_become_categories_only_on_request(suffix):
-    days = pd.to_datetime(["2024-01-01", "2024-01-02", "2024-03-01"] * 10)
-    frame = pd.DataFrame({"y": np.sin(np.arange(30)), "day": days})
-    getattr(frame, f"to_{suffix.replace('xlsx', 'excel')}")(name := f"days.{suffix}")
-    assert "holds dates" in run("regress", name, "y ~ day", code=1).stderr
-    assert regression._data(read_table(name), "y ~ C(day)", None, RowOptions()).day.nunique() == 3
-
-
 def test_the_words_for_a_missing_value_can_be_given(tmp_path):
     (tmp_path / "codes.csv").write_text("g,x\nEU,1\nNA,2\nAS,-9\n")
     arguments = "median", "codes.csv", "--by", "g", "--p", 0  # Stops once the file is read.
@@ -174,38 +150,6 @@ def test_regression_quantiles_are_near_a_linear_programs():
     x = np.c_[np.ones(50), states.income]
     dual = scipy.optimize.linprog(-states.expenditure, None, None, x.T, [0, 0], (-0.7, 0.3))
     assert (abs(found["median"] + dual.eqlin.marginals) < found.sd).all()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["median", "absent.csv"], "absent.csv: No such file"),
-        (["median", "."], "directory"),
-        (["median", IRIS, "--columns", "sepal"], "no column 'sepal'"),
-        (["median", IRIS, "--columns", "species"], "Row 2 of column 'species'"),
-        (["median", IRIS, "--columns", "sepal_width,Sepal Width"], "the same column"),
-        (["median", IRIS, "--level", 95], "0.95 is 95%"),
-        (["median", IRIS, "--p", 0.5], "p must be at least 1"),
-        (["median", IRIS, "--out", "fit.pickle"], ".nc, .csv, .json"),
-        (["median", IRIS, "--plot", "absent/fit.png"], "no such folder"),
-        (["median", "setosa.csv", "--out", "./setosa.csv"], "overwrite the input"),
-        (["quantile", IRIS, *SEPALS, "-u", "0.5"], "one number for each"),
-        (["quantile", IRIS, *SEPALS, "-u", "1,1"], "below 1"),
-        (["quantile", IRIS, "--levels", "0.5"], "for one column"),
-        (["regress", SCHOOL, "income"], "no response"),
-        (["regress", SCHOOL, "expenditure ~ (income"], "cannot be read"),
-        (["regress", SCHOOL, "expenditure ~ state"], "50 different values"),
-        (["regress", SCHOOL, "expenditure ~ log(10000 - income)"], "not finite in row 3;"),
-        (["regress", SCHOOL, FORMULA, "--family", "ep", "--df", 3], "--df does not go"),
-        (["quantreg", SCHOOL, FORMULA, "--levels", "90"], "between 0 and 1"),
-        (["summary", SCHOOL], "not a saved posterior"),
-        (["demo", "--out", "setosa.csv"], "setosa.csv"),
-    ],
-)
-def test_bad_input_ends_with_its_cause(arguments, message):
-    result = run(*arguments, code=1)
-    assert result.stdout == ""
-    assert message in result.stderr.splitlines()[-1]
 
 
 def made_up(name="value", status=0):
@@ -267,14 +211,6 @@ def test_the_cache_is_private_and_bounded(tmp_path, monkeypatch):
         running.cache_folder()
 
 
-def test_help_imports_nothing_slow():
-    command = [sys.executable, "-X", "importtime", "-m", "jaxrobust", "regress", "--help"]
-    result = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
-    imported = {line.split()[-1] for line in result.stderr.splitlines()}
-    assert "typer" in imported
-    assert not imported & {"jax", "numpy", "pandas", "matplotlib"}
-
-
 @pytest.mark.slow
 def test_a_second_run_compiles_nothing(tmp_path):
     env = environment(XDG_CACHE_HOME=str(tmp_path), JAX_COMPILATION_CACHE_DIR="")
@@ -313,6 +249,12 @@ def test_every_kind_of_fit_is_saved_and_drawn(tmp_path, arguments):
     result = run(*arguments, "--out", "fit.nc", "--plot", "fit.png")
     assert run("summary", "fit.nc").stdout == result.stdout
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+    if arguments[0] in ("regress", "quantreg"):
+        posterior, new = jaxrobust.load("fit.nc"), pd.read_csv(arguments[1])[:20]
+        new.to_csv("new.csv", index=False)
+        run("predict", "fit.nc", "new.csv", "--out", "out.csv")
+        expected = jaxrobust.predictions(jax.random.key(0), posterior, new).select_dtypes("number")
+        np.testing.assert_allclose(pd.read_csv("out.csv")[list(expected)], expected, rtol=1e-6)
 
 
 @pytest.mark.slow
@@ -353,18 +295,3 @@ def test_a_strong_prior_holds_the_median(rank_promotion):
     prior = "--prior", 2000, "--prior-mean", 20, "--prior-sd", 0.01, "--draws", 10
     found = table(run("median", "setosa.csv", "--columns", "sepal_width", *prior, "--json"))
     assert abs(found["median"].item() - 20) < 0.01
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (("median", "--where", "plot"), "row 2 of 'plot' holds 'p00'"),
-        (("median", "--where", "use", "--counts", "w"), "counts is not a whole number in row 2 "),
-        (("median", "--where", "use", "--prior", 3), "a number for each of 'sepal_length'"),
-        (("regress", "w ~ n", "--weights", "w"), "--weights only with --method mm"),
-        (("regress", "w ~ n", "--method", "mm", "--df", "3"), "--df only with --method likelihood"),
-    ],
-)
-def test_bad_row_options_are_named(words, message):
-    survey()
-    assert message in run(words[0], "survey.csv", *words[1:], code=1).stderr

@@ -9,14 +9,16 @@ from jaxrobust.cli.reader.cells import Column
 
 _CLOCK = "[0-9]{1,2}:[0-9]{2}.*"
 _TIME_OF_DAY = f"(?:(?:T|,? +){_CLOCK})?"
-_DAY = "[0-9]{1,2}(?:st|nd|rd|th)?"
+_TO_31 = "(?:0?[1-9]|[12][0-9]|3[01])"
+_DAY = f"{_TO_31}(?:st|nd|rd|th)?"
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
 _GAP = "[-/., ]"
 _IN_WORDS = f"(?i:{_WEEKDAY}(?:{_DAY}{_GAP}*{_MONTH}{_GAP}*|{_MONTH}{_GAP}*{_DAY}{_GAP}+))"
 # The forms in which either of the first two figures may be the day. 1.2.10 is more likely a label.
-_YEAR_LAST = "[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
-_SHORT_YEAR_LAST = "[0-9]{1,2}/[0-9]{1,2}/[0-9]{2}|[0-9]{2}[-.][0-9]{2}[-.][0-9]{2}"
+_YEAR_LAST = f"{_TO_31}[-/.]{_TO_31}[-/.][0-9]{{4}}"
+_PADDED = "(?:0[1-9]|[12][0-9]|3[01])"
+_SHORT_YEAR_LAST = f"(?:{_TO_31}/{_TO_31}/|{_PADDED}[-.]{_PADDED}[-.])[0-9]{{2}}"
 _EITHER_ORDER = f"(?:{_YEAR_LAST}|{_SHORT_YEAR_LAST}){_TIME_OF_DAY}"
 _SHORT_YEAR = f"(?:{_SHORT_YEAR_LAST}|{_IN_WORDS}[0-9]{{2}}){_TIME_OF_DAY}"
 _YEAR_FIRST = f"[0-9]{{4}}[-/.](?:0?[1-9]|1[0-2]|(?i:{_MONTH}))[-/.][0-9]{{1,2}}"
@@ -24,6 +26,7 @@ _DATE = f"(?:{_YEAR_FIRST}|{_IN_WORDS}[0-9]{{4}}){_TIME_OF_DAY}|{_EITHER_ORDER}|
 _WHOLE_MONTH = f"[0-9]{{4}}[-/](?:0[1-9]|1[0-2])|(?i:{_MONTH}){_GAP}*[0-9]{{4}}"
 _DURATION = f"-?[0-9]+ days?,? [+]?{_CLOCK}"  # As Python prints one.
 _ZONED = ".*:[0-9.]+(?i: ?[ap]m)? ?(?:Z|UTC|GMT|[-+][0-9:]+)"
+_NAMED_OFFSET = ".*:.*[A-Za-z][-+].*"  # pandas takes GMT+1 to be west of Greenwich, as POSIX does.
 _HEAD = 200
 _MONTHS = 12
 _MAX_SHORT_YEARS = 50  # A longer span may come from a wrong guess at a century.
@@ -47,8 +50,8 @@ def parse(column: Column, day_first: bool | None) -> Column:
         day_first: Whether 03/01/2020 is in January. If None, other cells must show it.
     """
     given = column[~cells.is_missing(column)]
-    shaped = cells.matches(given, f"{_DATE}|{_WHOLE_MONTH}")
-    either = cells.matches(given, _EITHER_ORDER)
+    shaped = cells.matches(given, f"{_DATE}|{_WHOLE_MONTH}") & ~cells.matches(given, _NAMED_OFFSET)
+    either = shaped & cells.matches(given, _EITHER_ORDER)
     day_first = _is_day_first(given[either], day_first)
     parts = [
         pandas.to_datetime(part, format="mixed", dayfirst=flag, utc=True, errors="coerce")
