@@ -48,7 +48,7 @@ class Limits(NamedTuple):
                     continue
                 bare = marked.str.replace(f"^{sign}", "", regex=True)
                 if limit is None or not cells.is_numberlike(bare).all():
-                    row = marked.index[cells.is_numberlike(bare).argmin()]
+                    row = int(cells.is_numberlike(bare).idxmin())
                     raise ValueError(
                         f"Row {row} of column {column.name!r} holds {marked[row][:60]!r}, which "
                         "is not a number. If it lies past a detection limit, the cell must give "
@@ -91,12 +91,12 @@ class Limits(NamedTuple):
 
     def confirm(self, frame: pandas.DataFrame, y: Column, marks: Column) -> None:
         """Note how many of the responses ``y`` are censored. Raises if a marked one is not."""
-        marks = marks[marks.index.isin(frame.index)]
         for option, sign, limits in zip(_OPTIONS, _SIGNS, self.by_row(frame), strict=True):
             censored = y == limits
-            for row, cell in marks[cells.matches(marks, f"{sign}.*") & ~censored].items():
+            marked = marks[cells.matches(marks, f"{sign}.*")]
+            for row in marked.index.intersection(y.index[~censored]):
                 raise ValueError(
-                    f"Row {row} holds {cell!r}, where {y.name} is {y[row]}, but {option} gives "
+                    f"Row {row} holds {marked[row]!r}, where {y.name} is {y[row]}, but {option} gives "
                     f"{limits[frame.index.get_loc(row)]}. Give that value of {y.name} or, if the "
                     "limits differ, a column of them."
                 )

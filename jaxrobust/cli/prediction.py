@@ -85,14 +85,14 @@ def _text(
 ) -> str:
     shown = table[:limit].copy()
     widths = shown.upper - shown.lower
-    widths = widths.where(widths < math.inf, shown.fitted.abs() / 10).tolist()
+    widths = widths.where(widths < math.inf, shown.fitted.abs() / 10)
     for name in shown.columns.difference(["level", "note"]):
-        pairs = zip(shown[name].tolist(), widths, strict=True)
+        pairs = zip(shown[name].tolist(), widths.tolist(), strict=True)
         shown[name] = ["-" if math.isnan(a) else rounded(a, width) for a, width in pairs]
     columns = []
-    for name, column in _joined(given[:limit], shown).items():
-        cells = [plain(str(name)), *map(_cell, column.tolist())]
-        is_text = column.dtype.kind not in "if" and (name not in shown or name == "note")
+    for title, column in _joined(given[:limit], shown).items():
+        cells = [plain(str(title)), *map(_cell, column.tolist())]
+        is_text = column.dtype.kind not in "if" and (title not in shown or title == "note")
         width = max(map(len, cells))
         columns.append([cell.ljust(width) if is_text else cell.rjust(width) for cell in cells])
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
@@ -138,7 +138,7 @@ def _record(
 
 def _nulled(frame: pandas.DataFrame) -> list[dict[Any, Any]]:
     columns = {
-        name: _times_as_text(a).to_numpy(object, na_value=None).tolist()
-        for name, a in frame.items()
+        name: _times_as_text(column).astype(object).where(column.notna(), None).tolist()
+        for name, column in frame.items()
     }
     return [{name: a[i] for name, a in columns.items()} for i in range(len(frame))]

@@ -57,7 +57,8 @@ class RowOptions(NamedTuple):
         named = {"weights": self.weights, "counts": self.counts}
         numbers = {option: name for option, name in named.items() if name is not None}
         own: dict[str, Kind] = {} if self.clusters is None else {self.clusters: "labels"}
-        frame = inputs.select(table, own | dict.fromkeys(numbers.values(), "numbers") | kinds)
+        own |= dict.fromkeys(numbers.values(), "numbers")
+        frame = inputs.select(table, own | kinds)
         with numbered_as_in_file(frame):
             for option, name in numbers.items():
                 if frame[name].dtype != float:

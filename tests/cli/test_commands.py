@@ -5,21 +5,17 @@ import os
 import subprocess
 import sys
 import time
-from importlib import resources
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
-from typer.testing import CliRunner
 
 import jaxrobust
 import oracle
 from commands import IRIS, SCHOOL, environment, run, table
 from jaxrobust.cli import running
-from jaxrobust.cli.reader.tables import read_table
-from jaxrobust.cli.rows import RowOptions
 
 FORMULA = "expenditure ~ income"
 SEPALS = "--columns", "sepal_length,sepal_width"

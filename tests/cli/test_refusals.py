@@ -20,27 +20,27 @@ FILES = {
     "broken.toml": "n = [",
 }
 CASES = [
-        (["median", "absent.csv"], "absent.csv: No such file"),
-        (["median", "."], "directory"),
-        (["median", IRIS, "--columns", "sepal"], "no column 'sepal'"),
-        (["median", IRIS, "--columns", "species"], "Row 2 of column 'species'"),
-        (["median", IRIS, "--columns", "sepal_width,Sepal Width"], "the same column"),
-        (["median", IRIS, "--level", 95], "0.95 is 95%"),
-        (["median", IRIS, "--p", 0.5], "p must be at least 1"),
-        (["median", IRIS, "--out", "fit.pickle"], ".nc, .csv, .json"),
-        (["median", IRIS, "--plot", "absent/fit.png"], "no such folder"),
-        (["median", "setosa.csv", "--out", "./setosa.csv"], "overwrite the input"),
-        (["quantile", IRIS, *SEPALS, "-u", "0.5"], "one number for each"),
-        (["quantile", IRIS, *SEPALS, "-u", "1,1"], "below 1"),
-        (["quantile", IRIS, "--levels", "0.5"], "for one column"),
-        (["regress", SCHOOL, "income"], "no response"),
-        (["regress", SCHOOL, "expenditure ~ (income"], "cannot be read"),
-        (["regress", SCHOOL, "expenditure ~ state"], "50 different values"),
-        (["regress", SCHOOL, "expenditure ~ log(10000 - income)"], "not finite in row 3;"),
-        (["regress", SCHOOL, FORMULA, "--family", "ep", "--df", 3], "--df does not go"),
-        (["quantreg", SCHOOL, FORMULA, "--levels", "90"], "between 0 and 1"),
-        (["summary", SCHOOL], "not a saved posterior"),
-        (["demo", "--out", "setosa.csv"], "setosa.csv"),
+    (["median", "absent.csv"], "absent.csv: No such file"),
+    (["median", "."], "directory"),
+    (["median", IRIS, "--columns", "sepal"], "no column 'sepal'"),
+    (["median", IRIS, "--columns", "species"], "Row 2 of column 'species'"),
+    (["median", IRIS, "--columns", "sepal_width,Sepal Width"], "the same column"),
+    (["median", IRIS, "--level", 95], "0.95 is 95%"),
+    (["median", IRIS, "--p", 0.5], "p must be at least 1"),
+    (["median", IRIS, "--out", "fit.pickle"], ".nc, .csv, .json"),
+    (["median", IRIS, "--plot", "absent/fit.png"], "no such folder"),
+    (["median", "setosa.csv", "--out", "./setosa.csv"], "overwrite the input"),
+    (["quantile", IRIS, *SEPALS, "-u", "0.5"], "one number for each"),
+    (["quantile", IRIS, *SEPALS, "-u", "1,1"], "below 1"),
+    (["quantile", IRIS, "--levels", "0.5"], "for one column"),
+    (["regress", SCHOOL, "income"], "no response"),
+    (["regress", SCHOOL, "expenditure ~ (income"], "cannot be read"),
+    (["regress", SCHOOL, "expenditure ~ state"], "50 different values"),
+    (["regress", SCHOOL, "expenditure ~ log(10000 - income)"], "not finite in row 3;"),
+    (["regress", SCHOOL, FORMULA, "--family", "ep", "--df", 3], "--df does not go"),
+    (["quantreg", SCHOOL, FORMULA, "--levels", "90"], "between 0 and 1"),
+    (["summary", SCHOOL], "not a saved posterior"),
+    (["demo", "--out", "setosa.csv"], "setosa.csv"),
     (["median", "rows.csv", "--where", "g"], "row 2 of 'g' holds 'a'"),
     (["median", "rows.csv", "--columns", "x", "--counts", "w"], "not a whole number in row 3 "),
     (["median", IRIS, "--prior", 3], "a number for each of 'sepal_length'"),
@@ -97,7 +97,9 @@ def outcomes(tmp_path_factory):
         (folder / name).write_text(text)
     words = json.dumps([list(map(str, words)) for words, _ in CASES])
     command = [sys.executable, "-c", PROGRAM]
-    printed = subprocess.check_output(command, input=words, cwd=folder, env=environment(), text=True)
+    printed = subprocess.check_output(
+        command, input=words, cwd=folder, env=environment(), text=True
+    )
     return list(map(json.loads, printed.splitlines()))
 
 
@@ -114,5 +116,3 @@ def test_help_imports_nothing_slow():
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"jax", "numpy", "pandas", "matplotlib"}
-
-

@@ -41,21 +41,26 @@ def test_dates_are_read_however_they_are_spelt(form):
 def test_stored_times_are_trends_unless_categories_are_asked_for(suffix):
     assert read(DAYS, suffix=suffix).day.tolist() == DAYS.tolist()
     assert read(DAYS, "y ~ C(day)", suffix).day.dtype == "category"
-    assert read(DAYS - DAYS[0], suffix=suffix).day.dt.days.tolist() == [0, 121, 407]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_durations_are_read_as_programs_write_them(suffix):
+    lengths = DAYS - DAYS[0] + pd.Timedelta(hours=6)
+    assert read(lengths, suffix=suffix).day.tolist() == lengths.tolist()
 
 
 def test_the_order_of_day_and_month_can_be_given_and_spares_iso_dates():
     cells = ["03/01/2020", "2020-01-04"]
     assert read(cells, day_first=True).day.dt.month.tolist() == [1, 1]
     assert read(cells, day_first=False).day.dt.month.tolist() == [3, 1]
-    with pytest.raises(ValueError, match="row 3 .* under --day-first"):
+    with pytest.raises(ValueError, match=r"row 3 .* under --day-first"):
         read(["03/01/2020", "01/13/2020"], day_first=True)
 
 
 def test_zones_give_instants_and_months_are_dates_only_in_a_function():
     assert read(["2020-01-03T12:00+05:30", "2020-01-03 06:30:00Z"]).day.nunique() == 1
     assert read(["2020-01", "2020-02"]).day.dtype == "category"
-    assert read(["2020-01", "Feb 2020"], "y ~ I(day)").day.dt.dayofyear.tolist() == [1, 32]
+    assert read(["2020-01", "Feb 2020"], "y ~ I(day)").day.dt.day_of_year.tolist() == [1, 32]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +72,7 @@ def test_zones_give_instants_and_months_are_dates_only_in_a_function():
         ("99/01/03", "row 4 of column 'day' is not a date"),
         ("2020-01-03 10:00 GMT+1", "row 4 of column 'day' is not a date"),
         ("2020-01-03T10:00Z", "row 4 of column 'day' has a time zone"),
+        ("2020-03-01 00:00:00", "had swapped the day and the month"),
     ],
 )
 def test_a_date_is_never_guessed(odd, message):

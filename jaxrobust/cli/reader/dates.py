@@ -66,14 +66,30 @@ def parse(column: Column, day_first: bool | None) -> Column:
             f"{_case(given[zoned])} has a time zone, but {_case(given[~zoned])} has none. Give "
             "one to all, or to none."
         )
-    short = given[cells.matches(given, _SHORT_YEAR)]
-    years = times.loc[short.index].dt.year
-    if len(short) and years.max() - years.min() > _MAX_SHORT_YEARS:
+    _refuse_half_converted(given, times, either)
+    _refuse_unclear_century(given, times)
+    return times.reindex(column.index)
+
+
+def _refuse_half_converted(given: Column, times: Column, either: Column) -> None:
+    """A spreadsheet set to the other order swaps the dates it can, and leaves the rest as text."""
+    swappable = times.dt.day <= _MONTHS
+    suspect = swappable & (times.dt.day != times.dt.month)
+    if either.any() and suspect.any() and (swappable != either).all():
         raise ValueError(
-            f"The century of {_case(short.loc[[years.idxmax()]])} is unclear; write the years "
+            f"{_case(given[suspect])} is written otherwise than {_case(given[either])}, as if a "
+            "spreadsheet had swapped the day and the month wherever it could. Check the dates, "
+            "and write them all one way."
+        )
+
+
+def _refuse_unclear_century(given: Column, times: Column) -> None:
+    years = times[cells.matches(given, _SHORT_YEAR)].dt.year
+    if len(years) and years.max() - years.min() > _MAX_SHORT_YEARS:
+        raise ValueError(
+            f"The century of {_case(given.loc[years.index[years == years.max()]])} is unclear; write the years "
             "with four digits."
         )
-    return times.reindex(column.index)
 
 
 def parse_durations(column: Column) -> Column:

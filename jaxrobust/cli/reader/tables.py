@@ -106,7 +106,7 @@ class Table:
         frame = self.complete(frame, notes, "Left out")
         for name in frame.select_dtypes("category"):
             frame[name] = frame[name].cat.remove_unused_categories()
-        if _ends_in_sum(frame.select_dtypes("number").to_numpy()):
+        if _ends_in_sum(frame.select_dtypes("float64").to_numpy()):
             notes.append(f"Row {frame.index[-1]} is the sum of the others; remove it if a total.")
         return Selection(frame, notes)
 
