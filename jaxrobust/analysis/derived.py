@@ -21,7 +21,7 @@ from jaxrobust.core.rows import finite_rows
 from jaxrobust.core.status import Status, flagged
 from jaxrobust_kernels import footprint
 from jaxrobust_kernels.batching import map_side_by_side
-from jaxrobust_kernels.numerics.arrays import Array, each, held, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, each, held, namespace
 
 _MOST_AT_ONCE = 2**25  # Entries that the function holds, for all the draws of a batch.
 
@@ -65,6 +65,10 @@ class DerivedModel(Model):
     def sample_estimate(self) -> Any:
         """``estimate``."""
         return self.estimate
+
+    def estimate_failed(self, batch: tuple[int, ...]) -> Flag:
+        """As the source's did."""
+        return model_of(self.source).estimate_failed(batch)
 
 
 def derived(posterior: Posterior, function: Callable[[Any], Any]) -> Posterior:
@@ -206,11 +210,12 @@ def _status(source: Posterior, draws: Any, applied: _Applied) -> Array:
 
 
 def _model(source: Posterior, applied: _Applied) -> Model | None:
-    """Only a Bayesian bootstrap passes anything on but its draws."""
+    """Only a Bayesian bootstrap passes anything on but its draws and its estimate."""
     model, names = model_of(source), list(by_name(source.draws))
     evidence = model.evidence(source, names[0])
+    estimate = _estimate(model.sample_estimate(), applied)
     if evidence.parametric or not model.from_rows:
-        return DrawsModel() if evidence.parametric else None
+        return DrawsModel(estimate) if evidence.parametric else None
     sizes = {name: a.size for name, a in by_name(applied.result).items()}
     given = held((source.draws, source.status))
     draws, status = given if is_traced(given) else jax.device_get(given)
@@ -230,12 +235,7 @@ def _model(source: Posterior, applied: _Applied) -> Model | None:
         (source.draws, source.status),
     )
     kept = dataclasses.replace(source, draws=draws, status=status, formula=None)
-    return DerivedModel(
-        estimate=_estimate(model.sample_estimate(), applied),
-        source=held(kept),
-        moves=moves,
-        curves=curves,
-    )
+    return DerivedModel(estimate=estimate, source=held(kept), moves=moves, curves=curves)
 
 
 def _estimate(estimate: Any, applied: _Applied) -> Any:

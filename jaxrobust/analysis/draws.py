@@ -26,7 +26,17 @@ _MANY_DRAWS, _MOST_CHAINS = 100, 32  # Leading axes that look like (chain, draw)
 @pytrees.result
 @dataclasses.dataclass(frozen=True)
 class DrawsModel(Model):
-    """Stands for a model with a likelihood, whose draws are taken as they are."""
+    """Stands for a model with a likelihood, whose draws are taken as they are.
+
+    Attributes:
+        estimate: For draws that ``map`` made, its function of the source's estimate, if any.
+    """
+
+    estimate: Any = None
+
+    def sample_estimate(self) -> Any:
+        """``estimate``."""
+        return self.estimate
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """Nothing that would correct the draws."""

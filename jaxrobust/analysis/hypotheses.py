@@ -1,6 +1,8 @@
 """Tests of location, by inverting the confidence ellipsoid."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,13 +10,16 @@ import numpy as np
 
 from jaxrobust.analysis import contrasts
 from jaxrobust.analysis.placement import by_way_of_host
-from jaxrobust.analysis.regions import Region, build, require_order
+from jaxrobust.analysis.regions import Region, build, require_order, variable_name
+from jaxrobust.analysis.summaries import entry_labels
 from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
-from jaxrobust.core.results import Posterior
+from jaxrobust.core.results import STATIC, Posterior
 from jaxrobust.core.status import Status
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
+
+_MOST_LISTED = 5
 
 
 @pytrees.result
@@ -26,11 +31,15 @@ class LocationTest:
         statistic: The squared Mahalanobis distance of the null value from the posterior mean.
         p_value: One less the level at which the confidence ellipsoid reaches the null value.
         region: That ellipsoid, at the level asked for.
+        hypothesis: The null hypothesis in words; static.
+        null: The value that it calls "null", if one was given.
     """
 
     statistic: Array
     p_value: Array
     region: Region
+    hypothesis: str = dataclasses.field(metadata=STATIC)
+    null: Array | None = None
 
     @property
     def df(self) -> Array:
@@ -53,8 +62,10 @@ class LocationTest:
         style = ".4g" if single and self.p_value.ndim == 0 else ""
         untested = int(self.region.unbounded.sum()) if single else 0
         note = f", untested for too few rows={untested}" if untested else ""
+        null = "" if self.null is None else f", null={self.null}"
         return (
-            f"LocationTest(statistic={self.statistic:{style}}, df={self.df}, "
+            f"LocationTest(hypothesis={self.hypothesis!r}{null}, "
+            f"statistic={self.statistic:{style}}, df={self.df}, "
             f"p_value={self.p_value:{style}}, ok={self.ok}{note})"
         )
 
@@ -94,13 +105,17 @@ def location_test(
     """
     if not all(isinstance(other, Posterior) for other in others):
         raise TypeError("Every sample must be a Posterior; give a null value as null=.")
+    name, given = variable_name(posterior, var), null is not None
     if others or contrasts.is_grouped(posterior, var):
         samples = contrasts.gather([posterior, *others], var)
         if len(samples.labels) < 2:
             raise ValueError("posterior has one group; use sample_median for a one-sample test.")
-        if len(samples.labels) > 2 and null is not None:
+        if len(samples.labels) > 2 and given:
             raise ValueError("null needs one or two samples; more are tested for equality.")
+        hypothesis = _of_samples(name, samples.labels, bool(others), given)
         posterior, var = contrasts.against_last(samples), None
+    else:
+        hypothesis = _of_one_sample(posterior, name, given)
     region, calibration = build(posterior, var, "ellipsoid", level, calibrated=True)
     shape = region.centre.shape[region.radius.ndim :]
     untested = _untested(region)
@@ -118,5 +133,32 @@ def location_test(
     distance = region.distance(null)
     xp = namespace(distance)
     distance = xp.where(xp.isnan(region.radius) | untested, xp.nan, distance)
+    like = region.centre
+    null = xp.broadcast_to(xp.asarray(null, like.dtype), like.shape) if given else None
     with np.errstate(over="ignore"):
-        return LocationTest((distance**2)[()], calibration.tail(distance)[()], region)
+        statistic, p_value = (distance**2)[()], calibration.tail(distance)[()]
+    return LocationTest(statistic, p_value, region, hypothesis, null)
+
+
+def listed(names: Sequence[str], noun: str) -> str:
+    """A few ``names`` in a sentence, or else how many of ``noun`` there are."""
+    if len(names) > _MOST_LISTED:
+        return f"all {len(names)} {noun}"
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _of_one_sample(posterior: Posterior, name: str, given: bool) -> str:
+    draws, axes = posterior.variables()[name]
+    shape, value = draws.shape[posterior.status.ndim :], "null" if given else "0"
+    if (size := math.prod(shape)) == 1:
+        return f"{entry_labels(name, shape, axes)[0]} = {value}"
+    return f"{name} = {value}, in all {size} entries"
+
+
+def _of_samples(name: str, labels: Sequence[str], separate: bool, given: bool) -> str:
+    if given:
+        first, second = ("the first sample", "the second") if separate else labels
+        return f"{name} of {first} minus that of {second} = null"
+    if separate:
+        return f"{name} is equal in {'both' if len(labels) == 2 else f'all {len(labels)}'} samples"
+    return f"{name} is equal in {listed(labels, 'groups')}"

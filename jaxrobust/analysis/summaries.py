@@ -16,10 +16,10 @@ from jaxrobust.core import checks, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import model_of
 from jaxrobust.core.resistant import CARRIED, ResistantFit
-from jaxrobust.core.results import STATIC, Axis, Posterior, describe_failures, plain
+from jaxrobust.core.results import STATIC, Axis, Posterior, by_name, describe_failures, plain
 from jaxrobust.core.status import Status
 from jaxrobust_kernels.jax_modes import any_mode
-from jaxrobust_kernels.numerics.arrays import Array, anywhere, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, anywhere, namespace
 
 if TYPE_CHECKING:
     import pandas
@@ -48,6 +48,8 @@ class Summary:
         of_depths: Whether the entries are depths, which have a reason of their own to be widened.
         resistant: For a regression by likelihood: whether bad leverage points carry it, and if so
             the estimate that resists them, which the table then shows beside the median.
+        estimate: The sample's own value of each entry; NaN where it failed or there is none, and
+            None if the model has none at all.
     """
 
     median: Array
@@ -69,6 +71,7 @@ class Summary:
     ess_tail: Array | None = None
     of_depths: bool = dataclasses.field(default=False, metadata=STATIC)
     resistant: ResistantFit | None = None
+    estimate: Array | None = None
 
     @property
     def carried(self) -> Array:
@@ -148,6 +151,7 @@ class Summary:
             "sd": self.sd,
             low: self.lower,
             high: self.upper,
+            "estimate": self.estimate,
             **{name: getattr(self, name) for name in _DIAGNOSTICS},
         }
         return {name: a for name, a in columns.items() if a is not None}
@@ -190,6 +194,7 @@ def summary(
 ) -> Summary:
     """Centre, spread and interval of everything drawn, with R-hat and ESS for Markov chains.
 
+    The sample's own estimate follows the interval, if the model has one.
     Failed draws are counted and not dropped, so a NaN draw gives NaN statistics. A batch of
     posteriors, as ``vmap`` returns, is summarised one by one. An interval that rests on few rows
     is widened, or has an infinite end; the table says which and why. It also says if bad leverage
@@ -212,16 +217,35 @@ def summary(
     checks.require_choice("interval", interval, marginals.INTERVALS)
     shortest = interval == "hpd"
     allowances = [allowance_for(posterior, var, level, shortest) for var in posterior.variables()]
-    table = _summarise(dataclasses.replace(posterior, model=None), allowances, level, interval)
+    bare = dataclasses.replace(posterior, model=None)
+    table = _summarise(bare, allowances, _estimates(posterior), level, interval)
     found, coef = model_of(posterior).resistant_fit(), posterior.variables().get("coef")
     if found is None or coef is None or coef.draws.shape[-1:] != found.coef.shape[-1:]:
         return table
     return dataclasses.replace(table, resistant=found)
 
 
+def _estimates(posterior: Posterior) -> tuple[list[Array], Flag] | None:
+    """The sample's own value of each variable, or NaN, and whether finding them failed."""
+    model, variables = model_of(posterior), posterior.variables()
+    found, axis = by_name(model.sample_estimate()), posterior.status.ndim - 1
+    if len(found) == len(variables) == 1:  # The estimate of a lone variable may be a bare array.
+        found = dict(zip(variables, found.values(), strict=True))
+    shapes = {name: a.shape[:axis] + a.shape[axis + 1 :] for name, (a, _) in variables.items()}
+    found = {name: a for name, a in found.items() if np.shape(a) == shapes.get(name)}
+    if not found:
+        return None
+    values = [found.get(name, np.full(a, np.nan, np.float32)) for name, a in shapes.items()]
+    return values, model.estimate_failed(posterior.status.shape[:-1])
+
+
 @anywhere("level", "interval")
 def _summarise(
-    posterior: Posterior, allowances: list[Allowance], level: float, interval: str
+    posterior: Posterior,
+    allowances: list[Allowance],
+    estimates: tuple[list[Array], Flag] | None,
+    level: float,
+    interval: str,
 ) -> Summary:
     shape, variables = posterior.status.shape, posterior.variables()
     xp = namespace(posterior.draws, allowances)
@@ -241,6 +265,10 @@ def _summarise(
         statistics |= convergence.describe(
             draws.reshape(*draws.shape[:-1], posterior.num_chains, -1)
         )
+    if estimates is not None:
+        values, failed = estimates
+        flat = [xp.asarray(a, draws.dtype).reshape(*shape[:-1], -1) for a in values]
+        statistics["estimate"] = xp.where(failed[..., None], xp.nan, xp.concatenate(flat, axis=-1))
     return Summary(
         **statistics,
         effective_rows=allowance.rows,
