@@ -205,6 +205,8 @@ def regress(
             laws.refuse("mm", **rows._replace(where=None)._asdict())
         shape = laws.family_options(family := family or Family.t, **shapes)
         limits = censoring.Limits.parse(censored_below, censored_above)
+        if family is Family.ep and limits != censoring.Limits():
+            raise ValueError("A censored response needs --family t or normal, not ep.")
         table = read(file, separator, decimal, encoding, sheet, header_row, na, day_first)
         data = variables.read(table, rows, formula, scale, limits)
         priors = laws.coef_priors(coef_prior or [], data.factors)

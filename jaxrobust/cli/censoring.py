@@ -17,6 +17,7 @@ from jaxrobust.cli.running import note
 _OPTIONS = "--censored-below", "--censored-above"
 _SIGNS = "[<\u2264]=? *", "[>\u2265]=? *"
 _ABSENT = -math.inf, math.inf
+_ROUNDING, _TYPED = 1e-15, 1e-2  # The relative errors of a limit that was computed, or typed short.
 
 
 class Limits(NamedTuple):
@@ -90,18 +91,22 @@ class Limits(NamedTuple):
         ]
 
     def confirm(self, frame: pandas.DataFrame, y: Column, marks: Column) -> None:
-        """Note how many of the responses ``y`` are censored. Raises if a marked one is not."""
-        for option, sign, limits in zip(_OPTIONS, _SIGNS, self.by_row(frame), strict=True):
-            censored = y == limits
+        """Note how many responses ``y`` are censored. Raises if a marked one is off its limit."""
+        for option, sign, side, limits in zip(
+            _OPTIONS, _SIGNS, (-1, 1), self.by_row(frame), strict=True
+        ):
+            censored = (side * (y - limits) >= 0) | np.isclose(y, limits, _ROUNDING, 0)
+            past = censored & ~np.isclose(y, limits, _TYPED, 0)
             marked = marks[cells.matches(marks, f"{sign}.*")]
-            for row in marked.index.intersection(y.index[~censored]):
+            for row in marked.index.intersection(y.index[~censored | past]):
                 raise ValueError(
-                    f"Row {row} holds {marked[row]!r}, where {y.name} is {y[row]}, but {option} gives "
-                    f"{limits[frame.index.get_loc(row)]}. Give that value of {y.name} or, if the "
-                    "limits differ, a column of them."
+                    f"Row {row} holds {marked[row]!r}, where {y.name} is {y[row]}, but {option} "
+                    f"gives {limits[frame.index.get_loc(row)]}. Give that value of {y.name} or, if "
+                    "the limits differ, a column of them."
                 )
             if np.isfinite(limits).any():
-                note(f"{censored.sum()} of {len(y)} rows are at the limit of {option}.")
+                moved = f" In {past.sum()} of them {y.name} is past the limit." * int(past.any())
+                note(f"{option} censors {censored.sum()} of {len(y)} rows.{moved}")
 
 
 def _limit(option: str, text: str | None) -> float | str | None:

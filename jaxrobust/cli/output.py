@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from jaxrobust.core.results import Posterior
 
 FORMAT = 1
-_STATISTICS = "median mode mean sd lower upper rhat nested_rhat ess_bulk ess_tail"
+_STATISTICS = "median mode mean sd lower upper estimate rhat nested_rhat ess_bulk ess_tail"
 
 
 class Report(NamedTuple):

@@ -34,6 +34,7 @@ _OPTIONS = {
     "prior= does": "--prior does",
     "in scale=": "in --scale",
     " with pandas.to_datetime": " such as 2020-01-31",
+    "coef_prior": "--coef-prior",
     "num_warmup": "--warmup",
     "num_draws": "--draws",
 }

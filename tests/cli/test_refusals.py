@@ -61,6 +61,7 @@ CASES = [
     (["regress", "rows.csv", "y ~ x", "--censored-above", 9], "needs --censored-below"),
     (["regress", "rows.csv", "log(y) ~ x", "--censored-below", 0.5], "log(y) is -0.693"),
     ([*ROWS, "--censored-below", "lod"], "no column 'lod'"),
+    ([*ROWS, "--censored-below", 0, "--family", "ep"], "t or normal"),
     ([*ROWS, "--censored-below", "nan"], "a finite number"),
     ([*ROWS, "--censored-below", "limit", "--censored-above", 2], "is not in row 3"),
     ([*ROWS, "--coef-prior", "x=normal(0, 0)"], "the sd must be finite and above 0"),

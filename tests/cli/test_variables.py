@@ -113,6 +113,6 @@ def test_a_censored_fit_with_a_prior_is_the_librarys(rank_promotion):
         coef_prior={"income": dist.Normal(0.03, 0.005)},
     )
     np.testing.assert_allclose(table(result).upper, jaxrobust.summary(expected).upper, rtol=1e-5)
-    assert f"{(states.expenditure == 300).sum()} of 50 rows are at the limit" in result.stderr
+    assert f"below censors {(states.expenditure == 300).sum()} of 50 rows." in result.stderr
     states[["income"]].to_csv("new.csv", index=False)
     assert "predictive_upper" in run("predict", "a.nc", "new.csv").stdout

@@ -86,10 +86,8 @@ def _refuse_half_converted(given: Column, times: Column, either: Column) -> None
 def _refuse_unclear_century(given: Column, times: Column) -> None:
     years = times[cells.matches(given, _SHORT_YEAR)].dt.year
     if len(years) and years.max() - years.min() > _MAX_SHORT_YEARS:
-        raise ValueError(
-            f"The century of {_case(given.loc[years.index[years == years.max()]])} is unclear; write the years "
-            "with four digits."
-        )
+        latest = given.loc[years.index[years == years.max()]]
+        raise ValueError(f"The century of {_case(latest)} is unclear; write years in four digits.")
 
 
 def parse_durations(column: Column) -> Column:
