@@ -196,7 +196,7 @@ def heading(posterior: "Posterior") -> str:
     """A line that says what was fitted."""
     from jaxrobust.mm.posterior import MMRegressionModel
     from jaxrobust.regression.families import StudentT
-    from jaxrobust.regression.problem import RegressionModel
+    from jaxrobust.regression.model import RegressionModel
 
     parts = []
     if formula := posterior.formula:
