@@ -165,6 +165,8 @@ def regress(
     censored_below: o.CensoredBelow = None,
     censored_above: o.CensoredAbove = None,
     coef_prior: o.CoefPrior = None,
+    contrast: o.Contrast = None,
+    by: o.ContrastBy = None,
     where: o.Where = None,
     weights: o.Weights = None,
     counts: o.Counts = None,
@@ -208,7 +210,8 @@ def regress(
         if family is Family.ep and limits != censoring.Limits():
             raise ValueError("A censored response needs --family t or normal, not ep.")
         table = read(file, separator, decimal, encoding, sheet, header_row, na, day_first)
-        data = variables.read(table, rows, formula, scale, limits)
+        effect = variables.Contrast.parse(contrast, by)
+        data = variables.read(table, rows, formula, scale, limits, effect)
         priors = laws.coef_priors(coef_prior or [], data.factors)
         with with_jax(x64):
             from jaxrobust.cli import regression
@@ -225,6 +228,8 @@ def quantreg(
     file: o.File,
     formula: o.Formula,
     levels: Annotated[str, typer.Option(help="The quantiles, as in 0.1,0.5,0.9.")] = "0.5",
+    contrast: o.Contrast = None,
+    by: o.ContrastBy = None,
     where: o.Where = None,
     weights: o.Weights = None,
     counts: o.Counts = None,
@@ -255,7 +260,8 @@ def quantreg(
         output, shares = Output(file, json, out, plot, level, hpd), inputs.levels(levels)
         table = read(file, separator, decimal, encoding, sheet, header_row, na, day_first)
         rows = RowOptions(where, weights, counts, clusters, prior, prior_mean, prior_sd)
-        data = variables.read(table, rows, formula, None, censoring.Limits())
+        effect = variables.Contrast.parse(contrast, by)
+        data = variables.read(table, rows, formula, None, censoring.Limits(), effect)
         with with_jax(x64):
             from jaxrobust.cli import regression
 

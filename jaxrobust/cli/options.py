@@ -42,6 +42,11 @@ CoefPrior = Annotated[
     ),
 ]
 
+Contrast = Annotated[
+    str | None, _in("Contrast", "A predictor, for its average differences or its average slope.")
+]
+ContrastBy = Annotated[str | None, _in("Contrast", "Columns of groups to average in, as in a,b.")]
+
 _LIMIT = "a number or a column, on the scale of the formula's left side."
 CensoredBelow = Annotated[str | None, _in("Censoring", f"The lower detection limit: {_LIMIT}")]
 CensoredAbove = Annotated[str | None, _in("Censoring", "The upper one, likewise.")]

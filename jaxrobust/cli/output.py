@@ -23,14 +23,15 @@ if TYPE_CHECKING:
     from jaxrobust.core.results import Posterior
 
 FORMAT = 1
-_STATISTICS = "median mode mean sd lower upper estimate rhat nested_rhat ess_bulk ess_tail"
+_STATISTICS = "median mode mean sd lower upper rhat nested_rhat ess_bulk ess_tail estimate"
 
 
 class Report(NamedTuple):
-    """A posterior, and the data to show in its picture: a frame, and any groups."""
+    """A posterior, the data to show in its picture (a frame, and any groups), and any contrast."""
 
     posterior: "Posterior"
     data: tuple[Any, ...] = ()
+    contrast: "Posterior | None" = None
 
 
 class Outcome(NamedTuple):
@@ -110,22 +111,24 @@ class Output:
         from jaxrobust.analysis.summaries import summary
 
         interval = "hpd" if self.hpd else "equal-tailed"
-        table = summary(fit.posterior, level=self.level, interval=interval)
-        if table.median.ndim > 1:
+        posteriors = [fit.posterior] + ([] if fit.contrast is None else [fit.contrast])
+        tables = [summary(a, level=self.level, interval=interval) for a in posteriors]
+        if tables[0].median.ndim > 1:
             raise ValueError(f"{self.source} holds a batch of posteriors; load it in Python.")
-        outcome = Outcome(table.tally, table.resistant)
-        text = as_json(_record(fit.posterior, table, outcome))
-        lines = str(table).splitlines()[: len(table.labels) + 2]  # The advice comes below.
-        shown = heading(fit.posterior) + "\n".join(lines + table.notes()) + "\n"
+        outcome = Outcome(tables[-1].tally, tables[0].resistant)  # A contrast inherits failures.
+        entries = dict(zip(("parameters", "contrasts"), map(_entries, tables), strict=False))
+        settings = {"level": self.level, "interval": interval}
+        text = as_json(outcome.record(fit.posterior.num_rows) | settings | entries)
+        shown = heading(fit.posterior) + "\n".join(map(_printed, tables))
         print(text if self.as_json else shown, end="", flush=True)
         outcome.require_success(bool(self.out or self.plot))
         if self.out:
-            _write(fit.posterior, table, text, self.out)
+            _write(fit.posterior, tables, text, self.out)
             note(f"Wrote {self.out}.")
         if self.plot:
             from jaxrobust.cli import pictures
 
-            pictures.write(pictures.draw(*fit, self.level), self.plot)
+            pictures.write(pictures.draw(fit.posterior, fit.data, self.level), self.plot)
             note(f"Wrote {self.plot}.")
         outcome.finish()
 
@@ -176,7 +179,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> None:
+def _write(posterior: "Posterior", tables: list["Summary"], text: str, path: Path) -> None:
     import pandas
 
     from jaxrobust.io.saving import save
@@ -184,12 +187,19 @@ def _write(posterior: "Posterior", table: "Summary", text: str, path: Path) -> N
     if path.suffix.lower() == ".nc":
         return save(posterior, path)
     if path.suffix.lower() == ".csv":
-        frame = pandas.DataFrame({"name": table.labels, **_statistics(table)})
-        if any(reasons := table.reasons()):
+        frame = pandas.concat(
+            pandas.DataFrame({"name": a.labels, **_statistics(a)}) for a in tables
+        )
+        if any(reasons := [reason for table in tables for reason in table.reasons()]):
             frame["note"] = reasons
         frame["name"] = frame["name"].map(as_text)
         text = frame.to_csv(index=False, lineterminator="\n")
     write_text(path, text)
+
+
+def _printed(table: "Summary") -> str:
+    lines = str(table).splitlines()[: len(table.labels) + 2]  # Advice on failures comes later.
+    return "\n".join(lines + table.notes()) + "\n"
 
 
 def heading(posterior: "Posterior") -> str:
@@ -224,18 +234,13 @@ def _statistics(table: "Summary") -> dict[str, list[float]]:
     return {name: a.tolist() for name, a in columns.items() if a is not None}
 
 
-def _record(posterior: "Posterior", table: "Summary", outcome: Outcome) -> dict[str, Any]:
+def _entries(table: "Summary") -> list[dict[str, Any]]:
     """The table as JSON has it, where a statistic that does not exist, or is infinite, is null."""
     columns, reasons = _statistics(table), table.reasons()
     flags = {"unbounded": table.unbounded, "widened": table.widened}
-    parameters = [
+    return [
         {"name": label}
         | {name: a[i] if math.isfinite(a[i]) else None for name, a in columns.items()}
         | {name: reasons[i] for name, flag in flags.items() if flag[i]}
         for i, label in enumerate(table.labels)
     ]
-    return outcome.record(posterior.num_rows) | {
-        "level": table.level,
-        "interval": table.interval,
-        "parameters": parameters,
-    }

@@ -57,7 +57,7 @@ def regress(
         if len(low := weights[weights < _LOW_WEIGHT].sort_values(kind="stable")):
             listed = map("{} {:.2f}".format, table.describe(low.index[:100]), low)
             note(f"Outliers, with weights where the average is 1: {listing(listed, len(low))}.")
-    return Report(posterior, (_named(table, frame),))
+    return Report(posterior, (_named(table, frame),), _contrast(posterior, data))
 
 
 def mm(data: Variables, seed: int, draws: int) -> Report:
@@ -67,14 +67,14 @@ def mm(data: Variables, seed: int, draws: int) -> Report:
     if posterior.ok.all():
         rejected = np.flatnonzero(outlier_weights(posterior, frame) == 0)
         _note_rejected(data.table, frame.index[rejected])
-    return Report(posterior, (_named(data.table, frame),))
+    return Report(posterior, (_named(data.table, frame),), _contrast(posterior, data))
 
 
 def quantreg(data: Variables, levels: list[float], seed: int, draws: int) -> Report:
     """The joint posterior of regression quantiles."""
     sampler = functools.partial(sample_quantile_formula, levels=np.array(levels))
     posterior, frame = _bootstrap(sampler, data, seed, draws)
-    return Report(posterior, (frame,))
+    return Report(posterior, (frame,), _contrast(posterior, data))
 
 
 def _bootstrap(
@@ -88,6 +88,19 @@ def _bootstrap(
         columns = [] if rows.prior is None else _row_of(formula, used)
         options = rows.for_sampler(frame, columns) | {"num_draws": draws}
         return sampler(jax.random.key(seed), formula, used, **options), used
+
+
+def _contrast(posterior: Posterior, data: Variables) -> Posterior | None:
+    """The average effect over the rows, which count as much as they did in the fit."""
+    (variable, by), frame = data.contrast, data.frame
+    if variable is None:
+        return None
+    from jaxrobust.effects.contrast import contrast
+
+    masses = [frame[name] for name in (data.rows.weights, data.rows.counts) if name is not None]
+    weights = np.prod(masses, axis=0) if masses else None
+    with numbered_as_in_file(frame):
+        return contrast(posterior, frame, variable, by=list(by) or None, weights=weights)
 
 
 def _note_rejected(table: Table, rejected: "pandas.Index[int]") -> None:

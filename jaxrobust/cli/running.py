@@ -44,7 +44,8 @@ def reworded(text: str) -> str:
     """A message of the library, with the names of options in place of its arguments."""
     for argument, option in _OPTIONS.items():
         text = text.replace(argument, option)
-    return text
+    text = re.sub(r"censored=\(None, ([^ )]+)\)", r"--censored-above \1", text)
+    return re.sub(r"censored=\(([^ ,]+), None\)", r"--censored-below \1", text)
 
 
 def note(text: str) -> None:

@@ -4,12 +4,13 @@ import ast
 import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas
 from numpy.typing import NDArray
 
+from jaxrobust.cli import inputs
 from jaxrobust.cli.censoring import Limits
 from jaxrobust.cli.reader.cells import Column
 from jaxrobust.cli.reader.lists import listing
@@ -22,6 +23,18 @@ from jaxrobust.formulas.evaluation import Evaluator, require_finite
 from jaxrobust.formulas.times import Clock
 
 _FEW_LABELS = 10
+
+
+class Contrast(NamedTuple):
+    """The columns of ``--contrast`` and ``--by``."""
+
+    variable: str | None = None
+    by: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, variable: str | None, by: str | None) -> Self:
+        """The values of the two options."""
+        return cls(variable, tuple(inputs.words(by or "")))
 
 
 class Variables(NamedTuple):
@@ -39,10 +52,16 @@ class Variables(NamedTuple):
     limits: Limits
     frame: pandas.DataFrame
     factors: list[str]
+    contrast: Contrast
 
 
 def read(
-    table: Table, rows: RowOptions, formula: str, scale: str | None, limits: Limits
+    table: Table,
+    rows: RowOptions,
+    formula: str,
+    scale: str | None,
+    limits: Limits,
+    contrast: Contrast,
 ) -> Variables:
     """The columns that the formulas use."""
     rows.moments(None)
@@ -56,7 +75,9 @@ def read(
     factors = list(itertools.chain(*terms, *scale_terms))
     kinds: dict[str, Kind] = dict.fromkeys(responses, "numbers")
     kinds |= {a: kind for a, kind in _kinds(table, factors).items() if a not in responses}
-    frame = rows.select(table, kinds)
+    contrast = _resolved(contrast, table, kinds, syntax.columns_of(itertools.chain(*terms)))
+    groups: dict[str, Kind] = {name: "labels" for name in contrast.by if name not in kinds}
+    frame = rows.select(table, kinds | groups)
     for name, kind in kinds.items():
         _note_reading(frame[name], kind)
     unused = {name for text in texts for name in syntax.removed(text)} - set(frame)
@@ -70,7 +91,27 @@ def read(
     if limits != Limits() and isinstance(y, np.ndarray) and y.ndim == 1:
         limits.confirm(frame, pandas.Series(y, frame.index, name=response.name), marks)
     own = [factor.name for factor in itertools.chain(*terms)]
-    return Variables(formula, scale, table, rows, limits, frame, own)
+    return Variables(formula, scale, table, rows, limits, frame, own, contrast)
+
+
+def _resolved(
+    contrast: Contrast, table: Table, used: Iterable[str], predictors: Sequence[str]
+) -> Contrast:
+    """With its columns spelt as the formulas spell those that they have ``used``."""
+    if contrast.variable is None:
+        if contrast.by:
+            raise ValueError("In a regression, --by makes the groups of --contrast; give that too.")
+        return contrast
+    spellings = {table.find(name).name: name for name in used}
+    variable, *by = (
+        spellings.get(table.find(a).name, a) for a in (contrast.variable, *contrast.by)
+    )
+    if variable not in predictors:
+        raise ValueError(
+            f"--contrast takes a column of the formula's right side, one of "
+            f"{listing(map(repr, predictors))}, not {variable!r}."
+        )
+    return Contrast(variable, tuple(by))
 
 
 def _tried(factor: syntax.Source, columns: Columns) -> NDArray[Any] | Categories:

@@ -49,6 +49,8 @@ CASES = [
     ([*ROWS, "--method", "mm", "--df", "3"], "--df only with --method likelihood"),
     ([*ROWS, "--method", "mm", "--censored-above", 3], "--censored-above only with"),
     ([*ROWS, "--df", -1], "df must be finite and at least"),
+    ([*ROWS, "--contrast", "g"], "one of 'x', not 'g'"),
+    ([*ROWS, "--by", "g"], "groups of --contrast"),
     ([*ROWS, "--scale", "x ~ g"], "no response"),
     (["regress", SCHOOL, "expenditure ~ incom"], "no column 'incom'"),
     (["regress", SCHOOL, "expenditure ~ lg(income)"], "lg(income) is not allowed"),

@@ -1,4 +1,6 @@
-"""Dates, detection limits and priors on coefficients, from a file to a fit."""
+"""Dates, detection limits, priors on coefficients and contrasts, from a file to a fit."""
+
+import json
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from jaxrobust.cli import laws, variables
 from jaxrobust.cli.censoring import Limits
 from jaxrobust.cli.reader.tables import read_table
 from jaxrobust.cli.rows import RowOptions
+from jaxrobust.cli.variables import Contrast
 
 DAYS = pd.Series(pd.to_datetime(["2020-01-03", "2020-05-03", "2021-02-13"]).as_unit("us"))
 
@@ -26,7 +29,7 @@ def read(cells, formula="y ~ day", suffix="csv", limits=(), **options):
     frame = frame if "y" in frame else frame.assign(y=np.sin(np.arange(len(frame))))
     getattr(frame, f"to_{suffix.replace('xlsx', 'excel')}")(name := f"a.{suffix}", index=False)
     found = read_table(name, **options)
-    return variables.read(found, RowOptions(), formula, None, Limits(*limits)).frame
+    return variables.read(found, RowOptions(), formula, None, Limits(*limits), Contrast()).frame
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,17 @@ def test_a_coefficients_name_may_hold_signs_and_brackets():
     assert list(priors) == [name, "intercept"]
     law = priors[name].distribution()
     assert (type(law), law.df, law.loc, law.scale) == (dist.StudentT, 3, -1, 20)
+
+
+def test_a_contrast_follows_the_coefficients():
+    states = jaxrobust.datasets.school().dropna().astype(float)
+    states.assign(half=["a", "b"] * 25).to_csv("a.csv")
+    options = "--contrast", "Income", "--by", "half", "--json", "--out", "out.csv"
+    result = run("regress", "a.csv", "expenditure ~ log(income)", *options)
+    found, coef = json.loads(result.stdout)["contrasts"], table(result)["median"].iloc[1]
+    expected = [coef * (1 / states.income[i::2]).mean() for i in (0, 1)]
+    np.testing.assert_allclose([a["median"] for a in found], expected, rtol=1e-5)
+    assert pd.read_csv("out.csv").name.iloc[-1] == "slope[income, half=b]"
 
 
 @pytest.mark.slow

@@ -29,5 +29,3 @@ def table(result):
 def environment(**changes):
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return {k: v for k, v in {**os.environ, "PYTHONPATH": path, **changes}.items() if v}
-
-
