@@ -73,7 +73,7 @@ def read(
     responses = syntax.columns_of([response])
     table, marks = limits.unmarked(table, responses)
     factors = list(itertools.chain(*terms, *scale_terms))
-    kinds: dict[str, Kind] = dict.fromkeys(responses, "numbers")
+    kinds = {name: _response_kind(table, response, name) for name in responses}
     kinds |= {a: kind for a, kind in _kinds(table, factors).items() if a not in responses}
     contrast = _resolved(contrast, table, kinds, syntax.columns_of(itertools.chain(*terms)))
     groups: dict[str, Kind] = {name: "labels" for name in contrast.by if name not in kinds}
@@ -143,6 +143,13 @@ def as_values(codes: Sequence[str]) -> set[str]:
     return set(collections.Counter(uses) - collections.Counter(a for a, _ in as_labels(codes)))
 
 
+def _response_kind(table: Table, response: syntax.Source, name: str) -> Kind:
+    """Numbers or durations. Dates will do only in an expression, such as I(end - start)."""
+    kind = table.kind_of_time(name, months=False) or "numbers"
+    bare = expressions.column_name(expressions.parse(response.code))
+    return "numbers" if bare and kind == "dates" else kind
+
+
 def _kinds(table: Table, factors: Sequence[syntax.Source]) -> dict[str, Kind]:
     codes = list(dict.fromkeys(factor.code for factor in factors))
     values, compared = as_values(codes), [(a, b) for a, b in as_labels(codes) if b is not None]
@@ -165,7 +172,7 @@ def _note_reading(column: Column, kind: Kind) -> None:
     if kind == "dates":
         first, last = (a.date() for a in (column.min(), column.max()))
         span = f"from {first} to {last}" + " in UTC" * (column.dt.tz is not None)
-        note(f"Column {name!r} is read as dates, {span}. For categories, write C({spelt}).")
+        note(f"Column {name!r} is read as dates, {span}.")
     if kind == "durations":
         note(f"Column {name!r} is read as durations, in days.")
     if column.dtype != "category":

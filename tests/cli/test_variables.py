@@ -44,6 +44,8 @@ def test_dates_are_read_however_they_are_spelt(form):
 def test_stored_times_are_trends_unless_categories_are_asked_for(suffix):
     assert read(DAYS, suffix=suffix).day.tolist() == DAYS.tolist()
     assert read(DAYS, "y ~ C(day)", suffix).day.dtype == "category"
+    spans = {"start": DAYS, "end": DAYS[::-1].to_numpy()}
+    assert read(spans, "I(end - start) ~ y", suffix).start.tolist() == DAYS.tolist()
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])

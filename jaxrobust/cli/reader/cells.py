@@ -125,7 +125,9 @@ def spelt_as(cells: Column, known: Sequence[str]) -> Column:
 
 def _meaning(label: str) -> Any:
     """What is left of a label when programs and people write it in their own ways."""
-    if re.fullmatch(r"-?[0-9]+(\.[0-9]+|,[0-9]{1,2})?", label := label.strip()):
+    if re.fullmatch(
+        r"-?[0-9]+(\.[0-9]+|,[0-9]{1,2})?([eE][-+][0-9]{2,3})?", label := label.strip()
+    ):
         return decimal.Decimal(label.replace(",", "."))
     return _folded(re.sub("[ T]00:00:00$", "", unicodedata.normalize("NFC", label)))
 
