@@ -28,6 +28,8 @@ _SMALL_SAMPLE = 30
 _TAIL_COST = 8
 _DEPTH_SHIFTS = 3
 
+_MANY_UNITS = 1e6
+_TIED, _PILE = 1e-4, 0.01  # Draws within so many sds are equal, and this share of them is a pile.
 _LOG_TIMES = np.arange(-8, 16, 0.75)
 
 
@@ -213,6 +215,40 @@ def calibrate(
         leniency=xp.where(sharp, xp.maximum(_SMALL_SAMPLE / n.min(axis=-1), 1), 1),
         bias=bias,
         shortfalls=shortfalls._replace(crowded=(bottom < 1.9) & (rank > 1)),
+    )
+
+
+def around_estimate(
+    evidence: Evidence, draws: Array, moments: Moments, estimate: Array
+) -> Calibration:
+    """Wald's law, for the distance of the sample's ``estimate`` of gaps between quantiles.
+
+    The draws' covariance overstates that of such gaps, by more than its noise costs. So only few
+    draws, clusters or heavy rows take degrees of freedom.
+    """
+    xp, dtype, source = namespace(draws), moments.unit.dtype, evidence.derivations[0].evidence
+    units = xp.full_like(source.effective, _MANY_UNITS)
+    if source.entry_rows is not None:
+        units = xp.minimum(units, source.entry_rows.min(axis=-1))
+    units = (units if source.num_effective is None else source.num_effective).astype(dtype)
+    given, mass = source.num_observations.astype(dtype), source.prior_mass.astype(dtype)
+    rank, n = xp.maximum(moments.rank, 1).astype(dtype), xp.maximum(units[..., 0], 2)
+    freedom = 1 / (1 / (n - 1) + xp.maximum(1 - rank / (n - 1), 0) / (draws.shape[-2] - 1))
+    bottom, fewest = xp.maximum(freedom - rank + 1, 1), _fewest(rank[..., None], True)
+    few = (given < fewest) & (source.num_effective is not None)
+    crowded = (bottom < 1.9) & (rank > 1)
+    # Tied responses pile the draws on zero, which may be far from the estimate in their spread.
+    unit = moments.unit[..., None, :]
+    tied = ((xp.abs(draws) < _TIED * unit).mean(axis=-2) > _PILE) & moments.varies
+    from_estimate = length((draws - estimate[..., None, :]) / unit, moments.whitening) * (1 + _TIED)
+    return Calibration(
+        top=rank,
+        bottom=bottom,
+        scale=rank * freedom / bottom * (n + 1) / (n - 1),
+        distances=xp.where(tied.any(axis=-1, keepdims=True), from_estimate, moments.distances),
+        leniency=xp.ones_like(rank),
+        bias=xp.sqrt((mass * (1 + mass / given)).sum(axis=-1)),
+        shortfalls=Shortfalls(given, rank[..., None], fewest, few, mass**2 > given, crowded),
     )
 
 

@@ -116,7 +116,23 @@ def location_test(
         posterior, var = contrasts.against_last(samples), None
     else:
         hypothesis = _of_one_sample(posterior, name, given)
-    region, calibration = build(posterior, var, "ellipsoid", level, calibrated=True)
+    return inverted(posterior, var, hypothesis, null, level)
+
+
+@by_way_of_host
+def inverted(
+    posterior: Posterior,
+    var: str | None,
+    hypothesis: str,
+    null: Any,
+    level: float,
+    estimate: Array | None = None,
+) -> LocationTest:
+    """The test of ``null``, or of zero, by the confidence ellipsoid that ``build`` gives."""
+    region, calibration = build(
+        posterior, var, "ellipsoid", level, calibrated=True, estimate=estimate
+    )
+    given = null is not None
     shape = region.centre.shape[region.radius.ndim :]
     untested = _untested(region)
     if not is_traced(untested) and untested.ndim == 0 and untested:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrobust.analysis import failures
 from jaxrobust.analysis.allowance import Allowance
-from jaxrobust.analysis.calibration import Calibration, as_drawn, calibrate
+from jaxrobust.analysis.calibration import Calibration, around_estimate, as_drawn, calibrate
 from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.marginals import intervals_of
 from jaxrobust.analysis.moments import Moments, held_in, holding, length, moments_of, thickness
@@ -240,9 +240,18 @@ def least_draws(kind: str, level: float, d: int, calibrated: bool) -> int:
 
 
 def build(
-    posterior: Posterior, var: str | None, kind: str, level: float, *, calibrated: bool
+    posterior: Posterior,
+    var: str | None,
+    kind: str,
+    level: float,
+    *,
+    calibrated: bool,
+    estimate: Array | None = None,
 ) -> tuple[Region, Any]:
-    """A checked region and, if it is ``calibrated``, its ``Calibration``."""
+    """A checked region and, if it is ``calibrated``, its ``Calibration``.
+
+    Given the ``estimate`` of gaps between quantiles, it is Wald's ellipsoid around that.
+    """
     if kind not in ("ellipsoid", "box"):
         raise ValueError(f'kind must be "ellipsoid" or "box", not {kind!r}.')
     name, level, status = variable_name(posterior, var), checks.level(level), posterior.status
@@ -259,11 +268,12 @@ def build(
         )
     allowance = allowance_for(posterior, name, level)
     if isinstance(draws, np.ndarray):
-        status, evidence, allowance = jax.device_get((status, evidence, allowance))
+        facts = jax.device_get((status, evidence, allowance, estimate))
         with np.errstate(all="ignore"):
-            region, calibration = _build(draws, status, evidence, allowance, kind, level)
+            region, calibration = _build(draws, *facts, kind, level)
     else:
-        region, calibration = _build_on_device(draws, status, evidence, allowance, kind, level)
+        facts = status, evidence, allowance, estimate
+        region, calibration = _build_on_device(draws, *facts, kind, level)
     if calibration is not None and status.ndim == 1 and not is_traced(calibration):
         calibration.shortfalls.refuse()
     warn_of_failures(region.status, "regions")
@@ -275,6 +285,7 @@ def _build(
     statuses: Array,
     evidence: Evidence | None,
     allowance: Allowance,
+    estimate: Array | None,
     kind: str,
     level: float,
 ) -> tuple[Region, Calibration | None]:
@@ -296,6 +307,11 @@ def _build(
         radius = holding(moments.distances, level)
     elif evidence.parametric:
         radius, calibration = holding(moments.distances, level), as_drawn(moments)
+    elif estimate is not None:
+        centre = xp.where(free, 0, estimate.reshape(free.shape)).astype(moments.centre.dtype)
+        calibration = around_estimate(evidence, draws, moments, centre)
+        moments = moments._replace(centre=xp.where(valid[..., None], centre, xp.nan))
+        radius, valid = calibration.radius(level), valid & calibration.shortfalls.none
     else:
         if (parts := evidence.sample_draws) is not None:
             parts = failures.without(parts.reshape(*statuses.shape, -1), excused)

@@ -181,7 +181,7 @@ class Posterior:
         found = self.variables()
         taken = {*axes, *(axis.name for _, own in found.values() for axis in own)}
         for given, (draws, own) in found.items():
-            name = _FORBIDDEN.sub("_", given)
+            name = netcdf_name(given)
             while name in taken or (name != given and name in found):
                 name += "_"
             taken.add(name)
@@ -201,13 +201,26 @@ class Posterior:
             "sample_stats": xarray.Dataset(facts, coords),
         }
 
-    def to_arviz(self) -> Any:
-        """The draws and their statuses as a ``DataTree``, or ``InferenceData`` for ArviZ 0.x."""
+    @any_mode
+    def to_arviz(
+        self, x: Any = None, y: Any = None, *, scale_x: Any = None, key: jax.Array | None = None
+    ) -> Any:
+        """The draws and their statuses as a ``DataTree``, or ``InferenceData`` for ArviZ 0.x.
+
+        Given a regression's data, as ``loo`` takes them, it also has the group "observed_data".
+        A likelihood adds "log_likelihood" and "posterior_predictive", whose errors come from
+        ``key``, or else from a fixed one. Each holds the response, along the dimension "row".
+        """
         import xarray
 
+        groups = self.datasets()
+        if x is not None or y is not None:
+            from jaxrobust.effects.arviz_groups import of_data
+
+            groups |= of_data(self, x, y, scale_x, key)
         if importlib.util.find_spec("arviz") and importlib.metadata.version("arviz")[:2] == "0.":
-            return importlib.import_module("arviz").InferenceData(**self.datasets())
-        return xarray.DataTree.from_dict(self.datasets())
+            return importlib.import_module("arviz").InferenceData(**groups)
+        return xarray.DataTree.from_dict(groups)
 
     def __repr__(self) -> str:
         shapes = {name: getattr(a, "shape", a) for name, a in by_name(self.draws).items()}
@@ -221,6 +234,11 @@ def by_name(draws: Any) -> dict[str, Array]:
     if len(named) < len(leaves):
         raise ValueError("Two leaves of draws have the same dotted name; rename one of them.")
     return named
+
+
+def netcdf_name(name: str) -> str:
+    """``name``, with underscores for what netCDF forbids."""
+    return _FORBIDDEN.sub("_", name)
 
 
 def plain(text: str) -> str:

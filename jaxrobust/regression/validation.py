@@ -12,13 +12,17 @@ from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
+from jaxrobust.regression import scales
 from jaxrobust.regression.predictive import ScoredRows, checked_rows, pointwise
+from jaxrobust.regression.scales import Cells, Scale
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
-from jaxrobust_kernels.regression import leave_out
+from jaxrobust_kernels.regression import leave_out, tails
 
 if TYPE_CHECKING:
     import pandas
+
+    from jaxrobust.formulas.jacobian import LeftSide
 
 MIN_DRAWS = 100
 
@@ -36,6 +40,7 @@ class Loo:
         status: For each row: ``INFLUENTIAL`` if that index is too high, or the draws' worst status.
         rows: The data and the draws, from which ``compare`` can score cells in place of points.
         law: That of the errors.
+        left_side: For a fit by formula: its response, from which ``compare`` finds a Jacobian.
     """
 
     pointwise: Array
@@ -44,6 +49,7 @@ class Loo:
     status: Array
     rows: ScoredRows
     law: str = dataclasses.field(metadata=STATIC)
+    left_side: "LeftSide | None" = None
 
     @property
     def elpd(self) -> Array:
@@ -86,34 +92,75 @@ def loo(posterior: Posterior, x: Any, y: Any = None, *, scale_x: Any = None) -> 
     status = xp.where(posterior.ok.all(), status, posterior.status.max())
     status = xp.where(xp.isnan(rows.y), Status.INVALID_INPUT, status).astype("int32")
     warn_of_failures(status, "rows")
-    return Loo(without, p_loo, xp.asarray(k, without.dtype), status, rows, law)
+    left_side = None if posterior.formula is None else posterior.formula.left_side(x)
+    return Loo(without, p_loo, xp.asarray(k, without.dtype), status, rows, law, left_side)
 
 
-def _scores(rows: ScoredRows, law: str, step: float | None = None) -> tuple[Array, Array, Array]:
-    """``pointwise``, ``p_loo`` and ``pareto_k``; with a ``step``, for cells of that width."""
-    without, within, k = rows.map(_leave_out, law, step)
+def _scores(rows: ScoredRows, law: str, cells: Cells | None = None) -> tuple[Array, Array, Array]:
+    """``pointwise``, ``p_loo`` and ``pareto_k``, of the responses or else of their ``cells``."""
+    without, within, k = rows.map(_leave_out, law, cells)
     without = rows.settle(without)
     return without, (within - without).sum(), k
 
 
 def _leave_out(
-    rows: ScoredRows, law: str, index: Array, step: float | None
+    rows: ScoredRows, law: str, index: Array, cells: Cells | None
 ) -> tuple[Array, Array, Array]:
     own = pointwise(rows, law, index)
     # The weights undo the likelihood that was fitted, whatever is scored.
-    score = own if step is None else pointwise(rows._replace(rounding=step), law, index)
-    return leave_out(own, score)
+    return leave_out(own, own if cells is None else _log_masses(rows, law, index, cells))
 
 
-def _on_same_cells(fits: dict[str, Loo]) -> dict[str, Loo]:
-    """If any fit is rounded, all of them scored on the cells of the coarsest."""
-    steps = {name: float(fit.rows.rounding or 0) for name, fit in fits.items()}
-    widest, scored = max(steps.values()), dict(fits)
+def _log_masses(rows: ScoredRows, law: str, index: Array, cells: Cells) -> Array:
+    """Of the cells of some concrete rows, as ``(rows, draws)``. A cell may be open at an end."""
+    lower, upper = (np.asarray(end[index]) for end in cells)
+    closed, places = np.isfinite(upper - lower), np.arange(len(index))
+    sides = None if rows.sides is None else rows.sides[index]
+    rows = rows._replace(x=rows.x[index], y=rows.y[index], z=rows.z[index], sides=sides)
+    middle, width = np.where(closed, (lower + upper) / 2, 0), np.where(closed, upper - lower, 1)
+    logs = pointwise(rows._replace(y=rows.y + middle, rounding=width[:, None]), law, places)
+    if closed.all():
+        return logs
+    residuals, spreads = rows.errors(places)
+    end = np.where(
+        np.isinf(lower)[:, None], residuals + upper[:, None], -residuals - lower[:, None]
+    )
+    shape = np.full_like(rows.shape, 2) if law == "normal" else rows.shape
+    arguments = np.float32(np.broadcast_arrays(end / spreads, 1, shape))
+    beyond = tails.log_below(*arguments, law="t" if law == "t" else "ep")
+    return np.where(closed[:, None], logs, beyond)
+
+
+def _on_one_scale(fits: dict[str, Loo]) -> dict[str, Loo]:
+    """Densities of one response; or if any fit is rounded, probabilities of the coarsest cells."""
+    responses = {
+        name: (np.asarray(a.left_side.values if a.left_side else a.rows.y, float), a.left_side)
+        for name, a in fits.items()
+    }
+    found = scales.common(responses)
+    steps = {name: float(a.rows.rounding) for name, a in fits.items() if a.rows.rounding}
+    if not steps:
+        return {name: _with_jacobian(name, fit, found[name]) for name, fit in fits.items()}
+    widest = max(steps, key=lambda name: found[name].width(steps[name]))
+    cells, scored = found[widest].cells(steps[widest]), dict(fits)
     for name, fit in fits.items():
-        if not math.isclose(steps[name], widest, rel_tol=1e-6):
-            without, p_loo, _ = _scores(fit.rows, fit.law, widest)
+        alike = math.isclose(steps.get(name, 0), steps[widest], rel_tol=1e-6)
+        if not (alike and scales.same(responses[name][0], responses[widest][0])):
+            without, p_loo, _ = _scores(fit.rows, fit.law, found[name].of_cells(cells))
             scored[name] = dataclasses.replace(fit, pointwise=without, p_loo=p_loo)
     return scored
+
+
+def _with_jacobian(name: str, fit: Loo, scale: Scale) -> Loo:
+    """A density changes with the scale, and the probability of a censored row does not."""
+    slope = scale.slope if fit.rows.sides is None else np.where(fit.rows.sides, 1, scale.slope)
+    if (bad := (slope == 0) | np.isinf(slope)).any():
+        raise ValueError(
+            f"The response of {name!r} has a slope of {slope[bad.argmax()]} in row {bad.argmax()}, "
+            "so it gives no density there. If the data are rounded, say so in one fit, as with "
+            "StudentT(rounding=1); all are then scored on cells."
+        )
+    return dataclasses.replace(fit, pointwise=fit.pointwise + np.log(abs(slope)))
 
 
 @any_mode
@@ -123,6 +170,9 @@ def compare(fits: Mapping[str, Loo]) -> "pandas.DataFrame":
     ``elpd_diff`` is each fit's shortfall from the best, and ``se_diff`` its standard error. A
     shortfall under about two of those is no evidence. If any fit is rounded, every fit is scored
     by the probability that it gives to each response's cell, at the widest step.
+
+    Formulas may transform one response differently, as ``log(y) ~ x`` and ``y ~ x`` do. Every
+    ``elpd`` is then on the scale of the column ``y``, by the Jacobian of the transform.
     """
     import pandas
 
@@ -133,15 +183,8 @@ def compare(fits: Mapping[str, Loo]) -> "pandas.DataFrame":
             "compare makes a table of single, untraced fits; subtract their pointwise."
         )
     fits = {name: jax.device_get(fit) for name, fit in fits.items()}
-    first, y = next((name, fit.rows.y) for name, fit in fits.items())
-    for name, fit in fits.items():
-        if fit.rows.y.shape != y.shape or not np.allclose(fit.rows.y, y, rtol=2e-7, atol=0):
-            raise ValueError(
-                f"{name!r} and {first!r} differ in their responses, so their likelihoods are not "
-                "comparable."
-            )
     ranked = sorted(
-        _on_same_cells(fits).items(), key=lambda item: -np.nan_to_num(item[1].elpd, nan=-np.inf)
+        _on_one_scale(fits).items(), key=lambda item: -np.nan_to_num(item[1].elpd, nan=-np.inf)
     )
     best = ranked[0][1]
     table = [

@@ -1,0 +1,61 @@
+"""The groups of ArviZ's layout that need a regression's data."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxrobust.core import checks
+from jaxrobust.core.results import Posterior, netcdf_name
+from jaxrobust.formulas.columns import Columns
+from jaxrobust.regression import predictive
+from jaxrobust.regression.model import RegressionModel
+
+if TYPE_CHECKING:
+    import xarray
+
+_AXES = "chain", "draw", "row"
+
+
+def of_data(
+    posterior: Posterior, x: Any, y: Any, scale_x: Any, key: jax.Array | None
+) -> dict[str, "xarray.Dataset"]:
+    """Those of the observed data, and for a likelihood of its values and of replicated data."""
+    import xarray
+
+    if not predictive.is_linear(posterior):
+        raise TypeError("Only a regression's to_arviz takes data; call it without arguments.")
+    name, kept = "y", None
+    if posterior.formula is not None:
+        name, kept = posterior.formula.response.name, posterior.formula.complete(x)
+        x = Columns(x, kept).data
+    name = netcdf_name(name) + "_" * (name in _AXES)
+    recorded = jax.tree.map(np.asarray, predictive.observed(posterior, x, y, scale_x))
+    rows = {"row": _row_labels(x, y, np.ones(len(recorded.y)) if kept is None else kept)}
+    groups = {"observed_data": xarray.Dataset({name: ("row", recorded.y)}, rows)}
+    if not isinstance(posterior.model, RegressionModel):
+        predictive.linear_rows(posterior, x, y, scale_x)
+        return groups
+    scored = predictive.checked_rows(posterior, x, y, scale_x, fitted=True)
+    by_draw = {"log_likelihood": predictive.log_likelihood(posterior, x, y, scale_x=scale_x)}
+    key, law = jax.random.key(0) if key is None else checks.key(key), posterior.model.family.law
+    replicas = np.asarray(scored._replace(y=0 * scored.y).map(predictive.deviations, law, key))
+    if posterior.formula is not None:
+        replicas = replicas + posterior.formula.offsets(x)
+    if scored.rounding is not None:
+        step = float(scored.rounding)
+        phase = recorded.y - step * np.round(recorded.y / step)
+        replicas = phase + step * np.round((replicas - phase) / step)
+    by_draw["posterior_predictive"] = np.clip(replicas, recorded.lower, recorded.upper)
+    shape = posterior.num_chains, len(posterior.status) // posterior.num_chains, len(recorded.y)
+    coords = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1]), **rows}
+    for group, values in by_draw.items():
+        groups[group] = xarray.Dataset({name: (_AXES, np.asarray(values).reshape(shape))}, coords)
+    return groups
+
+
+def _row_labels(x: Any, y: Any, kept: Any) -> Any:
+    """A pandas index, if it tells the rows apart on one level, and otherwise their positions."""
+    index = next((a.index for a in (y, x) if hasattr(a, "iloc")), None)
+    usable = index is not None and index.is_unique and index.nlevels == 1
+    return np.asarray(index) if usable else np.flatnonzero(kept)
