@@ -118,7 +118,7 @@ def test_the_words_for_a_missing_value_can_be_given(tmp_path):
     (tmp_path / "codes.csv").write_text("g,x\nEU,1\nNA,2\nAS,-9\n")
     arguments = "median", "codes.csv", "--by", "g", "--p", 0  # Stops once the file is read.
     assert "ambiguous" in run(*arguments, code=1).stderr
-    assert "of 3 rows" in run(*arguments, "--na", "", code=1).stderr
+    assert run(*arguments, "--na", "", code=1).stderr.startswith("Error: p must be")
     assert "Left out 2 of 3" in run(*arguments, "--na", "NA,-9", code=1).stderr
 
 
