@@ -49,7 +49,7 @@ class Limits(NamedTuple):
                     continue
                 bare = marked.str.replace(f"^{sign}", "", regex=True)
                 if limit is None or not cells.is_numberlike(bare).all():
-                    row = int(cells.is_numberlike(bare).idxmin())
+                    row = marked.index[int(cells.is_numberlike(bare).argmin())]
                     raise ValueError(
                         f"Row {row} of column {column.name!r} holds {marked[row][:60]!r}, which "
                         "is not a number. If it lies past a detection limit, the cell must give "
