@@ -149,8 +149,7 @@ def inverted(
     distance = region.distance(null)
     xp = namespace(distance)
     distance = xp.where(xp.isnan(region.radius) | untested, xp.nan, distance)
-    like = region.centre
-    null = xp.broadcast_to(xp.asarray(null, like.dtype), like.shape) if given else None
+    null = xp.broadcast_to(xp.asarray(null, distance.dtype), region.centre.shape) if given else None
     with np.errstate(over="ignore"):
         statistic, p_value = (distance**2)[()], calibration.tail(distance)[()]
     return LocationTest(statistic, p_value, region, hypothesis, null)

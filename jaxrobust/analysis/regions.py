@@ -268,9 +268,9 @@ def build(
         )
     allowance = allowance_for(posterior, name, level)
     if isinstance(draws, np.ndarray):
-        facts = jax.device_get((status, evidence, allowance, estimate))
+        status, evidence, allowance = jax.device_get((status, evidence, allowance))
         with np.errstate(all="ignore"):
-            region, calibration = _build(draws, *facts, kind, level)
+            region, calibration = _build(draws, status, evidence, allowance, estimate, kind, level)
     else:
         facts = status, evidence, allowance, estimate
         region, calibration = _build_on_device(draws, *facts, kind, level)

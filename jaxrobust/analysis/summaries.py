@@ -194,11 +194,10 @@ def summary(
 ) -> Summary:
     """Centre, spread and interval of everything drawn, with R-hat and ESS for Markov chains.
 
-    The sample's own estimate follows the interval, if the model has one.
     Failed draws are counted and not dropped, so a NaN draw gives NaN statistics. A batch of
     posteriors, as ``vmap`` returns, is summarised one by one. An interval that rests on few rows
     is widened, or has an infinite end; the table says which and why. It also says if bad leverage
-    points carry a regression.
+    points carry a regression. The sample's own estimate follows the interval, if the model has one.
 
     Args:
         posterior: What a sampler returned.
@@ -268,7 +267,9 @@ def _summarise(
     if estimates is not None:
         values, failed = estimates
         flat = [xp.asarray(a, draws.dtype).reshape(*shape[:-1], -1) for a in values]
-        statistics["estimate"] = xp.where(failed[..., None], xp.nan, xp.concatenate(flat, axis=-1))
+        statistics["estimate"] = xp.where(
+            xp.expand_dims(failed, -1), xp.nan, xp.concatenate(flat, axis=-1)
+        )
     return Summary(
         **statistics,
         effective_rows=allowance.rows,

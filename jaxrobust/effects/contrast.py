@@ -15,10 +15,11 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Axis, Posterior, warn, warn_of_failures
 from jaxrobust.core.status import flagged
 from jaxrobust.effects.averages import Averages, Groups, reads
+from jaxrobust.effects.sources import require_regression
 from jaxrobust.formulas.columns import Columns, categories, label
 from jaxrobust.formulas.encoding import Formula
 from jaxrobust.formulas.expressions import category_column
-from jaxrobust.regression.predictive import is_linear, matched_columns
+from jaxrobust.regression.predictive import matched_columns
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -27,6 +28,7 @@ MAX_CONTRASTS = 20_000
 _PAIRS = "pairs"
 _BOOLEANS = {"False": False, "True": True}
 _COARSEST = 0.1  # The rounding of a contrast, in posterior standard deviations.
+_ENOUGH_DIGITS = 1e-6  # A smaller share of its value is tolerated anyway.
 
 
 class _Combinations(NamedTuple):
@@ -77,8 +79,7 @@ def contrast(
         >>> jaxrobust.summary(jaxrobust.contrast(fit, iris, "species")).labels[0]
         'difference[species: versicolor - setosa]'
     """
-    if not is_linear(posterior):
-        raise TypeError("posterior must be that of a regression, by likelihood, MM or quantiles.")
+    require_regression(posterior)
     if is_traced(by, between, where, weights):
         raise TypeError("by, between, where and weights must be concrete; only the fit is traced.")
     formula = posterior.formula
@@ -270,6 +271,7 @@ def _applied(
 def _is_coarse(coef: Array, values: Array, matrix: Array, axis: int) -> Array:
     """Whether terms that cancel leave less than their rounding. The draws lie along ``axis``."""
     xp, spread = namespace(coef, values), values.std(axis=axis)
-    error = xp.finfo(values.dtype).eps * matmul(abs(coef).max(axis=axis), abs(matrix).T)
-    coarse = (spread > 0) & (error > xp.maximum(_COARSEST * spread, 1e-6 * abs(values).max(axis)))
+    error = xp.finfo(values.dtype).eps * matmul(xp.abs(coef).max(axis), xp.abs(matrix).T)
+    tolerated = xp.maximum(_COARSEST * spread, _ENOUGH_DIGITS * xp.abs(values).max(axis))
+    coarse = (spread > 0) & (error > tolerated)
     return xp.asarray(coarse.reshape(*coef.shape[:axis], -1).any(axis=-1))

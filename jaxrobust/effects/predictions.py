@@ -2,11 +2,13 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxrobust.analysis import probes, propagation
 from jaxrobust.analysis.allowance import Allowance
@@ -19,8 +21,9 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.progress import steps
 from jaxrobust.core.results import Posterior, warn, warn_of_failures
 from jaxrobust.core.threads import blas_for
+from jaxrobust.effects.sources import require_regression
 from jaxrobust.regression.model import RegressionModel
-from jaxrobust.regression.predictive import ScoredRows, checked_rows, is_linear, linear_rows
+from jaxrobust.regression.predictive import ScoredRows, checked_rows, linear_rows
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, special
 from jaxrobust_kernels.regression import tails
@@ -47,7 +50,8 @@ def predictions(
     """Fitted values with intervals at the rows of ``new``, for any kind of regression.
 
     They are on the scale of a formula's left side, such as ``log(y)``, and include its offset.
-    Failed draws are not dropped: they give a warning, and NaN if they are NaN.
+    New responses are neither rounded nor censored. Failed draws are not dropped: they give a
+    warning, and NaN if they are NaN.
 
     Args:
         key: A JAX PRNG key, for the errors of new responses.
@@ -72,12 +76,12 @@ def predictions(
     import pandas
 
     key, level = checks.key(key), checks.level(level)
-    if not is_linear(posterior):
-        raise TypeError("posterior must be that of a regression, by likelihood, MM or quantiles.")
+    require_regression(posterior)
     if is_traced(key, posterior, new, scale_x):
         raise TypeError("predictions makes a frame, so it cannot be traced; use predict under jit.")
     posterior, new, scale_x = jax.tree.map(fetched, (posterior, new, scale_x))
     levels = getattr(posterior.model, "levels", None)
+    sources: list[Allowance | None]
     if isinstance(posterior.model, RegressionModel):
         rows = checked_rows(posterior, new, None, scale_x, responses=False)
         (x, zero), sources = (rows.x, rows.y), [None]
@@ -111,9 +115,9 @@ def _allowances(posterior: Posterior, level: float) -> list[Allowance | None]:
     """Those of each level's coefficients; None where the draws' own intervals will do."""
     width = posterior.draws["coef"].shape[-1]
     whole = allowance_for(posterior, "coef", level)
-    starts = range(0, len(whole.rows), width)
-    parts = [whole.map(lambda a, i=i: a[i : i + width]) for i in starts]  # type: ignore[misc]
-    return [None if (np.array(a[:3]) == 1).all() else a for a in parts]
+    by_level = whole.map(lambda a: a.reshape(-1, width))
+    parts = [by_level.map(operator.itemgetter(i)) for i in range(len(by_level.rows))]
+    return [None if (np.array([a.below, a.above, a.stretch]) == 1).all() else a for a in parts]
 
 
 def _noise(key: jax.Array, rows: ScoredRows, law: str) -> Callable[[slice], Array]:
@@ -125,7 +129,7 @@ def _noise(key: jax.Array, rows: ScoredRows, law: str) -> Callable[[slice], Arra
     generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     shares = (generator.permutation(len(rows.shape)) + 0.5) / len(rows.shape)
     if law == "ep":
-        arguments = np.float32([shares, np.ones_like(shares), rows.shape])
+        arguments = np.array([shares, np.ones_like(shares), rows.shape], np.float32)
         errors = np.asarray(tails.quantile(*arguments, law=law))
     else:
         errors = special(np).stdtrit(rows.shape, shares)
@@ -170,12 +174,13 @@ def _table(
     }
 
 
-def _order_ends(values: Array, level: float, median: bool) -> None:
+def _order_ends(values: NDArray[Any], level: float, median: bool) -> None:
     """Sort, in place, as much of each row as its interval and median need; in half of the time."""
     size = values.shape[1]
     tail, middle = math.ceil((1 - level) / 2 * size) + 2, size // 2
     if 2 * tail >= middle:
-        return values.sort()
+        values.sort()
+        return
     low, high = values, values[:, tail:]
     if median:
         values.partition(middle)

@@ -106,16 +106,19 @@ def _test(posterior: Posterior, chosen: list[int], constant: Array, level: float
     others, first = np.delete(np.arange(num_levels), middle), xp.argmax(constant != 0)
     shares = constant / xp.where(constant[first] != 0, constant[first], 1)
 
+    slopes = (np.eye(len(names)) - xp.outer(np.arange(len(names)) == first, shares))[:, chosen]
+    less_middle = np.eye(num_levels)[others] - np.eye(num_levels)[middle]
+
     def gaps(draw: dict[str, Array]) -> dict[str, Array]:
-        slopes = draw["coef"] - jnp.outer(draw["coef"][:, first], shares)
-        return {"gap": (slopes[others] - slopes[middle][None])[:, np.array(chosen)]}
+        left, right = (jnp.asarray(a, draw["coef"].dtype) for a in (less_middle, slopes))
+        return {"gap": left @ draw["coef"] @ right}
 
     tested = tuple(names[j] for j in chosen)
     pairs = tuple(f"{levels[i]} - {levels[middle]}" for i in others) if levels else None
     axes = (("gap", (Axis("levels", pairs), Axis("coefficient", tested))),)
     derived = dataclasses.replace(posterior.map(gaps), axes=axes)
-    slopes = listed(tested, "coefficients")
-    claim = f"the slope of {slopes} is" if len(tested) == 1 else f"the slopes of {slopes} are"
+    which = listed(tested, "terms")
+    claim = f"the slope of {which} is" if len(tested) == 1 else f"the slopes of {which} are"
     where = listed(levels, "levels") if levels else f"all {num_levels} levels"
     where = where if where.startswith("all") else f"levels {where}"
     estimate = derived.model.estimate["gap"]

@@ -126,7 +126,7 @@ def _log_masses(rows: ScoredRows, law: str, index: Array, cells: Cells) -> Array
         np.isinf(lower)[:, None], residuals + upper[:, None], -residuals - lower[:, None]
     )
     shape = np.full_like(rows.shape, 2) if law == "normal" else rows.shape
-    arguments = np.float32(np.broadcast_arrays(end / spreads, 1, shape))
+    arguments = np.array(np.broadcast_arrays(end / spreads, 1, shape), np.float32)
     beyond = tails.log_below(*arguments, law="t" if law == "t" else "ep")
     return np.where(closed[:, None], logs, beyond)
 
@@ -191,7 +191,7 @@ def compare(fits: Mapping[str, Loo]) -> "pandas.DataFrame":
         (
             a.elpd,
             a.se,
-            a.p_loo,
+            float(a.p_loo),
             a.elpd - best.elpd,
             _error_of_sum(a.pointwise - best.pointwise),
             (~a.ok).sum(),

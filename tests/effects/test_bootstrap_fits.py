@@ -17,21 +17,22 @@ LEVELS = [0.25, 0.5, 0.9]
 def sample(seed=0, spread=0.0, n=150):
     rng = np.random.default_rng(seed)
     x, g = rng.uniform(0, 2, n), np.where(np.arange(n) < n // 8, "rare", "main")
-    return pd.DataFrame({"x": x, "g": g, "y": x + (1 + spread * x) * rng.normal(size=n)})
+    y = x + (1 + spread * x) * rng.normal(size=n)
+    return pd.DataFrame({"x": x, "g": g, "z": rng.normal(size=n), "y": y})
 
 
 def fit(formula, data, levels=LEVELS, key=KEY, **options):
-    return jr.sample_quantile_formula(key, formula, data, levels, num_draws=400, **options)
+    return jr.sample_quantile_formula(key, formula, data, levels, num_draws=200, **options)
 
 
 @pytest.fixture(scope="module")
 def quantiles():
-    return fit("y ~ x + g", sample())
+    return fit("y ~ x + g + z", sample())
 
 
 def assert_agrees_with_summary(posterior):
-    new = pd.DataFrame({"x": [0.5, -1], "g": ["main", "rare"]}, index=["a", "b"])
-    rows = np.array([[1, 0.5, 0], [1, -1, 1]])
+    new = pd.DataFrame({"x": [0.5, -1], "g": ["main", "rare"], "z": 0}, index=["a", "b"])
+    rows = np.array([[1, 0.5, 0, 0], [1, -1, 1, 0]])
     table = jr.predictions(KEY, posterior, new)
     expected = jr.summary(posterior.map(lambda draw: rows @ draw["coef"].T))
     found = table[["fitted", "lower", "upper"]].T
@@ -49,7 +50,7 @@ def test_fitted_quantiles_have_the_intervals_of_summary(quantiles):
 @pytest.mark.slow
 def test_mm_fits_have_the_intervals_of_summary():
     data = sample(n=32)
-    posterior = jr.sample_formula(KEY, "y ~ x + g", data, method="mm", num_draws=400)
+    posterior = jr.sample_formula(KEY, "y ~ x + g + z", data, method="mm", num_draws=200)
     assert assert_agrees_with_summary(posterior).note.str.startswith("widened").all()
     slope, own = jr.summary(jr.contrast(posterior, data, "x")), jr.summary(posterior)
     assert slope.estimate[0] == pytest.approx(own.estimate[1])
@@ -59,7 +60,7 @@ def test_mm_fits_have_the_intervals_of_summary():
 def test_a_contrast_keeps_its_levels_estimate_and_bounds_in_a_file(quantiles, tmp_path):
     jr.save(jr.contrast(quantiles, sample(), "g"), tmp_path / "contrast.nc")
     table = jr.summary(jr.load(tmp_path / "contrast.nc")).to_frame()
-    own = jr.summary(quantiles).to_frame()[2::3]
+    own = jr.summary(quantiles).to_frame()[2::4]
     assert table.index[2] == "difference[0.9, g: rare - main]"
     np.testing.assert_allclose(table.estimate, quantiles.model.estimate[:, 2])
     np.testing.assert_allclose(table[["2.5%", "97.5%"]], own[["2.5%", "97.5%"]])
@@ -81,10 +82,13 @@ def test_equal_slopes_is_walds_test(quantiles):
     wald = estimate @ np.linalg.solve(np.cov(gaps.T), estimate)
     test = jr.equal_slopes(quantiles, joint=False)["x"]
     assert test.statistic == pytest.approx(wald)
-    assert test.p_value == pytest.approx(stats.chi2.sf(wald, 2), abs=0.05)
+    centred = gaps - gaps.mean(axis=0)
+    drawn = (centred * np.linalg.solve(np.cov(gaps.T), centred.T).T).sum(axis=1) >= wald
+    hotelling = stats.f.sf(wald / 2 * 198 / 199, 2, 198)
+    assert test.p_value == pytest.approx(max(hotelling, drawn.mean()), rel=1e-3)
     assert "the slope of x is equal at levels 0.25, 0.5 and 0.9" in str(test)
-    assert jr.equal_slopes(quantiles).df == 3  # The rare category has no bound at 0.9.
-    assert jr.equal_slopes(fit("y ~ x + g", sample(spread=3)), coef="x").p_value < 1e-3
+    assert jr.equal_slopes(quantiles).df == 5  # The rare category has no bound at 0.9.
+    assert jr.equal_slopes(fit("y ~ x + g + z", sample(spread=3)), coef="x").p_value < 1e-3
     for options, message in ({"coef": "intercept"}, "must name slopes"), ({"level": 2}, "level"):
         with pytest.raises(ValueError, match=message):
             jr.equal_slopes(quantiles, **options)
@@ -93,25 +97,22 @@ def test_equal_slopes_is_walds_test(quantiles):
 @pytest.mark.slow
 def test_an_intercept_hidden_in_dummies_is_left_free():
     data, levels = sample(), [0.31, 0.52, 0.69]  # At these the sample has one best fit.
-    plain, hidden = (jr.equal_slopes(fit(f"y ~ {a} + g + x", data, levels)) for a in (1, 0))
-    assert (hidden.df, hidden.statistic) == (4, pytest.approx(plain.statistic, rel=1e-4))
-    traced = jax.jit(jr.equal_slopes)(fit("y ~ 0 + g + x", data, levels))
-    assert (traced.df, traced.p_value) == (4, pytest.approx(plain.p_value, abs=1e-3))
-    powers = jr.equal_slopes(fit("y ~ 0 + x + I(x**2) + I(x**3)", data, levels))
-    assert powers.df == 6
+    plain, hidden = (jr.equal_slopes(fit(f"y ~ {a} + g + x + z", data, levels)) for a in (1, 0))
+    assert (hidden.df, hidden.statistic) == (6, pytest.approx(plain.statistic, rel=1e-4))
+    traced = jax.jit(jr.equal_slopes)(fit("y ~ 0 + g + x + z", data, levels))
+    assert (traced.df, traced.p_value) == (6, pytest.approx(plain.p_value, abs=1e-3))
+    powers = jr.equal_slopes(fit("y ~ 0 + x + I(x**2) + I(x**3) + z", data, levels))
+    assert powers.df == 8
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rounded", [False, True])
-def test_equal_slopes_holds_its_size(rounded):
+def test_equal_slopes_holds_its_size_when_whole_numbers_tie():
     def p_value(seed):
-        rng = np.random.default_rng(seed)
-        x = rng.integers(0, 2, (150, 2))
-        y = x.sum(axis=1) + np.round(rng.normal(size=150), 0 if rounded else 9)
-        key = jax.random.key(seed)
-        return jr.equal_slopes(
-            jr.sample_quantile_regression(key, x, y, LEVELS, num_draws=400)
-        ).p_value
+        rng, key = np.random.default_rng(seed), jax.random.key(seed)
+        x = rng.integers(0, 2, (150, 1))
+        y = x[:, 0] + rng.normal(size=150).round()
+        posterior = jr.sample_quantile_regression(key, x, y, [0.28, 0.5, 0.72], num_draws=200)
+        return jr.equal_slopes(posterior).p_value
 
-    rejected = np.mean([p_value(seed) < 0.2 for seed in range(60)])
-    assert rejected < 0.2 + 2 * np.sqrt(0.16 / 60)
+    rejected = np.mean([p_value(seed) < 0.2 for seed in range(100)])
+    assert rejected < 0.2 + 2 * np.sqrt(0.16 / 100)

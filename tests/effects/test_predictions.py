@@ -9,6 +9,7 @@ from scipy import stats
 
 import jaxrobust as jr
 from fits import frame, made_up
+from jaxrobust.core.resistant import ResistantFit
 
 KEY = jax.random.key(0)
 DATA = frame().rename(index="r{}".format)
@@ -36,6 +37,14 @@ def test_failed_draws_stay_in():
     posterior.draws["coef"][7], posterior.status[7] = np.nan, jr.Status.INVALID_INPUT
     with pytest.warns(jr.ReliabilityWarning, match="1 of 4000 draws"):
         assert jr.predictions(KEY, posterior, DATA).isna().all(axis=None)
+
+
+def test_a_carried_fit_is_not_passed_on_in_silence():
+    posterior = made_up("y ~ x", DATA)
+    found = ResistantFit(np.True_, np.zeros(2), np.ones(()), np.arange(60) < 3)
+    model = dataclasses.replace(posterior.model, resistant=found)
+    with pytest.warns(jr.ReliabilityWarning, match="bad leverage"):
+        jr.predictions(KEY, dataclasses.replace(posterior, model=model), DATA)
 
 
 def test_replicates_for_arviz_are_like_the_recorded_responses():

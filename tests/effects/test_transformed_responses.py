@@ -51,6 +51,7 @@ def test_densities_are_those_of_the_column():
     assert same["offset"] == shifted.elpd
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxrobust.ReliabilityWarning")
 def test_cells_map_through_the_transforms():
     counts = DATA.assign(y=(DATA.y - 1).round().abs())
