@@ -260,6 +260,13 @@ of("predict", new_rows, lambda posterior, x, _: jr.predict(KEY, posterior, x), R
 of("log_likelihood", new_rows, jr.log_likelihood, ROWS)
 of("outlier_weights", new_rows, jr.outlier_weights, ROWS)
 of("leverage", regression, jr.leverage, ROWS)
+of("residuals Residuals", regression, jr.residuals, ROWS)
+of(
+    "predictive_check PredictiveCheck",
+    regression,
+    functools.partial(jr.predictive_check, KEY),
+    ROWS,
+)
 of("loo Loo", regression, jr.loo, ROWS)
 of("compare", lambda n: [jr.loo(*regression(n))], lambda a: jr.compare({"a": a, "b": a}), ROWS)
 
@@ -327,6 +334,11 @@ def picture(name, inputs, axis, panels=1):
 
 for name in "fit", "residuals", "outlier_weights", "leverage":
     picture(name, regression, ROWS)
+for name in "qq", "residual_trend", "replicates", "predictive_check":
+    picture(name, regression, ROWS)
+picture(
+    "coefficients", lambda n: (jr.sample_quantile_regression(KEY, *line(n), [0.25, 0.75]),), ROWS, 4
+)
 picture("likelihood", regression, ROWS, 2)
 picture("regions", lambda n: (*medians(4001), data(n, 3)), MANY_ROWS)
 picture("contours", lambda n: (contours(data(1237, 2)), data(n, 2)), MANY_ROWS)
@@ -425,6 +437,13 @@ def _(count, put):
     jr.save(*chains(count), path("chains.nc"))
     words = sys.executable, "-m", "jaxrobust", "summary", path("chains.nc")
     return lambda: subprocess.run(words, check=True, capture_output=True)
+
+
+@entry("command.predict", ROWS, ("command",))
+def _(n, put):
+    table(n).to_csv(file := path("new.csv"), index=False)
+    command("regress", file, FORMULA, "--out", path("fit.nc"))
+    return functools.partial(command, "predict", path("fit.nc"), file, "--out", path("out.csv"))
 
 
 def run_study(blocks):

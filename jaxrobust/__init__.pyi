@@ -22,6 +22,10 @@ from .core.results import Posterior as Posterior
 from .core.results import ReliabilityWarning as ReliabilityWarning
 from .core.results import Solution as Solution
 from .core.status import Status as Status
+from .diagnostics.check import PredictiveCheck as PredictiveCheck
+from .diagnostics.check import predictive_check as predictive_check
+from .diagnostics.residuals import Residuals as Residuals
+from .diagnostics.residuals import residuals as residuals
 from .formulas import sample_formula as sample_formula
 from .formulas import sample_quantile_formula as sample_quantile_formula
 from .io.saving import load as load

@@ -174,9 +174,9 @@ class Summary:
                 return format(value, _DIAGNOSTICS[name])
             width = float(host.upper[i]) - float(host.lower[i])
             if width == math.inf:
-                return _number(value, 4 * float(host.sd[i]))
+                return rounded(value, 4 * float(host.sd[i]))
             # A long tail must not take the digits of the side where the mass is.
-            return _number(value, min(width, 10 * float(host.median[i] - host.lower[i]) or width))
+            return rounded(value, min(width, 10 * float(host.median[i] - host.lower[i]) or width))
 
         rows = [["", *columns]]
         rows += [
@@ -306,7 +306,7 @@ def reason(
     return f"{outcome}, as only {beyond:.2g} of {rows:.0f} effective rows lie beyond the quantile"
 
 
-def _number(value: float, width: float) -> str:
+def rounded(value: float, width: float) -> str:
     """``value``, to the digit that gives its interval's ``width`` three of them."""
     if not (math.isfinite(value) and 0 < width < math.inf):
         return (

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.core import checks
+from jaxrobust.core import checks, ranges
 from jaxrobust.core.backend import is_traced
+from jaxrobust.core.ranges import MAX_CONCENTRATION
 from jaxrobust_kernels.random.process import Process
-
-MAX_CONCENTRATION = 1e5
 
 
 @jax.tree_util.register_pytree_node_class
@@ -54,12 +53,7 @@ class DirichletProcess:
 
 def _checked_mass(name: str, value: Any, limit: float) -> float:
     mass = checks.real(name, value)
-    if not 0 < mass <= limit:
-        raise ValueError(
-            f"{name} must be above 0 and at most {limit:g}, not {mass}"
-            + "; prior=None is its limit at 0" * (mass <= 0)
-            + "."
-        )
+    ranges.require_concentration(name, mass, limit)
     return mass
 
 

@@ -4,8 +4,6 @@ Shapes and options are always checked. Array are checked when they are concrete,
 inside a caller's ``jit``, ``jax.numpy`` would turn even constants into tracers.
 """
 
-import math
-import operator
 import reprlib
 from typing import Any
 
@@ -14,19 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxrobust.core import ranges
 from jaxrobust.core.backend import is_traced, rearranged
+from jaxrobust.core.ranges import MAX_ENTRIES as MAX_ENTRIES
+from jaxrobust.core.ranges import MAX_LINKED_COLUMNS as MAX_LINKED_COLUMNS
+from jaxrobust.core.ranges import require_size as require_size
 from jaxrobust_kernels.numerics.arrays import Array
-from jaxrobust_kernels.numerics.norms import dual_order
-
-MAX_ENTRIES = 2**30
-MAX_OBSERVATIONS = 1e12
-MAX_LINKED_COLUMNS = 256  # For methods that cost k^3 in every step.
-
-
-def require_size(what: str, entries: int, limit: int = MAX_ENTRIES) -> None:
-    """Refuse a job before it allocates more than ``limit`` entries."""
-    if entries > limit:
-        raise ValueError(f"{what} is {entries:,}, above the limit of {limit:,}; split the job.")
 
 
 def numbers(name: str, value: Any) -> Array:
@@ -111,7 +102,7 @@ def mask(where: Any) -> Array | None:
     if (bad := (host != 0) & (host != 1)).any():
         raise ValueError(
             f"where must be True or False in each row, but in row {bad.argmax()} it is "
-            f"{_describe(host[bad.argmax()])}."
+            f"{ranges.describe(host[bad.argmax()])}."
         )
     if not host.any():
         raise ValueError("where is False in every row; keep at least one.")
@@ -159,7 +150,7 @@ def data(
         raise ValueError(
             f"{name} is not finite in row {row}, column "
             f"{repr(names[column]) if names else column} "
-            f"({_describe(np.asarray(array)[row, column])}); drop or impute that row."
+            f"({ranges.describe(np.asarray(array)[row, column])}); drop or impute that row."
         )
     return array, names
 
@@ -186,10 +177,6 @@ def require_all_aligned(x: Any, /, **arguments: Any) -> None:
         require_aligned(next(leaves, labelled[0]), **arguments)
 
 
-def _describe(value: Any) -> str:
-    return "NaN" if np.isnan(value) else str(value)
-
-
 def weights(name: str, value: Any, n: int, where: Array | None = None) -> Array:
     """One finite weight per row, none negative and not all zero. It is zero outside ``where``."""
     refuse_name(name, value)
@@ -197,16 +184,8 @@ def weights(name: str, value: Any, n: int, where: Array | None = None) -> Array:
     if where is not None:
         array = (jnp if is_traced(array, where) else np).where(where, array, 0)
     if not is_traced(array):
-        array = host = np.asarray(array, np.float64)
-        for bad, fault in (~np.isfinite(host), "not finite"), (host < 0, "negative"):
-            if bad.any():
-                row = bad.argmax()
-                raise ValueError(
-                    f"{name} is {fault} in row {row} ({_describe(host[row])}); "
-                    "use 0 to leave a row out."
-                )
-        if not host.any():
-            raise ValueError(f"{name} is all zero; at least one row needs a positive value.")
+        array = np.asarray(array, np.float64)
+        ranges.require_weights(name, array)
     return array
 
 
@@ -218,18 +197,14 @@ def counts(value: Any, n: int, where: Array | None = None) -> Array | None:
     if is_traced(array):
         array = jax.lax.stop_gradient(array * 1.0)
         good = (
-            (array >= 0) & (array % 1 == 0) & (array.sum() > 0) & (array.sum() <= MAX_OBSERVATIONS)
+            (array >= 0)
+            & (array % 1 == 0)
+            & (array.sum() > 0)
+            & (array.sum() <= ranges.MAX_OBSERVATIONS)
         )
         return jnp.where(good.all(), array, jnp.nan)
     host = np.asarray(array, np.float64)
-    if (fractional := host % 1 != 0).any():
-        row = fractional.argmax()
-        raise ValueError(
-            f"counts is not a whole number in row {row} ({host[row]}); "
-            "give the number of observations that each row stands for."
-        )
-    if host.sum() > MAX_OBSERVATIONS:
-        raise ValueError(f"counts sums to {host.sum():g}, above the limit of {MAX_OBSERVATIONS:g}.")
+    ranges.require_counts(host)
     return host
 
 
@@ -242,16 +217,7 @@ def directions(value: Any, k: int, p: float) -> Array:
             f"not {u.shape}."
         )
     if not is_traced(u):
-        sizes, q = np.abs(np.asarray(u, np.float64)).reshape(-1, k), dual_order(p)
-        if not (finite := np.isfinite(sizes).all(axis=1)).all():
-            raise ValueError(f"u is not finite in row {finite.argmin()}; replace NaN and inf.")
-        largest = np.maximum(sizes.max(axis=1), np.finfo(np.float64).tiny)
-        norms = largest * np.linalg.norm(sizes / largest[:, None], q, axis=1)
-        if norms.max() >= 1:
-            raise ValueError(
-                f"u must have a q-norm below 1, where 1/p + 1/q = 1 gives q = {q:g}, but row "
-                f"{norms.argmax()} has norm {norms.max():g}; scale it down."
-            )
+        ranges.require_directions(np.asarray(u, np.float64).reshape(-1, k), p)
     return u
 
 
@@ -329,21 +295,14 @@ def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def norm_order(value: Any, k: int = 1) -> float:
     """A static ``p`` from 1 to infinity, for data with ``k`` columns."""
     p = real("p", value)
-    if not p >= 1:
-        raise ValueError(f"p must be at least 1, not {p}; 2 is the spatial median.")
-    if p == math.inf:
-        require_size("The number of columns at p = inf", k, MAX_LINKED_COLUMNS)
+    ranges.require_norm_order(p, k)
     return p
 
 
 def positive_integer(name: str, value: Any, least: int = 1) -> int:
     """A static count of at least ``least``."""
     _require_static(name, value)
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu":
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
+    return ranges.positive_integer(name, value, least)
 
 
 def key(value: Any) -> jax.Array:

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced, rearranged
+from jaxrobust.core.ranges import MAX_COEFFICIENTS as MAX_COEFFICIENTS
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
-MAX_COEFFICIENTS = 2000
 INTERCEPT = "intercept"
 
 

@@ -8,8 +8,6 @@ import time
 from collections.abc import Generator, Sequence
 from typing import TypeVar
 
-from jaxrobust.core.backend import is_tracing
-
 VARIABLE = "JAXROBUST_PROGRESS"
 ERASE_LINE = "\r\x1b[K"
 
@@ -47,6 +45,8 @@ def steps(
     if len(items) < 2 or not is_wanted():
         yield from items
         return
+    from jaxrobust.core.backend import is_tracing  # The command writes notes before it loads JAX.
+
     done = list(itertools.accumulate(costs or [1.0] * len(items)))
     due, first_ended, shown = time.monotonic() + _QUIET_SECONDS, 0.0, False
     try:

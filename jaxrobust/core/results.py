@@ -15,6 +15,7 @@ import numpy as np
 from jaxrobust.core import pytrees
 from jaxrobust.core.backend import rearranged
 from jaxrobust.core.status import Status
+from jaxrobust.core.text import plain as plain
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array
 from jaxrobust_kernels.programs import STATIC as STATIC
@@ -239,11 +240,6 @@ def by_name(draws: Any) -> dict[str, Array]:
 def netcdf_name(name: str) -> str:
     """``name``, with underscores for what netCDF forbids."""
     return _FORBIDDEN.sub("_", name)
-
-
-def plain(text: str) -> str:
-    """Spell out control characters, which a terminal would obey and a file may refuse."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def describe_failures(tally: Array, noun: str) -> list[str]:

@@ -1,4 +1,7 @@
-"""The columns of a pandas or polars frame, as float64 numbers or as categories."""
+"""The columns of a pandas or polars frame, as float64 numbers or as categories.
+
+What the command passes needs no JAX, so that it can try a formula's terms before it loads that.
+"""
 
 import difflib
 import unicodedata
@@ -7,9 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from jaxrobust.core import checks
-from jaxrobust.core.backend import is_traced
 
 
 class Categories(NamedTuple):
@@ -46,6 +46,8 @@ class Columns:
         source = data if isinstance(data, Columns) else None
         data = data if source is None else source.data
         if isinstance(data, Mapping):
+            from jaxrobust.core.backend import is_traced
+
             if is_traced(dict(data)):
                 raise TypeError("A formula needs concrete data; fit traced arrays without one.")
             import pandas
@@ -63,6 +65,8 @@ class Columns:
         self.positions: Any = range(len(data)) if source is None else source.positions
         self._read: dict[str, Any] = {} if source is None or where is not None else source._read
         if where is not None:
+            from jaxrobust.core import checks
+
             kept = np.flatnonzero(checks.by_row("where", where, len(data)))
             self.positions = kept if isinstance(self.positions, range) else self.positions[kept]
             data = data.iloc[kept] if hasattr(data, "iloc") else data[kept]
@@ -126,7 +130,11 @@ class Columns:
         column = self.series(name)
         if isinstance(column.dtype, pandas.CategoricalDtype):
             return categories(column)
+        if column.dtype == np.float64:
+            return np.asarray(column)
         if column.dtype.kind not in "OU" or not any(isinstance(entry, str) for entry in column):
+            from jaxrobust.core import checks
+
             return np.asarray(checks.numbers(f"Column {name!r}", column))
         found = categories(column)
         numeric = pandas.notna(pandas.to_numeric(np.array(found.levels, object), errors="coerce"))

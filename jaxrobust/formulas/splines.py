@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxrobust.core import checks
-from jaxrobust.core.design import MAX_COEFFICIENTS
+from jaxrobust.core import ranges
+from jaxrobust.core.ranges import MAX_COEFFICIENTS
 
 MAX_DEGREE = 30
 _CUBIC = 3
@@ -19,7 +19,7 @@ Numbers = float | tuple[float, ...] | None
 
 def count(name: str, value: object, least: int, most: int = MAX_COEFFICIENTS) -> int:
     """An option that is a whole number."""
-    if (number := checks.positive_integer(name, value, least)) > most:
+    if (number := ranges.positive_integer(name, value, least)) > most:
         raise ValueError(f"{name} must be at most {most}, not {number}.")
     return number
 
@@ -89,7 +89,7 @@ def bs(x: NDArray[Any], state: NDArray[Any]) -> NDArray[Any]:
     from scipy.interpolate import BSpline
 
     degree, knots = count("degree", int(state[0]), 1, MAX_DEGREE), state[1:]
-    checks.require_size("The number of rows times knots", len(x) * len(knots))
+    ranges.require_size("The number of rows times knots", len(x) * len(knots))
     return BSpline.design_matrix(x, np.pad(knots, degree, "edge"), degree).toarray()[:, 1:]
 
 
@@ -146,7 +146,7 @@ def cr(x: NDArray[Any], state: NDArray[Any]) -> NDArray[Any]:
 def _on_unit_interval(x: NDArray[Any], knots: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """``x`` and the knots, with the boundary at 0 and 1, where no derivative overflows."""
     count("The number of knots", len(knots), 2)
-    checks.require_size("The number of rows times knots", len(x) * len(knots))
+    ranges.require_size("The number of rows times knots", len(x) * len(knots))
     width = knots[-1] - knots[0]
     return (x - knots[0]) / width, (knots - knots[0]) / width
 

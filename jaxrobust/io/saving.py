@@ -16,12 +16,10 @@ import jaxrobust
 from jaxrobust.core import checks, files
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior
-from jaxrobust.io import codec
+from jaxrobust.io import codec, stored
 from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels.numerics.arrays import Array
 
-FORMAT = 2
-_VERSION, _GROUP = "jaxrobust_format", "jaxrobust"
 _WIDER = {"bool": "int8", "float16": "float32", "bfloat16": "float32"}  # netCDF lacks these.
 _DTYPES = {"float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
 
@@ -51,18 +49,20 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
         if (place := places.get(id(array))) is None:
             name = f"array_{len(others)}"
             others[name] = f"{name}_entry", np.asarray(array, _WIDER.get(dtype)).ravel()
-            place = f"{_GROUP}/{name}"
+            place = f"{stored.GROUP}/{name}"
         kind = "jax" if isinstance(array, jax.Array) else "numpy"
         return {"at": place, "shape": array.shape, "dtype": dtype, "kind": kind}
 
     structure = json.dumps(codec.encode(posterior, store), allow_nan=False)
-    groups[_GROUP] = xarray.Dataset(others, attrs={"structure": structure})
+    groups[stored.GROUP] = xarray.Dataset(others, attrs={"structure": structure})
     groups["posterior"].attrs["inference_library_version"] = jaxrobust.__version__
     checksums = {
         f"/{group}": {name: {"fletcher32": True} for name in data if data[name].size}
         for group, data in groups.items()
     }
-    tree = xarray.DataTree.from_dict({"/": xarray.Dataset(attrs={_VERSION: FORMAT}), **groups})
+    tree = xarray.DataTree.from_dict(
+        {"/": xarray.Dataset(attrs={stored.VERSION: stored.FORMAT}), **groups}
+    )
     # HDF5 crashes the process when one of its own writes fails, so it only writes to memory.
     content = io.BytesIO()
     tree.to_netcdf(content, engine="h5netcdf", encoding=checksums)
@@ -72,25 +72,11 @@ def save(posterior: Posterior, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Posterior:
     """Read what ``save`` wrote, in this release or an earlier one. No code in the file is run."""
-    # A file that h5netcdf has half opened prints a traceback when it is collected.
-    import h5py  # type: ignore[import-untyped]
+    return stored.read(path, _read_any_format)
 
-    name = repr(os.fspath(path))
-    with Path(path).open("rb") as handle:
-        try:
-            with h5py.File(handle, "r") as file:
-                version = file.attrs.get(_VERSION)
-                if version is not None and version <= FORMAT:
-                    return _from_format_1(_read(file)) if version == 1 else _read(file)
-        except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
-            raise ValueError(
-                f"{name} is damaged, or is not a saved posterior ({error})."
-            ) from error
-    if version is None:
-        raise ValueError(f"{name} is a netCDF file, but jaxrobust.save did not write it.")
-    raise ValueError(
-        f"{name} has format {version}, and this release reads up to {FORMAT}; upgrade jaxrobust."
-    )
+
+def _read_any_format(file: Any) -> Posterior:
+    return _from_format_1(_read(file)) if file.attrs[stored.VERSION] == 1 else _read(file)
 
 
 def _read(file: Any) -> Posterior:
@@ -104,7 +90,7 @@ def _read(file: Any) -> Posterior:
         fits = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
         return jnp.asarray(array) if place["kind"] == "jax" and fits else array[()]
 
-    posterior = codec.decode(json.loads(file[_GROUP].attrs["structure"]), fetch)
+    posterior = codec.decode(stored.structure(file), fetch)
     if not isinstance(posterior, Posterior):
         raise ValueError("it holds something else")
     model = posterior.model

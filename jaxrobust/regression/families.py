@@ -1,13 +1,12 @@
 """The laws of the errors, with the priors of their shapes."""
 
 import dataclasses
-import math
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from jaxrobust.core import checks, pytrees
+from jaxrobust.core import checks, pytrees, ranges
 from jaxrobust.core.backend import is_traced
 from jaxrobust.regression import priors
 from jaxrobust_kernels.numerics.arrays import Flag
@@ -91,14 +90,6 @@ PRIORS = {
     "t": ("independence", "jeffreys-rule"),
     "ep": ("reference", "independence", "jeffreys-rule"),
 }
-# Each number's least value, whether it may equal that, and what to do instead.
-_RANGES = {
-    "df": (1e-3, True, "use None to estimate it, or Normal() for its limit"),
-    "df_min": (0.0, True, "None chooses a safe one"),
-    "rounding": (0.0, False, "use None if the responses are not rounded"),
-    "power": (1.0, True, "for heavier tails use StudentT"),
-    "power_max": (1.0, False, "the prior starts at 1; None leaves it uncut"),
-}
 
 
 def fixed_shape(family: Family) -> Any:
@@ -135,19 +126,13 @@ def checked(family: Any) -> tuple[Family, Any]:
             f"family must be StudentT(), ExponentialPower() or Normal(), not {family!r}."
         )
     valid, numbers = np.True_, {}
-    for name, (least, closed, remedy) in _RANGES.items():
+    for name in ranges.FAMILY_OPTIONS:
         if (value := vars(family).get(name)) is None:
             continue
         if is_traced(value) and np.ndim(value):
             raise TypeError(f"{name} must be one real number; use jax.vmap for many.")
         numbers[name] = value = value * 1.0 if is_traced(value) else checks.real(name, value)
-        good = ((value >= least) if closed else (value > least)) & (value < math.inf)
-        if good is False:
-            raise ValueError(
-                f"{name} must be finite and {'at least' if closed else 'above'} {least:g}, "
-                f"not {value}; {remedy}."
-            )
-        valid = valid & good
+        valid = valid & ranges.in_family_range(name, value)
     if not isinstance(family.prior, str):
         valid = valid & _check_distribution(family)
     elif family.law in PRIORS:

@@ -87,21 +87,28 @@ def minimizer(key, x):
     return jr.sample_minimizer(key, lambda t, row: ((t - row) ** 2).sum(), jnp.zeros(3), x, **FEW)
 
 
+def checked(key, posterior, x, y):
+    check = jr.predictive_check(key, posterior, x, y, num_replicates=100)
+    return check, jr.residuals(posterior, x, y, key=key)
+
+
 def quantile_regression(key, x):
-    return jr.sample_quantile_regression(key, x[:, 1:], x[:, 0], [0.3, 0.5], **FEW)
+    posterior = jr.sample_quantile_regression(key, x[:, 1:], x[:, 0], [0.3, 0.5], **FEW)
+    return posterior, checked(key, posterior, x[:, 1:], x[:, 0])
 
 
 def mm_regression(key, x):
     data = x[:, 1:], x[:, 0]
     posterior = jr.sample_mm_regression(key, *data, weights=1 + x[:, 1] ** 2, **FEW)
     after = jr.predict(key, posterior, data[0]), jr.outlier_weights(posterior, *data)
-    return posterior, after, jr.summary(posterior)
+    return posterior, after, jr.summary(posterior), checked(key, posterior, *data)
 
 
 def regression(key, x):
     data = x[:, 1:], x[:, 0]
     posterior = jr.sample_regression(key, *data, **CHAINS)
     after = jr.log_likelihood(posterior, *data), jr.outlier_weights(posterior, *data)
+    after += checked(key, posterior, *data)
     return (posterior, jr.predict(key, posterior, data[0]), after, jr.loo(posterior, *data))
 
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxrobust_kernels.numerics.arrays import namespace
+from jaxrobust_kernels.numerics.orders import dual_order as dual_order
 
 
 def power(a: Array, exponent: float) -> Array:
@@ -29,11 +30,6 @@ def norm(a: Array, p: float) -> Array:
         return largest[..., 0]
     ratios = xp.where(xp.abs(a) == largest, 1, xp.abs(a) / xp.where(largest > 0, largest, 1))
     return largest[..., 0] * xp.sum(ratios**p, axis=-1) ** (1 / p)
-
-
-def dual_order(p: float) -> float:
-    """The q for which 1/p + 1/q = 1."""
-    return math.inf if p == 1 else 1.0 if p == math.inf else p / (p - 1)
 
 
 def is_polyhedral(p: float) -> bool:
