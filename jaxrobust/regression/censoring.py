@@ -11,7 +11,7 @@ from jaxrobust.core.rows import take
 from jaxrobust.regression.conditioning import Standardised, centre_and_scale, count_equal
 from jaxrobust.regression.families import Family, is_jeffreys_rule
 from jaxrobust.regression.observations import Observations, Subset
-from jaxrobust_kernels.numerics.arrays import Array, Flag
+from jaxrobust_kernels.numerics.arrays import Array, Flag, operand
 from jaxrobust_kernels.regression import CensoredRows, ScaledRows, padding
 
 _SINGULAR = 1e-9
@@ -56,16 +56,18 @@ def uncensored(
         if not is_traced(data.x.values):
             exact = exact | _completing_rank(data, exact, intercept, proper)
     subset, whole = Subset.of(exact), standardised.rows
-    fields = {a: take(getattr(whole, a), subset.index) for a in ("x", "y", "y_error", "x_error")}
-    z = padding.kept(take(whole.z, subset.index), subset.count)
-    rows = ScaledRows(**fields, z=z, half=whole.half, num_present=subset.count)
-    y = data.y._replace(values=take(data.y.values, subset.index))
+    fields = {
+        a: take(getattr(whole, a), subset.positions) for a in ("x", "y", "y_error", "x_error")
+    }
+    z = padding.kept(take(whole.z, subset.positions), subset.num_present)
+    rows = ScaledRows(**fields, z=z, half=whole.half, num_present=subset.num_present)
+    y = data.y._replace(values=take(data.y.values, subset.positions))
     valid: Flag = np.True_
     if is_traced(exact, data.x.values):
-        present = padding.kept(np.ones(len(z), bool), subset.count)
+        present = padding.kept(np.ones(len(z), bool), subset.num_present)
         valid = design.whiten("x", rows.x[:, int(intercept) :], None, intercept, 0, present).valid
-    num_equal = count_equal(y.values, subset.count, intercept)
-    data = data._replace(y=y, positions=take(data.positions, subset.index))
+    num_equal = count_equal(y.values, subset.num_present, intercept)
+    data = data._replace(y=y, positions=take(data.positions, subset.positions))
     return Uncensored(data, standardised._replace(rows=rows, num_equal=num_equal), valid)
 
 
@@ -103,12 +105,18 @@ def split(arrays: dict[str, Any], data: Observations) -> tuple[dict[str, Any], A
         return arrays, data.y.num_present
 
     def only(subset: Subset, rows: Any) -> Any:
-        return jax.tree.map(lambda a: padding.kept(take(a.T, subset.index), subset.count).T, rows)
+        return jax.tree.map(
+            lambda a: padding.kept(take(a.T, subset.positions), subset.num_present).T, rows
+        )
 
     w, y, z, half = (arrays[name] for name in ("w", "y", "z", "half"))
     exact, others = Subset.of(_exact(data)), Subset.of(data.sides != 0)
     # A rounded response is censored from the inner edge of its cell on.
     limits = y if half is None else y - data.sides * half
-    censored = only(others, CensoredRows(w, limits, z, data.sides)) if len(others.index) else None
+    censored = (
+        only(others, CensoredRows(w, limits, z, operand(data.sides)))
+        if len(others.positions)
+        else None
+    )
     fields = only(exact, {"w": w, "y": y, "z": z, "half": half})
-    return arrays | fields | {"censored": censored}, exact.count
+    return arrays | fields | {"censored": censored}, exact.num_present

@@ -38,7 +38,7 @@ class Priors(NamedTuple):
 
     Attributes:
         given: The distributions by the names of their coefficients.
-        index: The number of each coefficient of ``laws``, which are in the data's units.
+        numbers: The number of each coefficient of ``laws``, which are in the data's units.
         nodes: ``(m, count)`` arguments of those laws that resolve them.
         proper: For every coefficient, whether its prior has a finite mass.
         ranges: For every coefficient, the ends of its prior, as ``(2, k)``.
@@ -46,7 +46,7 @@ class Priors(NamedTuple):
     """
 
     given: dict[str, Any]
-    index: Array
+    numbers: Array
     laws: Laws
     nodes: Array
     proper: Array
@@ -184,7 +184,7 @@ class _Posterior(NamedTuple):
 def _favoured(given: Priors, standardised: Standardised, modes: Modes) -> Modes:
     """``modes``, with the one that is best under the priors first, and the best without next."""
     xp, every, laws = namespace(given.laws, modes), modes.every, given.laws
-    values = each(standardised.coefficients, every.coef).T[given.index]
+    values = each(standardised.coefficients, every.coef).T[given.numbers]
     inside = xp.clip(values, laws.low[:, None], laws.high[:, None])
     logs = xp.where(inside == values, laws.log_densities(inside), -np.inf).sum(axis=0)
     chosen = (every.log_mass + logs).argmax()
@@ -202,7 +202,7 @@ def _moved(
     xp, best = namespace(given.laws, factor), modes.best
     n, inverse = xp.asarray(n, factor.dtype), linalg(xp).inv(factor)
     units = units_at(standardised, best, inverse)
-    origin, reading = units.coef[given.index], units.mixing[given.index] / n**0.5
+    origin, reading = units.coef[given.numbers], units.mixing[given.numbers] / n**0.5
     largest = absolute(reading).max(axis=1)
     unit = largest * xp.linalg.norm(reading / largest[:, None], axis=1)
     laws = given.laws.of(origin, unit)
@@ -226,18 +226,18 @@ def _for_target(
 ) -> tuple[CoefPrior, Flag]:
     """The priors in a target's coordinates, and whether ``dtype`` is too coarse for them."""
     found, origin, unit = posterior
-    xp, centre, widths = namespace(found, units), units.coef[given.index], found.widths
+    xp, centre, widths = namespace(found, units), units.coef[given.numbers], found.widths
     laws, shift = given.laws.of(centre, unit * widths), (centre - origin) / unit
-    reading = units.mixing[given.index] / (unit * widths)[:, None]
+    reading = units.mixing[given.numbers] / (unit * widths)[:, None]
     m, k = reading.shape
     alone = xp.pad(linalg(xp).inv(reading[:, :m]).T, ((0, 0), (0, k - m)))
     alone = alone / (alone * reading).sum(axis=1, keepdims=True)
     edges = (found.posteriors.edges - shift[:, None]) / widths[:, None]
-    proposals = (
+    posteriors, own = (
         a._replace(edges=edges.clip(-1e18, 1e18)) for a in (found.posteriors, found.priors)
     )
     likelihood = (found.centre - shift) / widths, found.reach / widths
-    prior = CoefPrior(laws, reading, *proposals, *likelihood, alone, found.irregular)
+    prior = CoefPrior(laws, reading, posteriors, own, *likelihood, alone, found.irregular)
     eps, middle = float(jnp.finfo(dtype).eps), prior.posteriors.quantile(0.5)
     nudged = middle + xp.nan_to_num(eps * absolute(laws.at / laws.unit + middle))
     here, there = laws.log_densities(xp.stack([middle, nudged], axis=1)).T

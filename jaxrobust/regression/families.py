@@ -125,7 +125,8 @@ def checked(family: Any) -> tuple[Family, Any]:
         raise TypeError(
             f"family must be StudentT(), ExponentialPower() or Normal(), not {family!r}."
         )
-    valid, numbers = np.True_, {}
+    valid: Flag = np.True_
+    numbers = {}
     for name in ranges.FAMILY_OPTIONS:
         if (value := vars(family).get(name)) is None:
             continue

@@ -47,14 +47,14 @@ class Argument(NamedTuple):
 
 
 class Subset(NamedTuple):
-    """The rows that a mask keeps. If it is traced, copies of the first follow ``count`` rows."""
+    """The rows that a mask keeps. If it is traced, copies of the first follow those rows."""
 
-    index: Array
-    count: Array | None
+    positions: Array
+    num_present: Array | None
 
     @classmethod
     def of(cls, mask: Array) -> "Subset":
-        """``count`` is None if the mask is concrete."""
+        """``num_present`` is None if the mask is concrete."""
         if not is_traced(mask):
             return cls(np.flatnonzero(mask), None)
         index, count = jnp.flatnonzero(mask, size=len(mask)), mask.sum(dtype="int32")

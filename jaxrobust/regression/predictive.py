@@ -478,6 +478,7 @@ def _weights(rows: ScoredRows, law: str, index: Array) -> Array:
     z = rows.xp.abs(signed)
     if law == "ep":
         return 1 / (1 + z**shape / shape).mean(axis=1)
+    precisions: Array
     if rows.rounding is not None:
         half = rows.xp.broadcast_to(rows.rounding / 2 / scales, z.shape)
         precisions = mean_precision(rows.xp.minimum(z, 1e18), half, 1 / shape)

@@ -185,16 +185,15 @@ def _model(
 ) -> RegressionModel:
     bounds, standardised, limits = found.bounds, found.standardised, data.limits
     facts = bounds.least, bounds.most, standardised.scale_centre, standardised.scale_sd
-    known = fingerprint(
-        *(a.restored() for a in (data.x, data.y, data.z)), limits, data.y.num_present
-    )
+    x, y, z = (a.restored() for a in (data.x, data.y, data.z))
+    known = fingerprint(x, y, z, limits, data.y.num_present)
     if data.on_device:
         facts, known, limits = jax.device_put(in_dtype((facts, known, limits), data.dtype))
     names = labels, data.x.names, data.z.names
-    options = {"censored": limits, "coef_prior": None if priors is None else priors.given}
-    return RegressionModel(
-        found.family, *facts, found.ties, intercept, *names, known, data.num_kept, **options
+    model = RegressionModel(
+        found.family, *facts, found.ties, intercept, *names, known, data.num_kept
     )
+    return dataclasses.replace(model, censored=limits, coef_prior=priors.given if priors else None)
 
 
 def _problem(

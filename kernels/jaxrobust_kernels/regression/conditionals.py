@@ -52,10 +52,11 @@ def completed(noise: Noise, target: Target, at: Parameters) -> Target:
     """The target with draws of its censored responses. Absent rows need not come last in it."""
     if (rows := target.censored) is None:
         return target
-    drawn = rows._replace(y=rows.responses(*at, noise.uniform(Slot.CENSORED, len(rows.y))))
-    fields = {a: jnp.concatenate([getattr(target, a), getattr(drawn, a)], -1) for a in "wyz"}
+    drawn = rows.responses(*at, noise.uniform(Slot.CENSORED, len(rows.y)))
+    pairs = (target.w, rows.w), (target.y, drawn), (target.z, rows.z)
+    w, y, z = (jnp.concatenate(pair, -1) for pair in pairs)
     count = target.num_rows + jnp.abs(rows.sides).sum()
-    return dataclasses.replace(target, **fields, censored=None, half=None, num_present=count)
+    return dataclasses.replace(target, w=w, y=y, z=z, censored=None, half=None, num_present=count)
 
 
 def shape_given_precisions(noise: Noise, target: Target, x: Array, logs: Array) -> Array:

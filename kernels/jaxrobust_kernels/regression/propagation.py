@@ -150,8 +150,8 @@ def approximate(laws: Laws, nodes: Array, reading: Array, df: Array, heavy: bool
     sites = reading[order] * xp.sqrt(state.growth / state.variances[order])[:, None]
     factor = linalg(xp).qr(xp.concatenate([sites, xp.eye(k, dtype=dtype)]), mode="r")
     rotation = linalg(xp).qr(matmul(reading, linalg(xp).inv(factor)).T, mode="complete")[0]
-    proposals = (_histograms(edges, logs, _EVEN_SHARE) for logs in (prior + likelihood, prior))
+    posteriors, priors = (_histograms(edges, a, _EVEN_SHARE) for a in (prior + likelihood, prior))
     factor = matmul(rotation.T, factor)
     return Approximation(
-        mean, state.growth, factor, state.widths, *proposals, centre, reach, irregular
+        mean, state.growth, factor, state.widths, posteriors, priors, centre, reach, irregular
     )

@@ -132,8 +132,11 @@ class Target:
             )
 
         fields = pad({"w": self.w, "y": self.y, "z": self.z, "half": self.half}, size)
-        fields |= {"censored": pad(self.censored, num_censored)}
-        return dataclasses.replace(self, **fields, num_present=np.int32(len(self.y)))
+        fields |= {
+            "censored": pad(self.censored, num_censored),
+            "num_present": np.int32(len(self.y)),
+        }
+        return dataclasses.replace(self, **fields)
 
     def given(self, places: Array | None) -> "Target":
         """The posterior given these ``places``."""
