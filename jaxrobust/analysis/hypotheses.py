@@ -19,7 +19,7 @@ from jaxrobust.core.status import Status
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 
-_MOST_LISTED = 5
+MOST_LISTED = 5
 
 
 @pytrees.result
@@ -157,7 +157,7 @@ def inverted(
 
 def listed(names: Sequence[str], noun: str) -> str:
     """A few ``names`` in a sentence, or else how many of ``noun`` there are."""
-    if len(names) > _MOST_LISTED:
+    if len(names) > MOST_LISTED:
         return f"all {len(names)} {noun}"
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 

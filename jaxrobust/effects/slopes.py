@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrobust.analysis.hypotheses import LocationTest, inverted, listed
+from jaxrobust.analysis.hypotheses import MOST_LISTED, LocationTest, inverted, listed
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Axis, Posterior
@@ -15,6 +15,8 @@ from jaxrobust.core.status import Status, flagged
 from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
+
+_SAME_SLOPE = 1e-12  # Ties in decimal data give slopes that are equal but for their last digits.
 
 
 @overload
@@ -105,25 +107,29 @@ def _test(posterior: Posterior, chosen: list[int], constant: Array, level: float
     middle = np.argmin([abs(float(a) - 0.5) for a in levels]) if levels else num_levels // 2
     others, first = np.delete(np.arange(num_levels), middle), xp.argmax(constant != 0)
     shares = constant / xp.where(constant[first] != 0, constant[first], 1)
-
     slopes = (np.eye(len(names)) - xp.outer(np.arange(len(names)) == first, shares))[:, chosen]
     less_middle = np.eye(num_levels)[others] - np.eye(num_levels)[middle]
 
     def gaps(draw: dict[str, Array]) -> dict[str, Array]:
         left, right = (jnp.asarray(a, draw["coef"].dtype) for a in (less_middle, slopes))
-        return {"gap": left @ draw["coef"] @ right}
+        gap, size = left @ draw["coef"] @ right, abs(left) @ jnp.abs(draw["coef"]) @ abs(right)
+        rounding = max(_SAME_SLOPE, 2 * float(jnp.finfo(gap.dtype).eps)) * size
+        return {"gap": jnp.where(abs(gap) < rounding, 0, gap)}
 
     tested = tuple(names[j] for j in chosen)
     pairs = tuple(f"{levels[i]} - {levels[middle]}" for i in others) if levels else None
     axes = (("gap", (Axis("levels", pairs), Axis("coefficient", tested))),)
     derived = dataclasses.replace(posterior.map(gaps), axes=axes)
-    which = listed(tested, "terms")
-    claim = f"the slope of {which} is" if len(tested) == 1 else f"the slopes of {which} are"
-    where = listed(levels, "levels") if levels else f"all {num_levels} levels"
-    where = where if where.startswith("all") else f"levels {where}"
-    estimate = derived.model.estimate["gap"]
     failed = posterior.model.estimate_failed(posterior.status.shape[:-1])
-    derived = dataclasses.replace(
-        derived, status=flagged(derived.status, failed[..., None], Status.NOT_CONVERGED)
-    )
-    return inverted(derived, None, f"{claim} equal at {where}", None, level, estimate)
+    status = flagged(derived.status, failed[..., None], Status.NOT_CONVERGED)
+    derived, estimate = dataclasses.replace(derived, status=status), derived.model.estimate["gap"]
+    return inverted(derived, None, _hypothesis(tested, levels, num_levels), None, level, estimate)
+
+
+def _hypothesis(names: Sequence[str], levels: Sequence[str], num_levels: int) -> str:
+    """In words. Traced ``levels`` have no labels."""
+    which = listed(names, "terms")
+    claim = f"the slope of {which} is" if len(names) == 1 else f"the slopes of {which} are"
+    if 0 < len(levels) <= MOST_LISTED:
+        return f"{claim} equal at levels {listed(levels, 'levels')}"
+    return f"{claim} equal at all {num_levels} levels"

@@ -94,6 +94,14 @@ def test_equal_slopes_is_walds_test(quantiles):
             jr.equal_slopes(quantiles, **options)
 
 
+def test_slopes_that_differ_by_the_rounding_of_decimals_are_equal():
+    x = np.eye(4)[np.arange(150) % 4, 1:]
+    y = (x @ [1, 2, 7] + np.arange(150) % 3 * 3 + 1) / 10
+    posterior = jr.sample_quantile_regression(KEY, x, y, [0.11, 0.12, 0.89], num_draws=200)
+    assert 0 < np.ptp(posterior.model.estimate[:, 1:], axis=0).max() < 1e-13
+    assert jr.equal_slopes(posterior).p_value == 1
+
+
 @pytest.mark.slow
 def test_an_intercept_hidden_in_dummies_is_left_free():
     data, levels = sample(), [0.31, 0.52, 0.69]  # At these the sample has one best fit.
