@@ -257,6 +257,14 @@ def new_rows(n):
 
 
 of("predict", new_rows, lambda posterior, x, _: jr.predict(KEY, posterior, x), ROWS)
+of("predictions", new_rows, lambda posterior, x, _: jr.predictions(KEY, posterior, x), ROWS)
+of("contrast", new_rows, lambda posterior, x, _: jr.contrast(posterior, x, 0), ROWS)
+of(
+    "equal_slopes",
+    lambda n: [jr.sample_quantile_regression(KEY, *line(211), [0.25, 0.75], num_draws=n)],
+    jr.equal_slopes,
+    DRAWS,
+)
 of("log_likelihood", new_rows, jr.log_likelihood, ROWS)
 of("outlier_weights", new_rows, jr.outlier_weights, ROWS)
 of("leverage", regression, jr.leverage, ROWS)

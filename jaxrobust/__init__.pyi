@@ -26,6 +26,9 @@ from .diagnostics.check import PredictiveCheck as PredictiveCheck
 from .diagnostics.check import predictive_check as predictive_check
 from .diagnostics.residuals import Residuals as Residuals
 from .diagnostics.residuals import residuals as residuals
+from .effects.contrast import contrast as contrast
+from .effects.predictions import predictions as predictions
+from .effects.slopes import equal_slopes as equal_slopes
 from .formulas import sample_formula as sample_formula
 from .formulas import sample_quantile_formula as sample_quantile_formula
 from .io.saving import load as load

@@ -8,7 +8,8 @@ import numpy as np
 from jaxrobust.core import pytrees
 from jaxrobust.core.resistant import ResistantFit
 from jaxrobust.core.results import STATIC, Posterior, by_name
-from jaxrobust_kernels.numerics.arrays import Array, namespace
+from jaxrobust.core.status import Status
+from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace
 
 MANY_ROWS = 40  # From here on, the draws' own 95% interval for a normal mean covers over 93.5%.
 NOT_A_SHARE = -1.0  # Marks an entry of ``Evidence.share`` that is smooth, as a mean is.
@@ -150,6 +151,10 @@ class Model:
         """The sample's own value of a draw, or None."""
         return None
 
+    def estimate_failed(self, batch: tuple[int, ...]) -> Flag:
+        """Whether any part of that is known not to be ``ok``, for each posterior of a batch."""
+        return np.zeros(batch, bool)
+
     def sample_depths(self, posterior: Posterior) -> Array | None:
         """The same if the draws are depths, which are biased low, and otherwise None."""
         return None
@@ -201,6 +206,12 @@ class BootstrapModel(Model):
     def sample_estimate(self) -> Any:
         """``estimate``."""
         return self.estimate
+
+    def estimate_failed(self, batch: tuple[int, ...]) -> Flag:
+        """By ``estimate_status``."""
+        if (status := self.estimate_status) is None:
+            return super().estimate_failed(batch)
+        return (namespace(status).reshape(status, (*batch, -1)) != Status.OK).any(axis=-1)
 
 
 def model_of(posterior: Posterior) -> Model:

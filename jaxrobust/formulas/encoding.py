@@ -16,6 +16,7 @@ from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Columns
 from jaxrobust.formulas.evaluation import Evaluator, State, require_finite
+from jaxrobust.formulas.jacobian import LeftSide
 from jaxrobust.formulas.offsets import subtract
 from jaxrobust.formulas.times import Clock
 
@@ -269,6 +270,11 @@ class Formula:
     def responses(self, data: Any) -> NDArray[Any]:
         """The left side of the formula, for each row of a frame."""
         return self.response.columns(Columns(data))[:, 0]
+
+    def left_side(self, data: Any) -> LeftSide:
+        """The same for the ``complete`` rows, as a function of the columns that it reads."""
+        table = Columns(data, self.complete(data) if self.required else None)
+        return LeftSide.read(self.response, table, self.variables)
 
     def numbers(self, data: Any) -> NDArray[Any]:
         """A column for each numeric factor of the fit, without interactions or categories."""

@@ -38,6 +38,17 @@ def deciding_rows(
 
 
 @anywhere()
+def constant_of(design: Design, x: Array) -> Array:
+    """The coefficients that fit one to each row of ``x``, which has no intercept; or else zeros."""
+    assert design.basis is not None
+    xp, (n, k) = namespace(design, x), design.basis.shape
+    tolerance, ones = xp.finfo(design.basis.dtype).eps ** 0.5, np.ones(n, design.basis.dtype)
+    coef = matmul(design.mixing, matmul(ones, design.basis) * k / (design.basis**2).sum())
+    exact = (abs(matmul(x, coef) - 1) < tolerance).all()
+    return xp.where(exact & (abs(coef) * xp.abs(x).max(axis=0) > tolerance), coef, 0)
+
+
+@anywhere()
 def _count(
     basis: Array,
     directions: Array,

@@ -19,7 +19,7 @@ from jaxrobust.core.precision import fits_device
 from jaxrobust.core.results import STATIC, Axis, Posterior
 from jaxrobust.core.status import flagged
 from jaxrobust.quantile_regression.conditioning import condition
-from jaxrobust.quantile_regression.loadings import deciding_rows
+from jaxrobust.quantile_regression.loadings import constant_of, deciding_rows
 from jaxrobust.quantile_regression.restore import restore
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
@@ -42,6 +42,8 @@ class QuantileRegressionModel(BootstrapModel):
             each coefficient, and of those that lower it. None in files that do not hold it.
         like_quantile: Whether the coefficient is like an ordinary quantile of those.
         cluster_worth: With clusters, the independent rows that one is worth beyond each fit.
+        constant: Without an intercept: the coefficients whose fitted values are all one, as those
+            of a full set of dummies are, or zeros if there are none.
     """
 
     levels: Array
@@ -49,6 +51,7 @@ class QuantileRegressionModel(BootstrapModel):
     deciding_rows: Array | None = None
     like_quantile: Array | None = None
     cluster_worth: Array | None = None
+    constant: Array | None = None
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The sizes, the levels, and the rows behind each coefficient."""
@@ -150,10 +153,12 @@ class _Fits(Functional):
         job, scaling = condition(x, y, present, whitened, self.intercept, costs, origins)
         shift = namespace(origins).pad(origins[0], (int(self.intercept), 0))
         whitened = whitened._replace(centre=whitened.centre + shift)
-        return Prepared(job, sample.measure, dtype, on_host, (scaling, whitened))
+        constant = None if self.intercept else constant_of(whitened, x)
+        return Prepared(job, sample.measure, dtype, on_host, (scaling, whitened, constant))
 
     def restore(self, sample: Sample, prepared: Prepared, draws: Fit, estimate: Fit) -> Restored:
-        (scaling, whitened), measure, dtype = prepared.context, prepared.measure, prepared.dtype
+        scaling, whitened, constant = prepared.context
+        measure, dtype = prepared.measure, prepared.dtype
         if not prepared.on_host:
             with np.errstate(over="ignore"):
                 scaling = jax.tree.map(lambda a: a.astype(dtype), scaling)
@@ -177,6 +182,7 @@ class _Fits(Functional):
             deciding_rows=deciding,
             like_quantile=like_quantile,
             cluster_worth=None if worth is None else worth[:, 0],
+            constant=constant,
         )
         ticks = None if is_traced(self.levels) else tuple(f"{a:.7g}" for a in self.levels)
         axes = Axis("level", ticks), Axis("coefficient", labels)

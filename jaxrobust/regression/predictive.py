@@ -311,10 +311,11 @@ def predict(
         return _fitted_values(posterior, x, scale_x)
     rows = checked_rows(posterior, x, None, scale_x, responses=False)
     checks.require_size("The number of draws times rows", len(rows.shape) * len(rows.y))
-    return rows.settle(rows.map(_predictions, posterior.model.family.law, key if noise else None))
+    return rows.settle(rows.map(deviations, posterior.model.family.law, key if noise else None))
 
 
-def _predictions(rows: ScoredRows, law: str, index: Array, key: jax.Array | None) -> Array:
+def deviations(rows: ScoredRows, law: str, index: Array, key: jax.Array | None) -> Array:
+    """New responses, or fitted values without a ``key``, less ``rows.y``; ``(rows, draws)``."""
     residuals, scales = rows.errors(index, observed=False)
     if key is None:
         return -residuals

@@ -15,6 +15,7 @@ OF_HOST_DATA = {
     "leverage",
     "load",
     "load_study",
+    "predictions",
     "sample_formula",
     "sample_quantile_formula",
     "save",
@@ -94,7 +95,8 @@ def checked(key, posterior, x, y):
 
 def quantile_regression(key, x):
     posterior = jr.sample_quantile_regression(key, x[:, 1:], x[:, 0], [0.3, 0.5], **FEW)
-    return posterior, checked(key, posterior, x[:, 1:], x[:, 0])
+    effects = jr.contrast(posterior, x[:, 1:], 0), jr.equal_slopes(posterior)
+    return posterior, effects, checked(key, posterior, x[:, 1:], x[:, 0])
 
 
 def mm_regression(key, x):
