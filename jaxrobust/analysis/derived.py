@@ -42,6 +42,7 @@ class DerivedModel(Model):
     curves: dict[str, Array]
 
     from_rows: ClassVar[bool] = True
+    shows_estimate: ClassVar[bool] = True
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """One sample, with the rows and the prior of the source's weakest."""

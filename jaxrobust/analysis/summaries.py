@@ -49,7 +49,7 @@ class Summary:
         resistant: For a regression by likelihood: whether bad leverage points carry it, and if so
             the estimate that resists them, which the table then shows beside the median.
         estimate: The sample's own value of each entry; NaN where it failed or there is none, and
-            None if the model has none at all.
+            None but for MM and quantile regressions and the results of ``map``.
     """
 
     median: Array
@@ -197,7 +197,7 @@ def summary(
     Failed draws are counted and not dropped, so a NaN draw gives NaN statistics. A batch of
     posteriors, as ``vmap`` returns, is summarised one by one. An interval that rests on few rows
     is widened, or has an infinite end; the table says which and why. It also says if bad leverage
-    points carry a regression. The sample's own estimate follows the interval, if the model has one.
+    points carry a regression. For MM and quantile regressions, the sample's estimate follows.
 
     Args:
         posterior: What a sampler returned.
@@ -232,7 +232,7 @@ def _estimates(posterior: Posterior) -> tuple[list[Array], Flag] | None:
         found = dict(zip(variables, found.values(), strict=True))
     shapes = {name: a.shape[:axis] + a.shape[axis + 1 :] for name, (a, _) in variables.items()}
     found = {name: a for name, a in found.items() if np.shape(a) == shapes.get(name)}
-    if not found:
+    if not (found and model.shows_estimate):
         return None
     values = [found.get(name, np.full(a, np.nan, np.float32)) for name, a in shapes.items()]
     return values, model.estimate_failed(posterior.status.shape[:-1])

@@ -12,7 +12,7 @@ from jaxrobust.cli.running import note
 from jaxrobust.core.files import replacing
 from jaxrobust.core.results import Posterior
 from jaxrobust.diagnostics.rows import has_levels
-from jaxrobust.regression.predictive import is_mm
+from jaxrobust.regression.scored import is_mm
 
 matplotlib.use("agg")  # No window, and no search for a display.
 

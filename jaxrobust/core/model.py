@@ -134,9 +134,11 @@ class Model:
 
     Attributes:
         from_rows: Whether the draws come from reweighted rows, and so never reach beyond them.
+        shows_estimate: Whether tables have a column for ``sample_estimate``.
     """
 
     from_rows: ClassVar[bool] = False
+    shows_estimate: ClassVar[bool] = False
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """What lies behind a variable of the posterior."""

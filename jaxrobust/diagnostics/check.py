@@ -19,7 +19,7 @@ from jaxrobust.diagnostics import statistics, variables
 from jaxrobust.diagnostics.replicates import Block, map_blocks, placed, replicator
 from jaxrobust.diagnostics.rows import FittedRows, has_law, has_levels, read, warn_unless_ok
 from jaxrobust.diagnostics.statistics import Statistics
-from jaxrobust.regression.predictive import is_mm
+from jaxrobust.regression.scored import is_mm
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, each, namespace
 

@@ -18,9 +18,9 @@ from jaxrobust.diagnostics.rows import (
     has_law,
     has_levels,
     read,
-    row_labels,
     warn_unless_ok,
 )
+from jaxrobust.regression.scored import row_labels
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 

@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
+from jaxrobust.analysis.placement import fetched
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.precision import SD_PER_DEVIATION
 from jaxrobust.core.results import Posterior, warn
 from jaxrobust.core.status import Status, worst
-from jaxrobust.formulas.columns import Columns
-from jaxrobust.regression import predictive
+from jaxrobust.regression import scored
 from jaxrobust.regression.model import RegressionModel
+from jaxrobust.regression.scored import without_dropped
 from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -101,7 +101,7 @@ def has_law(posterior: Posterior) -> bool:
 
 def has_levels(posterior: Posterior) -> bool:
     """Whether a regression is one of quantiles."""
-    return not (has_law(posterior) or predictive.is_mm(posterior))
+    return not (has_law(posterior) or scored.is_mm(posterior))
 
 
 def middle_level(levels: Array) -> Array:
@@ -111,7 +111,7 @@ def middle_level(levels: Array) -> Array:
 
 def read(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> FittedRows:
     """Rows that suit a regression of any kind."""
-    if not predictive.is_linear(posterior):
+    if not scored.is_linear(posterior):
         raise TypeError("posterior must be of a regression: by likelihood, MM or of quantiles.")
     if is_traced(posterior, x, y, scale_x):
         x = without_dropped(posterior, x)
@@ -119,17 +119,17 @@ def read(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> FittedRows:
         posterior, (x, y, scale_x) = jax.device_get(posterior), on_host(posterior, x, y, scale_x)
     model, rounding = posterior.model, None
     if has_law(posterior):
-        scored = predictive.checked_rows(posterior, x, y, scale_x)
-        table, z, rounding = scored.x, scored.z, scored.rounding
-        draws = {**scored.draws, "shape": scored.shape}
+        checked = scored.checked_rows(posterior, x, y, scale_x)
+        table, z, rounding = checked.x, checked.z, checked.rounding
+        draws = {**checked.draws, "shape": checked.shape}
         centre = central(draws)
     else:
-        table, _ = predictive.linear_rows(posterior, x, y, scale_x)
+        table, _ = scored.linear_rows(posterior, x, y, scale_x)
         z, draws, centre = table[:, :0], dict(posterior.draws), {"coef": model.estimate}
-        if predictive.is_mm(posterior):
+        if scored.is_mm(posterior):
             centre["scale"] = model.scale
             draws["scale"] = namespace(model.scale).full(len(draws["coef"]), model.scale)
-    recorded = predictive.observed(posterior, x, y, scale_x)
+    recorded = scored.observed(posterior, x, y, scale_x)
     offset = np.zeros(len(table)) if posterior.formula is None else posterior.formula.offsets(x)
     rows = FittedRows(table, z, *recorded, offset, rounding, draws, centre)
     xp = namespace(rows)
@@ -146,36 +146,9 @@ def warn_unless_ok(status: Array, subject: str) -> None:
         warn(f"{subject} cannot be trusted, with status {found.name}: {found.advice}.")
 
 
-def fetched(value: Any) -> Any:
-    """A JAX array in NumPy. A frame is left as it is."""
-    return np.asarray(value) if isinstance(value, jax.Array) else value
-
-
-def complete(posterior: Posterior, x: Any) -> NDArray[Any] | None:
-    """Which rows of a frame a fit with ``missing="drop"`` keeps; None for any other fit."""
-    formula = posterior.formula
-    return formula.complete(x) if formula is not None and formula.required else None
-
-
-def without_dropped(posterior: Posterior, x: Any) -> Any:
-    """``x``, with only those rows."""
-    return x if (kept := complete(posterior, x)) is None else Columns(x, kept).data
-
-
 def on_host(posterior: Posterior, x: Any, *others: Any) -> list[Any]:
     """Concrete data for a regression, in NumPy or as frames, and without dropped rows."""
     return [fetched(a) for a in (without_dropped(posterior, x), *others)]
-
-
-def row_labels(posterior: Posterior, x: Any, y: Any) -> Any:
-    """The pandas index of the rows that are read, or their positions if some are dropped."""
-    index, kept = (
-        next((a.index for a in (y, x) if hasattr(a, "iloc")), None),
-        complete(posterior, x),
-    )
-    if kept is None:
-        return index
-    return np.flatnonzero(kept) if index is None else index[kept]
 
 
 def central(draws: dict[str, Array]) -> dict[str, Array]:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxrobust.analysis.placement import fetched
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior
-from jaxrobust.diagnostics.rows import FittedRows, complete, fetched, middle_level
+from jaxrobust.diagnostics.rows import FittedRows, middle_level
 from jaxrobust.formulas import columns, expressions, times
 from jaxrobust.formulas.columns import Categories, Columns
 from jaxrobust_kernels.numerics.arrays import Array
@@ -57,7 +58,8 @@ def of_frame(table: Columns, name: str, formula: Any = None) -> Variable:
 
 def find(posterior: Posterior, rows: FittedRows, x: Any, along: Any) -> Variable:
     """What ``along`` stands for: "fitted", a column's name, or a value for each row of ``x``."""
-    framed, kept = hasattr(x, "columns") or isinstance(x, Mapping), complete(posterior, x)
+    framed, formula = hasattr(x, "columns") or isinstance(x, Mapping), posterior.formula
+    kept = formula.complete(x) if formula is not None and formula.required else None
     if not isinstance(along, str):
         name = str(getattr(along, "name", None) or "along")
         checks.require_aligned(x, along=along)

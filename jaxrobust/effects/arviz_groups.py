@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxrobust.core import checks
 from jaxrobust.core.results import Posterior, netcdf_name
-from jaxrobust.formulas.columns import Columns
-from jaxrobust.regression import predictive
+from jaxrobust.regression import predictive, scored
 from jaxrobust.regression.model import RegressionModel
 
 if TYPE_CHECKING:
@@ -23,27 +22,25 @@ def of_data(
     """Those of the observed data, and for a likelihood of its values and of replicated data."""
     import xarray
 
-    if not predictive.is_linear(posterior):
+    if not scored.is_linear(posterior):
         raise TypeError("Only a regression's to_arviz takes data; call it without arguments.")
-    name, kept = "y", None
-    if posterior.formula is not None:
-        name, kept = posterior.formula.response.name, posterior.formula.complete(x)
-        x = Columns(x, kept).data
+    name = "y" if posterior.formula is None else posterior.formula.response.name
+    index, x = scored.row_labels(posterior, x, y), scored.without_dropped(posterior, x)
     name = netcdf_name(name) + "_" * (name in _AXES)
-    recorded = jax.tree.map(np.asarray, predictive.observed(posterior, x, y, scale_x))
-    rows = {"row": _row_labels(x, y, np.ones(len(recorded.y)) if kept is None else kept)}
+    recorded = jax.tree.map(np.asarray, scored.observed(posterior, x, y, scale_x))
+    rows = {"row": _coordinates(index, len(recorded.y))}
     groups = {"observed_data": xarray.Dataset({name: ("row", recorded.y)}, rows)}
     if not isinstance(posterior.model, RegressionModel):
-        predictive.linear_rows(posterior, x, y, scale_x)
+        scored.linear_rows(posterior, x, y, scale_x)
         return groups
-    scored = predictive.checked_rows(posterior, x, y, scale_x, fitted=True)
+    checked = scored.checked_rows(posterior, x, y, scale_x, fitted=True)
     by_draw = {"log_likelihood": predictive.log_likelihood(posterior, x, y, scale_x=scale_x)}
     key, law = jax.random.key(0) if key is None else checks.key(key), posterior.model.family.law
-    replicas = np.asarray(scored._replace(y=0 * scored.y).map(predictive.deviations, law, key))
+    replicas = np.asarray(checked._replace(y=0 * checked.y).map(predictive.deviations, law, key))
     if posterior.formula is not None:
         replicas = replicas + posterior.formula.offsets(x)
-    if scored.rounding is not None:
-        step = float(scored.rounding)
+    if checked.rounding is not None:
+        step = float(checked.rounding)
         phase = recorded.y - step * np.round(recorded.y / step)
         replicas = phase + step * np.round((replicas - phase) / step)
     by_draw["posterior_predictive"] = np.clip(replicas, recorded.lower, recorded.upper)
@@ -54,8 +51,7 @@ def of_data(
     return groups
 
 
-def _row_labels(x: Any, y: Any, kept: Any) -> Any:
-    """A pandas index, if it tells the rows apart on one level, and otherwise their positions."""
-    index = next((a.index for a in (y, x) if hasattr(a, "iloc")), None)
-    usable = index is not None and index.is_unique and index.nlevels == 1
-    return np.asarray(index) if usable else np.flatnonzero(kept)
+def _coordinates(index: Any, num_rows: int) -> Any:
+    """The rows' labels, if they tell them apart on one level, and otherwise their places."""
+    usable = index is not None and len(set(index)) == num_rows and getattr(index, "nlevels", 1) == 1
+    return np.asarray(index) if usable else np.arange(num_rows)

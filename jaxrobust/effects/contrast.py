@@ -19,7 +19,7 @@ from jaxrobust.effects.sources import require_regression
 from jaxrobust.formulas.columns import Columns, categories, label
 from jaxrobust.formulas.encoding import Formula
 from jaxrobust.formulas.expressions import category_column
-from jaxrobust.regression.predictive import matched_columns
+from jaxrobust.regression.scored import matched_columns
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, namespace
 from jaxrobust_kernels.numerics.linalg import matmul

@@ -23,7 +23,7 @@ from jaxrobust.core.results import Posterior, warn, warn_of_failures
 from jaxrobust.core.threads import blas_for
 from jaxrobust.effects.sources import require_regression
 from jaxrobust.regression.model import RegressionModel
-from jaxrobust.regression.predictive import ScoredRows, checked_rows, linear_rows
+from jaxrobust.regression.scored import ScoredRows, checked_rows, linear_rows
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, special
 from jaxrobust_kernels.regression import tails

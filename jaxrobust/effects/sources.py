@@ -6,7 +6,7 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import model_of
 from jaxrobust.core.resistant import CARRIED
 from jaxrobust.core.results import Posterior, warn
-from jaxrobust.regression.predictive import is_linear
+from jaxrobust.regression.scored import is_linear
 
 
 def require_regression(posterior: Posterior) -> None:

@@ -267,13 +267,17 @@ class Formula:
         gaps = [table.missing(name) for name in self.required if table.has(name)]
         return np.asarray(~np.any([np.zeros(len(table), bool), *gaps], axis=0))
 
+    def without_dropped(self, data: Any) -> Any:
+        """The ``complete`` rows of a frame."""
+        return Columns(data, self.complete(data)).data if self.required else data
+
     def responses(self, data: Any) -> NDArray[Any]:
         """The left side of the formula, for each row of a frame."""
         return self.response.columns(Columns(data))[:, 0]
 
     def left_side(self, data: Any) -> LeftSide:
         """The same for the ``complete`` rows, as a function of the columns that it reads."""
-        table = Columns(data, self.complete(data) if self.required else None)
+        table = Columns(self.without_dropped(data))
         return LeftSide.read(self.response, table, self.variables)
 
     def numbers(self, data: Any) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """The Bayesian-bootstrap posterior of an MM regression."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,8 @@ class MMRegressionModel(FunctionalModel):
     scale: Array
     intercept: bool = dataclasses.field(metadata=STATIC)
     coef_names: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+
+    shows_estimate: ClassVar[bool] = True
 
 
 @any_mode

@@ -20,7 +20,7 @@ from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.quantile_regression.loadings import deciding_rows
 from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
-from jaxrobust.regression import predictive
+from jaxrobust.regression import predictive, scored
 from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels.mm import root_weights
 from jaxrobust_kernels.numerics.arrays import Array
@@ -71,7 +71,7 @@ def fit(
         ax: Where to draw.
     """
     posterior, level = canvas.on_host(posterior), checks.level(level)
-    if not predictive.is_linear(posterior):
+    if not scored.is_linear(posterior):
         raise TypeError("posterior must be of a regression or a quantile regression.")
     data = _gather(posterior, *on_host(posterior, x, y, scale_x))
     shown, by, held = _roles(data, along, has_levels(posterior))
@@ -164,7 +164,7 @@ def _adjustment(data: _Data, held: dict[str, int]) -> str:
 def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
     import pandas
 
-    recorded = predictive.observed(posterior, x, y, scale_x)
+    recorded = scored.observed(posterior, x, y, scale_x)
     responses, index = np.asarray(recorded.y), range(len(recorded.y))
     if (formula := posterior.formula) is not None:
         table = Columns(x)
@@ -186,7 +186,7 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
         ("scale_x", scale_x, *of_scale),
     ):
         array, _ = design.predictors(
-            what, predictive.matched_columns(what, given, known, width), len(index)
+            what, scored.matched_columns(what, given, known, width), len(index)
         )
         names = []
         for j, column in enumerate(np.asarray(array).T):
@@ -255,7 +255,7 @@ def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> P
     def rows_of(frame: Any) -> tuple[Array, Array]:
         zeros = np.zeros(len(frame)) if posterior.formula is None else None
         x, _ = _arguments(posterior, data, frame)
-        return predictive.linear_rows(posterior, x, zeros, responses=False)
+        return scored.linear_rows(posterior, x, zeros, responses=False)
 
     (seen, less_offset), (new, _) = rows_of(data.frame), rows_of(grid)
     try:
@@ -263,7 +263,7 @@ def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> P
     except ValueError as error:
         raise ValueError(f"Bands need the rows that were fitted. {error}") from None
     share = model.num_observations / len(seen)
-    if predictive.is_mm(posterior):
+    if scored.is_mm(posterior):
         u = predictive.robust_residuals(seen, data.y + less_offset, model.estimate, model.scale)
         roots = root_weights(u, np.ones(len(seen)))
         inverse = np.linalg.inv(np.linalg.qr(seen * roots[:, None], mode="r"))
@@ -290,7 +290,7 @@ def _curves(
             labels = [f"{a:.7g} quantile" for a in model.levels]
         return [(label, middle[j], [credible[:, j]]) for j, label in enumerate(labels)]
     x, z = _arguments(posterior, data, grid)
-    rows = predictive.checked_rows(posterior, x, None, z, responses=False)
+    rows = scored.checked_rows(posterior, x, None, z, responses=False)
     _, scales = rows.errors(np.arange(len(rows.y)))
     # All rows share evenly spread errors, of either sign, which keeps the band smooth.
     shares = (np.random.default_rng(0).permutation(len(fitted)) + 0.5) / len(fitted)

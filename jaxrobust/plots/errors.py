@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxrobust.core.results import Posterior
-from jaxrobust.diagnostics.rows import central, on_host, row_labels
+from jaxrobust.diagnostics.rows import central, on_host
 from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.regression import predictive
+from jaxrobust.regression import predictive, scored
 from jaxrobust.regression.families import is_free
+from jaxrobust.regression.scored import row_labels
 from jaxrobust_kernels.numerics.arrays import Array
 
 _LEVELS = np.array([0.95, 0.8, 0.5])
@@ -37,7 +38,7 @@ def outlier_weights(
     marks.dots(ax, places, weights, [canvas.colour(0)])
     lowest = np.argsort(weights, stable=True)[: text.NUM_NAMED]
     marked = lowest[weights[lowest] < typical / 2]
-    if predictive.is_mm(posterior) or canvas.carrying(posterior):
+    if scored.is_mm(posterior) or canvas.carrying(posterior):
         marked = np.flatnonzero(weights == 0)
     many = len(marked) > marks.MOST_DRAWN
     ax.plot(places[marked], weights[marked], "o", color=canvas.colour(1), ms=4.5, rasterized=many)
@@ -60,7 +61,7 @@ def likelihood(
     from scipy.ndimage import gaussian_filter
 
     posterior = canvas.on_host(posterior)
-    rows = predictive.checked_rows(posterior, *on_host(posterior, x, y, scale_x))
+    rows = scored.checked_rows(posterior, *on_host(posterior, x, y, scale_x))
     family = posterior.model.family
     if not is_free(family):
         raise ValueError(
@@ -107,7 +108,7 @@ def likelihood(
     return axes
 
 
-def _log_likelihood(rows: predictive.ScoredRows, law: str, scales: Array, shapes: Array) -> Array:
+def _log_likelihood(rows: scored.ScoredRows, law: str, scales: Array, shapes: Array) -> Array:
     """The log likelihood on a grid, at the central coefficients."""
     draws = {
         name: np.repeat(a[None], scales.size, axis=0) for name, a in central(rows.draws).items()

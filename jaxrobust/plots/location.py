@@ -16,7 +16,7 @@ from jaxrobust.location.contours import Contours
 from jaxrobust.location.posterior import LocationModel
 from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.regression.predictive import matched_columns
+from jaxrobust.regression.scored import matched_columns
 from jaxrobust_kernels.numerics.arrays import Array
 
 _MARKERS = "osD^v"

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxrobust.core.results import Posterior
-from jaxrobust.diagnostics.rows import on_host, row_labels
+from jaxrobust.diagnostics.rows import on_host
 from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
 from jaxrobust.regression.leverage import KINDS, diagnose
+from jaxrobust.regression.scored import row_labels
 from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.numerics.arrays import Array
 

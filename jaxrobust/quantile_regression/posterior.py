@@ -1,7 +1,7 @@
 """Posteriors of regression quantiles under a Dirichlet process."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -52,6 +52,8 @@ class QuantileRegressionModel(BootstrapModel):
     like_quantile: Array | None = None
     cluster_worth: Array | None = None
     constant: Array | None = None
+
+    shows_estimate: ClassVar[bool] = True
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
         """The sizes, the levels, and the rows behind each coefficient."""

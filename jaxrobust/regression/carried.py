@@ -43,18 +43,15 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
     """Judge a posterior by the MM estimate of its data.
 
     A rough high-breakdown fit clears nearly all clean data. Where it does not, and nothing is
-    traced, the full search of ``sample_mm_regression`` has the last word. A censored row counts as
-    lying at its limit, if the posterior does not pass that too.
+    traced, the full search of ``sample_mm_regression`` has the last word. Censored rows stay out of
+    both, but take part in the verdict.
     """
     (data, standardised, starts, whitening), (mean, covariance, usable) = pilot, moments
     rows, traced = standardised.rows, is_traced(standardised.rows, mean)
-    masses = rows.kept(namespace(rows).ones_like(rows.y))
+    counted = rows.kept(namespace(rows).ones_like(rows.y))
+    masses = counted if rows.sides is None else counted * (rows.sides == 0)
     with np.errstate(all="ignore"):
         centre = whitening.origin + matmul(whitening.inverse, mean)
-        if rows.sides is not None:
-            hidden = rows.beyond(centre)
-            masses = masses * ~hidden
-            rows = rows._replace(y=namespace(rows).where(hidden, matmul(rows.x, centre), rows.y))
     fit = mm.Likelihood(centre, whitening.factor, covariance)
     clear = ResistantFit(
         np.asarray(False), np.zeros(len(mean)), np.zeros(()), np.zeros(data.num_given, bool)
@@ -69,9 +66,11 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
         if not mm.may_be_carried(rows, found.coef, found.scale, fit):
             return clear
         found = mm.estimate(rows, masses)
-    carried = mm.is_carried(rows, masses, found, fit) & usable
+    carried = mm.is_carried(rows, counted, found, fit) & usable
     with np.errstate(all="ignore"):
-        rejected = rows.kept(absolute(found.residuals(rows)) > mm.bisquare.M_TUNING)
+        rejected = rows.kept(
+            absolute(rows.residuals(found.coef)) > mm.bisquare.M_TUNING * found.scale
+        )
         values = standardised.coefficients(found.coef), standardised.size * found.scale
     if is_traced(rejected, data.positions):
         rejected = jnp.asarray(clear.rejected).at[data.positions].max(rejected)

@@ -12,7 +12,8 @@ from jaxrobust.core.precision import centres_and_spreads
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.threads import blas_for
 from jaxrobust.mm.posterior import fit, joined
-from jaxrobust.regression import predictive
+from jaxrobust.regression import limits, predictive, scored
+from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.mm import bisquare, robust_distances
 from jaxrobust_kernels.numerics.arrays import Array, absolute
@@ -34,7 +35,8 @@ class Diagnosis(NamedTuple):
 def leverage(posterior: Posterior, x: Any, y: Any = None) -> "pandas.DataFrame":
     """Sort the rows of a regression into four kinds (Rousseeuw and van Zomeren 1990).
 
-    The residuals are those of the MM estimate, whatever the posterior's own fit.
+    The residuals are those of the MM estimate, whatever the posterior's own fit. Censoring biases
+    that estimate, so a censored fit has its own residuals unless bad leverage points carry it.
 
     Args:
         posterior: Of any regression.
@@ -62,14 +64,19 @@ def diagnose(posterior: Posterior, x: Any, y: Any) -> Diagnosis:
     """What ``leverage`` and its picture show."""
     import pandas
 
-    if not predictive.is_linear(posterior):
+    if not scored.is_linear(posterior):
         raise TypeError("posterior must be of a regression.")
     if is_traced(posterior, x, y):
         raise TypeError("leverage makes a data frame, so call it outside jit and vmap.")
-    table, responses = jax.device_get(predictive.linear_rows(posterior, x, y))
+    index, x = scored.row_labels(posterior, x, y), scored.without_dropped(posterior, x)
+    table, responses = jax.device_get(scored.linear_rows(posterior, x, y))
+    sides = None
+    if isinstance(posterior.model, RegressionModel):
+        if (ends := scored.limits_of(posterior, x, len(table), None)[0]) is not None:
+            responses, sides = limits.censor(responses, ends, design.precision(y))
     columns = table[:, int(posterior.model.intercept) :]
     with blas_for(table.size * table.shape[1]):
-        residuals = _residuals(posterior, table, responses)
+        residuals = _residuals(posterior, table, responses, sides)
         columns = columns if posterior.formula is None else posterior.formula.numbers(x)
         distances, cutoff = robust_distances(_continuous(np.asarray(columns, np.float64)))
     if np.isnan(residuals).any():
@@ -77,17 +84,19 @@ def diagnose(posterior: Posterior, x: Any, y: Any) -> Diagnosis:
     kinds = np.array(KINDS, object)[
         (distances > cutoff) + 2 * (absolute(residuals) > bisquare.OUTLYING)
     ]
-    index = next((a.index for a in (y, x) if hasattr(a, "iloc")), None)
     frame = pandas.DataFrame({"distance": distances, "residual": residuals, "kind": kinds}, index)
     return Diagnosis(frame, cutoff)
 
 
-def _residuals(posterior: Posterior, x: Array, y: Array) -> Array:
+def _residuals(posterior: Posterior, x: Array, y: Array, sides: Array | None) -> Array:
     model, found = posterior.model, model_of(posterior).resistant_fit()
-    if predictive.is_mm(posterior):
+    if scored.is_mm(posterior):
         return predictive.robust_residuals(x, y, model.estimate, model.scale)
     if found is not None and found.carried:
-        return predictive.robust_residuals(x, y, found.coef, found.scale)
+        return predictive.robust_residuals(x, y, found.coef, found.scale, sides)
+    if sides is not None:
+        coef, scale = (np.mean(np.asarray(posterior.draws[a]), axis=0) for a in ("coef", "scale"))
+        return predictive.robust_residuals(x, y, coef, scale, sides)
     x = x[:, int(model.intercept) :]
     design.whiten("x", x, posterior.names, model.intercept)
     table, eps = joined(x, y[:, None], float)

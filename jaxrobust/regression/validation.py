@@ -13,8 +13,9 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, Posterior, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.regression import scales
-from jaxrobust.regression.predictive import ScoredRows, checked_rows, pointwise
+from jaxrobust.regression.predictive import pointwise
 from jaxrobust.regression.scales import Cells, Scale
+from jaxrobust.regression.scored import ScoredRows, checked_rows
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 from jaxrobust_kernels.regression import leave_out, tails
@@ -115,8 +116,11 @@ def _log_masses(rows: ScoredRows, law: str, index: Array, cells: Cells) -> Array
     """Of the cells of some concrete rows, as ``(rows, draws)``. A cell may be open at an end."""
     lower, upper = (np.asarray(end[index]) for end in cells)
     closed, places = np.isfinite(upper - lower), np.arange(len(index))
-    sides = None if rows.sides is None else rows.sides[index]
-    rows = rows._replace(x=rows.x[index], y=rows.y[index], z=rows.z[index], sides=sides)
+    if rows.sides is not None:  # A censored response has its cell, and all beyond.
+        lower = np.where(rows.sides[index] < 0, -np.inf, lower)
+        upper = np.where(rows.sides[index] > 0, np.inf, upper)
+        closed &= rows.sides[index] == 0
+    rows = rows._replace(x=rows.x[index], y=rows.y[index], z=rows.z[index], sides=None)
     middle, width = np.where(closed, (lower + upper) / 2, 0), np.where(closed, upper - lower, 1)
     logs = pointwise(rows._replace(y=rows.y + middle, rounding=width[:, None]), law, places)
     if closed.all():
@@ -133,6 +137,7 @@ def _log_masses(rows: ScoredRows, law: str, index: Array, cells: Cells) -> Array
 
 def _on_one_scale(fits: dict[str, Loo]) -> dict[str, Loo]:
     """Densities of one response; or if any fit is rounded, probabilities of the coarsest cells."""
+    _require_same_censoring(fits)
     responses = {
         name: (np.asarray(a.left_side.values if a.left_side else a.rows.y, float), a.left_side)
         for name, a in fits.items()
@@ -149,6 +154,20 @@ def _on_one_scale(fits: dict[str, Loo]) -> dict[str, Loo]:
             without, p_loo, _ = _scores(fit.rows, fit.law, found[name].of_cells(cells))
             scored[name] = dataclasses.replace(fit, pointwise=without, p_loo=p_loo)
     return scored
+
+
+def _require_same_censoring(fits: dict[str, Loo]) -> None:
+    """The probability of a censored row and the density of an exact one have different units."""
+    (first, rows), *others = (
+        (name, np.flatnonzero([] if a.rows.sides is None else a.rows.sides))
+        for name, a in fits.items()
+    )
+    for name, own in others:
+        if not np.array_equal(own, rows):
+            raise ValueError(
+                f"{name!r} and {first!r} censor different rows ({len(own)} and {len(rows)}), so "
+                "their likelihoods are not comparable. Give all fits the same limits."
+            )
 
 
 def _with_jacobian(name: str, fit: Loo, scale: Scale) -> Loo:

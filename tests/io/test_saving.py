@@ -21,7 +21,7 @@ from fits import frame, made_up
 from jaxrobust import ExponentialPower, Normal, Posterior, ReliabilityWarning, StudentT
 from jaxrobust.distributions import JeffreysDf, JeffreysPower
 from jaxrobust.io import codec
-from jaxrobust.regression.predictive import checked_rows
+from jaxrobust.regression.scored import checked_rows
 from optional import h5netcdf
 
 KEY = jax.random.key(0)

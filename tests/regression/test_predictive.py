@@ -15,7 +15,7 @@ import jaxrobust
 import quadrature
 from jaxrobust import ExponentialPower, Normal, ReliabilityWarning, Status, StudentT
 from jaxrobust.regression import batches, validation
-from jaxrobust.regression.predictive import checked_rows
+from jaxrobust.regression.scored import checked_rows
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)

@@ -45,7 +45,9 @@ def _pulled(
     rows: ScaledRows, coef: Array, scale: Array, fit: Likelihood, slack: float = 1.0
 ) -> tuple[Array, Array, Array]:
     """In scales: residuals, and how far the fit has moved. Then the rejected rows that it nears."""
-    u, moved = (rows.y - matmul(rows.x, coef)) / scale, matmul(rows.x, fit.mean - coef) / scale
+    u, moved = rows.residuals(coef) / scale, matmul(rows.x, fit.mean - coef) / scale
+    if rows.sides is not None:
+        moved = namespace(u).where(rows.sides == 0, moved, u - rows.residuals(fit.mean) / scale)
     toward = moved * namespace(u).sign(u) > slack * bisquare.OUTLYING
     return u, moved, rows.kept(toward & (absolute(u) > slack * bisquare.M_TUNING))
 

@@ -43,8 +43,8 @@ class ScaledRows(NamedTuple):
         half: Half the step of rounded responses, or zero.
         num_present: How many rows are real, or None for all. The others come last, and are copies
             of a real one, but zero in ``z``. So they change no maximum, and sums must skip them.
-        sides: ``(n,)`` as in ``CensoredRows``, and zero for the other rows; or None for all. Only
-            the search for modes heeds it.
+        sides: ``(n,)`` as in ``CensoredRows``, and zero for the other rows; or None for all. The
+            fits of this module take every row as exact.
     """
 
     x: Array
@@ -77,6 +77,11 @@ class ScaledRows(NamedTuple):
         """Whether each row is censored, and the fit passes its limit too."""
         assert self.sides is not None
         return self.sides * (matmul(self.x, coef) - self.y) > 0
+
+    def residuals(self, coef: Array) -> Array:
+        """A censored row has the least that its limit allows."""
+        residuals = self.y - matmul(self.x, coef)
+        return residuals if self.sides is None else residuals * ~self.beyond(coef)
 
     def tolerance(self, coef: Array) -> Array:
         """How far from zero rounding alone can put each residual."""
