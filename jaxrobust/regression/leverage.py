@@ -70,10 +70,11 @@ def diagnose(posterior: Posterior, x: Any, y: Any) -> Diagnosis:
         raise TypeError("leverage makes a data frame, so call it outside jit and vmap.")
     index, x = scored.row_labels(posterior, x, y), scored.without_dropped(posterior, x)
     table, responses = jax.device_get(scored.linear_rows(posterior, x, y))
-    sides = None
+    sides = ends = None
     if isinstance(posterior.model, RegressionModel):
-        if (ends := scored.limits_of(posterior, x, len(table), None)[0]) is not None:
-            responses, sides = limits.censor(responses, ends, design.precision(y))
+        ends, _ = scored.limits_of(posterior, x, len(table), None)
+    if ends is not None:
+        responses, sides = limits.censor(responses, ends, design.precision(y))
     columns = table[:, int(posterior.model.intercept) :]
     with blas_for(table.size * table.shape[1]):
         residuals = _residuals(posterior, table, responses, sides)
