@@ -44,6 +44,8 @@ BUDGETS = {
     "quantile formula": (870, 20, 3.1),
     "MM regression": (780, 13, 5.4),
     "t regression": (1150, 18, 0.097),
+    "t regression, censored": (1, 1, 1),
+    "t regression, priors": (1, 1, 1),
     "t regression, NUTS": (170000, 7300, 0.51),
     "t regression, mixture": (170000, 4900, 0.48),
     "EP regression": (340000, 4900, 0.6),

@@ -101,6 +101,12 @@ PROGRAMS = {
     "quantile formula": (_formula("sample_quantile_formula", 0.5), 1000, 3),
     "MM regression": (regress("sample_mm_regression"), 10**4, 5),
     "t regression": (regression, 2000, 10),
+    "t regression, censored": (regress("sample_regression", censored=(0, None)), 2000, 10),
+    "t regression, priors": (
+        regress("sample_regression", coef_prior={1: dist.Laplace()}),
+        2000,
+        10,
+    ),
     "t regression, NUTS": (regress("sample_regression", sampler="nuts"), 50, 3),
     "t regression, mixture": (regress("sample_regression", sampler="mixture"), 50, 3),
     "EP regression": (regress("sample_regression", family=jaxrobust.ExponentialPower()), 50, 3),

@@ -46,7 +46,7 @@ def test_the_demo_brackets_each_species_median_and_singles_out_alaska(tmp_path):
     for species, rows in jaxrobust.datasets.iris().groupby("species"):
         expected = oracle.solve(rows.iloc[:, :4], np.ones((1, 50)))[0]
         lines = output[output.index(f"\n{species}") :].splitlines()[3:7]
-        median, _, sd, lower, upper, _ = np.array([line.split()[1:] for line in lines], float).T
+        median, _, sd, lower, upper = np.array([line.split()[1:] for line in lines], float).T
         assert np.all(
             (lower < expected) & (expected < upper) & (np.abs(median - expected) < sd / 2)
         )

@@ -57,7 +57,8 @@ class Subset(NamedTuple):
         """``num_present`` is None if the mask is concrete."""
         if not is_traced(mask):
             return cls(np.flatnonzero(mask), None)
-        index, count = jnp.flatnonzero(mask, size=len(mask)), mask.sum(dtype="int32")
+        # The cumulative sums of jnp.flatnonzero can fail to compile for a GPU, in JAX 0.12.
+        index, count = jnp.argsort(~mask, stable=True), mask.sum(dtype="int32")
         return cls(padding.kept(index, count, index[0]), count)
 
 
