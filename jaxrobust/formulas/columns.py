@@ -34,6 +34,43 @@ def categories(values: Any) -> Categories:
     return Categories(merged[codes], tuple(levels))
 
 
+def _as_frame(data: Mapping[Any, Any]) -> Any:
+    """Series are matched by label, and other columns by position. One value serves every row."""
+    import pandas
+
+    from jaxrobust.core.backend import is_traced
+
+    if is_traced(dict(data)):
+        raise TypeError("A formula needs concrete data; fit traced arrays without one.")
+    labelled = {name: a for name, a in data.items() if hasattr(a, "axes")}
+    plain = {name: pandas.Series(a) for name, a in data.items() if name not in labelled}
+    by_position = {
+        name: a for name, a in plain.items() if not pandas.api.types.is_scalar(data[name])
+    }
+    if labelled:
+        frame = pandas.DataFrame(labelled)
+    else:
+        frame = pandas.DataFrame(index=range(max(map(len, by_position.values()), default=1)))
+    for name, column in by_position.items():
+        if len(column) != len(frame):
+            raise ValueError(
+                f"Column {name!r} has {len(column)} rows, but others have {len(frame)}; they must "
+                "match."
+            )
+        if not all(a.index.equals(frame.index) for a in labelled.values()):
+            raise ValueError(
+                f"Column {name!r} has no labels, and the others have theirs in different orders; "
+                "put them in one data frame."
+            )
+    filled = {
+        name: (a if name in by_position else a.repeat(len(frame))).set_axis(frame.index)
+        for name, a in plain.items()
+    }
+    return pandas.DataFrame(
+        {name: filled[name] if name in filled else frame[name] for name in data}
+    )
+
+
 class Columns:
     """A frame, or its rows ``where``, whose columns are checked as they are asked for.
 
@@ -45,16 +82,7 @@ class Columns:
     def __init__(self, data: Any, where: NDArray[Any] | None = None) -> None:
         source = data if isinstance(data, Columns) else None
         data = data if source is None else source.data
-        if isinstance(data, Mapping):
-            from jaxrobust.core.backend import is_traced
-
-            if is_traced(dict(data)):
-                raise TypeError("A formula needs concrete data; fit traced arrays without one.")
-            import pandas
-
-            data = pandas.DataFrame(
-                {name: a if hasattr(a, "axes") else pandas.Series(a) for name, a in data.items()}
-            )
+        data = _as_frame(data) if isinstance(data, Mapping) else data
         if not (hasattr(data, "columns") and hasattr(data, "shape")):
             raise TypeError(
                 "A formula needs a pandas or polars data frame, or a dict of columns, not "

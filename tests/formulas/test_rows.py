@@ -141,3 +141,17 @@ def test_every_kind_of_term_is_saved(tmp_path):
     assert {loaded.formula} == {formula}
     assert loaded.formula.origins["t"] == "2020-02-29 23:00:00+00:00"
     assert_array_equal(*(jaxrobust.predict(KEY, a, new, noise=False) for a in (loaded, posterior)))
+
+
+def test_a_dict_matches_arrays_by_position_and_repeats_single_values():
+    data = frame().sample(frac=1, random_state=0)
+    posterior = made_up("y ~ x + g", {"y": data.y, "x": data.x.to_numpy(), "g": list(data.g)})
+    assert_array_equal(posterior.draws["coef"], made_up("y ~ x + g", data).draws["coef"])
+    grid = {"x": [1.0, 2.0], "g": "east"}
+    assert_array_equal(
+        *(posterior.formula.arguments(a, False)[0] for a in (grid, pd.DataFrame(grid)))
+    )
+    with pytest.raises(ValueError, match="'x' has 59 rows, but others have 60"):
+        FITS["likelihood"]("y ~ x", {"y": data.y, "x": list(data.x[1:])}, missing="drop")
+    with pytest.raises(ValueError, match="'g' has no labels"):
+        learn("y ~ x + g", None, {"y": data.y, "x": data.x[::-1], "g": list(data.g)})
