@@ -12,6 +12,7 @@ from jaxrobust.core.progress import steps
 from jaxrobust.core.results import Posterior
 from jaxrobust.diagnostics import noise
 from jaxrobust.diagnostics.rows import FittedRows, has_law
+from jaxrobust.formulas.recording import as_recorded
 from jaxrobust_kernels.batching import even_size
 from jaxrobust_kernels.numerics.arrays import Array, Tree, namespace
 
@@ -68,10 +69,8 @@ def replicator(
         fitted, scales = rows.fitted(block.draws), rows.scales(block.draws)
         law = posterior.model.family.law
         y = fitted + scales * noise.draw(key, block.numbers, law, block.draws["shape"], n)
-        if (step := rows.rounding) is not None:
-            phase = (rows.y - step * xp.round(rows.y / step))[None]
-            y = phase + step * xp.round((y - phase) / step)
-        return Replicates(xp.clip(y, rows.lower[None], rows.upper[None]), fitted, scales)
+        y = as_recorded(y, rows.y, rows.lower, rows.upper, rows.rounding)
+        return Replicates(y, fitted, scales)
 
     if has_law(posterior):
         return from_law

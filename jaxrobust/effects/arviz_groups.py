@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxrobust.core import checks
 from jaxrobust.core.results import Posterior, netcdf_name
+from jaxrobust.formulas.recording import as_recorded
 from jaxrobust.regression import predictive, scored
 from jaxrobust.regression.model import RegressionModel
 
@@ -39,11 +40,10 @@ def of_data(
     replicas = np.asarray(checked._replace(y=0 * checked.y).map(predictive.deviations, law, key))
     if posterior.formula is not None:
         replicas = replicas + posterior.formula.offsets(x)
-    if checked.rounding is not None:
-        step = float(checked.rounding)
-        phase = recorded.y - step * np.round(recorded.y / step)
-        replicas = phase + step * np.round((replicas - phase) / step)
-    by_draw["posterior_predictive"] = np.clip(replicas, recorded.lower, recorded.upper)
+    step = None if checked.rounding is None else float(checked.rounding)
+    by_draw["posterior_predictive"] = as_recorded(
+        replicas, recorded.y, recorded.lower, recorded.upper, step
+    )
     shape = posterior.num_chains, len(posterior.status) // posterior.num_chains, len(recorded.y)
     coords = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1]), **rows}
     for group, values in by_draw.items():

@@ -182,3 +182,14 @@ def test_traced_results_match_the_hosts_and_flag_bad_rows(kind):
     for result in batch[:2]:
         assert_array_equal(result.status, [Status.OK, Status.INVALID_INPUT])
     assert np.isnan(batch[1].p_value[1]).all()
+
+
+def test_rounded_replicates_tie_with_the_decimals_of_the_data():
+    data = frame().round(1)
+    posterior = made_up("y ~ x + offset(k)", data, family=StudentT(rounding=0.1))
+    found = predictive_check(
+        KEY, posterior, data, statistic=lambda y: np.sum(y != y.round(1)), **FEW
+    )
+    assert found.upper == 0
+    replicates = posterior.to_arviz(data).posterior_predictive.y.values
+    assert_array_equal(replicates, replicates.round(1))
