@@ -31,6 +31,8 @@ _OPTIONS = {
     "pass clusters=": "give --clusters ",
     "to sample_quantile_formula": "to quantreg",
     'sample_formula with method="mm"': "regress with --method mm",
+    "Compare two values with between=(a, b)": "Leave out --contrast and predict at two values",
+    "where= or by=": "--by",
     "prior= does": "--prior does",
     "in scale=": "in --scale",
     " with pandas.to_datetime": " such as 2020-01-31",
