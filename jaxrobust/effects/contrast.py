@@ -111,7 +111,7 @@ def _rows(
     whole = Columns(data) if framed else None
     n = len(whole or checks.data(data, "data")[0])
     checks.require_aligned(data, by=by, where=where, weights=weights)
-    kept = np.ones(n, bool) if formula is None else formula.complete(whole)
+    kept = np.ones(n, bool) if formula is None else formula.usable(whole)
 
     def column(option: str, given: Any) -> Any:
         """An option's values in the rows that are kept so far."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jaxrobust.core import checks, design
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import MAX_COEFFICIENTS
+from jaxrobust.core.results import warn
 from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Categories, Columns
 from jaxrobust.formulas.evaluation import Evaluator, State, require_finite
@@ -194,6 +195,7 @@ class Formula:
         required: With ``missing="drop"``, the columns in which a row needed values to be fitted.
         num_dropped: The rows that this left out, but for those that ``where`` left out anyway.
         limits: The option ``censored``, if it held only numbers, names of columns and None.
+        num_complete: With ``missing="drop"``, the rows that were left to fit.
     """
 
     text: str
@@ -205,6 +207,7 @@ class Formula:
     required: tuple[str, ...] = ()
     num_dropped: int = 0
     limits: tuple[float | str | None, ...] | None = None
+    num_complete: int | None = None
 
     @property
     def factors(self) -> tuple[Factor, ...]:
@@ -267,9 +270,24 @@ class Formula:
         gaps = [table.missing(name) for name in self.required if table.has(name)]
         return np.asarray(~np.any([np.zeros(len(table), bool), *gaps], axis=0))
 
+    def usable(self, data: Any) -> NDArray[Any]:
+        """``complete``, with a warning unless it leaves out the rows that the fit has reported."""
+        table, kept = Columns(data), self.complete(data)
+        if kept.all() or ((~kept).sum(), kept.sum()) == (self.num_dropped, self.num_complete):
+            return kept
+        gaps = [name for name in self.required if table.has(name) and table.missing(name).any()]
+        cause = f'for missing values in {gaps[:10]}, since the fit had missing="drop"'
+        if not kept.any():
+            raise ValueError(f"Every row is left out {cause}; remove columns that are not needed.")
+        warn(
+            f"Left out {(~kept).sum()} of {len(kept)} rows {cause}. The first is "
+            f"{table.row(kept.argmin())}."
+        )
+        return kept
+
     def without_dropped(self, data: Any) -> Any:
-        """The ``complete`` rows of a frame."""
-        return Columns(data, self.complete(data)).data if self.required else data
+        """The ``usable`` rows of a frame."""
+        return Columns(data, self.usable(data)).data if self.required else data
 
     def responses(self, data: Any) -> NDArray[Any]:
         """The left side of the formula, for each row of a frame."""

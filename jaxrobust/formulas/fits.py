@@ -155,7 +155,10 @@ def _arguments(
     kept = rows.kept()
     table = Columns(rows.table, kept)
     fitted, intercept = learn(text, scale, table, aside)
-    fitted = dataclasses.replace(fitted, required=rows.required, num_dropped=rows.num_dropped)
+    if rows.required:
+        fitted = dataclasses.replace(
+            fitted, required=rows.required, num_dropped=rows.num_dropped, num_complete=len(table)
+        )
     if fitted.offset_terms and options.get("prior") is not None:
         raise ValueError(
             "prior= does not go with offset(), since the rows that its base draws have no offset. "

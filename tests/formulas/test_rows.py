@@ -94,6 +94,16 @@ def test_a_formula_fit_is_the_fit_of_the_columns_of_its_complete_rows():
     assert by_formula.formula.complete(whole[["income"]]).all()
     assert learn(formula, None, school)[0].complete(whole).all()
 
+    for function in (
+        jaxrobust.log_likelihood,
+        functools.partial(jaxrobust.contrast, variable="income"),
+    ):
+        function(by_formula, whole)
+        with dropping(r"Left out 1 of 5 rows .*\['expenditure'\].*row 3 .*Wisconsin"):
+            function(by_formula, whole[-5:])
+        with pytest.raises(ValueError, match=r"Every row is left out .*'expenditure'"):
+            function(by_formula, whole.assign(expenditure=np.nan))
+
 
 def with_gaps():
     data = frame(64).assign(w=np.linspace(1, 2, 64), pair=np.arange(64) // 2, keep=True)
