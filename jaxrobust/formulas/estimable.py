@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from jaxrobust.core import checks
 from jaxrobust.core.design import MAX_COEFFICIENTS
 from jaxrobust.core.results import warn
-from jaxrobust.formulas import evaluation, expressions, syntax, times
+from jaxrobust.formulas import evaluation, expressions, syntax
 from jaxrobust.formulas.columns import Columns
+from jaxrobust.formulas.date_patterns import look_like_times
 from jaxrobust.formulas.encoding import Factor, Predictors, Product
 
 _ROUNDING = 1e-12
@@ -38,7 +39,7 @@ def learn_predictors(terms: syntax.Terms, table: Columns) -> Predictors:
 def _question_dates_in_text(factor: Factor, table: Columns) -> None:
     """Text is categories, but if it spells dates and is not in ``C()``, a trend may be meant."""
     name = factor.levels and expressions.column_name(expressions.parse(factor.code))
-    if not (name and factor.levels and times.look_like_times(factor.levels)):
+    if not (name and factor.levels and look_like_times(factor.levels)):
         return
     if table.series(name).dtype == "category":
         return

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jaxrobust.formulas import expressions, times
 from jaxrobust.formulas.columns import Categories, Columns, categories, label
+from jaxrobust.formulas.date_patterns import look_like_times
 from jaxrobust.formulas.expressions import OPERATORS, called, column_name, constant, parse
 from jaxrobust.formulas.times import Clock
 from jaxrobust.formulas.transforms import TRANSFORMS, Transform
@@ -81,7 +82,7 @@ class Evaluator:
                 if isinstance(values, Categories)
                 else "has several columns"
             )
-            dated = isinstance(values, Categories) and times.look_like_times(values.levels)
+            dated = isinstance(values, Categories) and look_like_times(values.levels)
             advice = " Convert text to dates with pandas.to_datetime." * dated
             raise ValueError(
                 f"{ast.unparse(node)} {what}, where one column of numbers is needed.{advice}"

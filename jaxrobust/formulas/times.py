@@ -18,27 +18,10 @@ if TYPE_CHECKING:
 DATES, DURATIONS = "dates", "durations"
 _SECONDS_PER_DAY = 86_400
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-
-_MONTH = (
-    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    "|sep(?:t|tember)?|oct(?:ober)?|(?:nov|dec)(?:ember)?)[.]?"
-)
-_DAY, _CLOCK = "[0-9]{1,2}", "[0-9]{1,2}:[0-9]{2}.*"
-_DATE = (
-    f"[0-9]{{4}}[-/.]{_DAY}[-/.]{_DAY}|{_DAY}[-/.]{_DAY}[-/.][0-9]{{4}}|{_DAY}/{_DAY}/[0-9]{{2}}"
-    f"|(?:{_DAY}[- ]?{_MONTH}|{_MONTH}(?: {_DAY})?),?[- ]?(?:[0-9]{{2}}){{1,2}}"
-    "|[12][0-9]{3}(?:[-/](?:0[1-9]|1[0-2])|[- ]?q[1-4])"
-)
-_LIKE_TIME = re.compile(f"(?:{_DATE})(?:[ T]{_CLOCK})?|-?[0-9]+ days?,? [+]?{_CLOCK}", re.I)
 _WITH_OFFSET = re.compile(r".*:[0-9.]+ ?(Z|[-+][0-9:]+)")
 
 Instant = tuple[Any, Any]
 """Whole seconds since 1970 and the nanoseconds left, which hold any date of any resolution."""
-
-
-def look_like_times(texts: Sequence[str]) -> bool:
-    """Whether most of some distinct texts are dates or durations, in any common style."""
-    return 2 * sum(bool(_LIKE_TIME.fullmatch(text.strip())) for text in texts) > len(texts)
 
 
 def kind(column: Any) -> str | None:

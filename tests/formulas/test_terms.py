@@ -171,3 +171,10 @@ except ValueError as error:
 """
     found = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert found.stdout.startswith("False spline(z) is not allowed"), found.stderr
+
+
+@pytest.mark.parametrize("style", ["%a %d %B %Y", "%Y-%b-%d", "%d.%m.%y", "%d/%b/%Y", "%b-%y"])
+def test_text_dates_of_any_style_are_not_taken_for_categories(style):
+    dates = pd.date_range("2020-01-01", periods=30, freq="MS").strftime(style).repeat(2)
+    with pytest.raises(ValueError, match="makes 30 categories"):
+        columns("y ~ t", pd.DataFrame({"y": np.arange(60.0), "t": dates}))

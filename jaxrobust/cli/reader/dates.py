@@ -6,25 +6,15 @@ import pandas
 
 from jaxrobust.cli.reader import cells
 from jaxrobust.cli.reader.cells import Column
+from jaxrobust.formulas.date_patterns import (
+    CLOCK,
+    DATE,
+    DURATION,
+    EITHER_ORDER,
+    SHORT_YEAR,
+    WHOLE_MONTH,
+)
 
-_CLOCK = "[0-9]{1,2}:[0-9]{2}.*"
-_TIME_OF_DAY = f"(?:(?:T|,? +){_CLOCK})?"
-_TO_31 = "(?:0?[1-9]|[12][0-9]|3[01])"
-_DAY = f"{_TO_31}(?:st|nd|rd|th)?"
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_WEEKDAY = "(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-_GAP = "[-/., ]"
-_IN_WORDS = f"(?i:{_WEEKDAY}(?:{_DAY}{_GAP}*{_MONTH}{_GAP}*|{_MONTH}{_GAP}*{_DAY}{_GAP}+))"
-# The forms in which either of the first two figures may be the day. 1.2.10 is more likely a label.
-_YEAR_LAST = f"{_TO_31}[-/.]{_TO_31}[-/.][0-9]{{4}}"
-_PADDED = "(?:0[1-9]|[12][0-9]|3[01])"
-_SHORT_YEAR_LAST = f"(?:{_TO_31}/{_TO_31}/|{_PADDED}[-.]{_PADDED}[-.])[0-9]{{2}}"
-_EITHER_ORDER = f"(?:{_YEAR_LAST}|{_SHORT_YEAR_LAST}){_TIME_OF_DAY}"
-_SHORT_YEAR = f"(?:{_SHORT_YEAR_LAST}|{_IN_WORDS}[0-9]{{2}}){_TIME_OF_DAY}"
-_YEAR_FIRST = f"[0-9]{{4}}[-/.](?:0?[1-9]|1[0-2]|(?i:{_MONTH}))[-/.][0-9]{{1,2}}"
-_DATE = f"(?:{_YEAR_FIRST}|{_IN_WORDS}[0-9]{{4}}){_TIME_OF_DAY}|{_EITHER_ORDER}|{_SHORT_YEAR}"
-_WHOLE_MONTH = f"[0-9]{{4}}[-/](?:0[1-9]|1[0-2])|(?i:{_MONTH}){_GAP}*[0-9]{{4}}"
-_DURATION = f"-?[0-9]+ days?,? [+]?{_CLOCK}"  # As Python prints one.
 _ZONED = ".*:[0-9.]+(?i: ?[ap]m)? ?(?:Z|UTC|GMT|[-+][0-9:]+)"
 _NAMED_OFFSET = ".*:.*[A-Za-z][-+].*"  # pandas takes GMT+1 to be west of Greenwich, as POSIX does.
 _HEAD = 200
@@ -37,9 +27,9 @@ def kind(column: Column, months: bool) -> Literal["dates", "durations"] | None:
     if cells.is_numberlike(column.head(_HEAD)).all():  # Spares a pass over most columns.
         return None
     values = column[~cells.is_missing(column)].drop_duplicates()
-    if cells.matches(values, f"{_DATE}|{_WHOLE_MONTH}" if months else _DATE).mean() > 0.5:
+    if cells.matches(values, f"{DATE}|{WHOLE_MONTH}" if months else DATE).mean() > 0.5:
         return "dates"
-    return "durations" if cells.matches(values, _DURATION).mean() > 0.5 else None
+    return "durations" if cells.matches(values, DURATION).mean() > 0.5 else None
 
 
 def parse(column: Column, day_first: bool | None) -> Column:
@@ -50,8 +40,8 @@ def parse(column: Column, day_first: bool | None) -> Column:
         day_first: Whether 03/01/2020 is in January. If None, other cells must show it.
     """
     given = column[~cells.is_missing(column)]
-    shaped = cells.matches(given, f"{_DATE}|{_WHOLE_MONTH}") & ~cells.matches(given, _NAMED_OFFSET)
-    either = shaped & cells.matches(given, _EITHER_ORDER)
+    shaped = cells.matches(given, f"{DATE}|{WHOLE_MONTH}") & ~cells.matches(given, _NAMED_OFFSET)
+    either = shaped & cells.matches(given, EITHER_ORDER)
     day_first = _is_day_first(given[either], day_first)
     parts = [
         pandas.to_datetime(part, format="mixed", dayfirst=flag, utc=True, errors="coerce")
@@ -84,7 +74,7 @@ def _refuse_half_converted(given: Column, times: Column, either: Column) -> None
 
 
 def _refuse_unclear_century(given: Column, times: Column) -> None:
-    years = times[cells.matches(given, _SHORT_YEAR)].dt.year
+    years = times[cells.matches(given, SHORT_YEAR)].dt.year
     if len(years) and years.max() - years.min() > _MAX_SHORT_YEARS:
         latest = given.loc[years.index[years == years.max()]]
         raise ValueError(f"The century of {_case(latest)} is unclear; write years in four digits.")
@@ -93,7 +83,7 @@ def _refuse_unclear_century(given: Column, times: Column) -> None:
 def parse_durations(column: Column) -> Column:
     """Lengths of time, with NaT for missing cells."""
     given = column[~cells.is_missing(column)]
-    shaped = given[cells.matches(given, f"{_DURATION}|-?[0-9]+ days?|{_CLOCK}")]
+    shaped = given[cells.matches(given, f"{DURATION}|-?[0-9]+ days?|{CLOCK}")]
     lengths = pandas.to_timedelta(shaped, errors="coerce").reindex(given.index)
     _require_read(given, lengths, "a duration. Write it as in 3 days 12:00:00")
     return lengths.reindex(column.index)
