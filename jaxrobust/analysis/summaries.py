@@ -50,6 +50,7 @@ class Summary:
             the estimate that resists them, which the table then shows beside the median.
         estimate: The sample's own value of each entry; NaN where it failed or there is none, and
             None but for MM and quantile regressions and the results of ``map``.
+        num_censored: How many responses are censored below and above; None without limits.
     """
 
     median: Array
@@ -72,6 +73,7 @@ class Summary:
     of_depths: bool = dataclasses.field(default=False, metadata=STATIC)
     resistant: ResistantFit | None = None
     estimate: Array | None = None
+    num_censored: Array | None = None
 
     @property
     def carried(self) -> Array:
@@ -184,6 +186,10 @@ class Summary:
         ]
         first, *widths = (max(map(len, cells)) for cells in zip(*rows, strict=True))
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        if host.num_censored is not None:
+            lines.append(
+                "Censored responses: {:.0f} below, {:.0f} above".format(*host.num_censored)
+            )
         return "\n".join([*lines, _footer(host.tally), *host.notes()])
 
 
@@ -218,6 +224,7 @@ def summary(
     allowances = [allowance_for(posterior, var, level, shortest) for var in posterior.variables()]
     bare = dataclasses.replace(posterior, model=None)
     table = _summarise(bare, allowances, _estimates(posterior), level, interval)
+    table = dataclasses.replace(table, num_censored=model_of(posterior).censored_counts())
     found, coef = model_of(posterior).resistant_fit(), posterior.variables().get("coef")
     if found is None or coef is None or coef.draws.shape[-1:] != found.coef.shape[-1:]:
         return table

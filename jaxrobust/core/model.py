@@ -165,6 +165,10 @@ class Model:
         """What a search for bad leverage points found, or None if there was none."""
         return None
 
+    def censored_counts(self) -> Array | None:
+        """How many responses are censored below and above, or None if there are no limits."""
+        return None
+
 
 @pytrees.result
 @dataclasses.dataclass(frozen=True, kw_only=True)

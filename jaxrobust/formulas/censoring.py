@@ -11,6 +11,7 @@ from jaxrobust.formulas import expressions, syntax
 from jaxrobust.formulas.columns import Columns
 from jaxrobust.formulas.encoding import Formula
 from jaxrobust.regression import limits
+from jaxrobust.regression.families import rounding_step
 
 
 def remembered(given: tuple[Any, Any]) -> tuple[float | str | None, ...] | None:
@@ -37,18 +38,37 @@ def for_sampler(
 
 
 def _refuse_other_scale(formula: Formula, table: Columns, ends: list[Any]) -> None:
-    """A limit that the column's own extreme values meet was not transformed as they are."""
+    """A limit that suits the column's own pile of extreme values was not transformed as they are.
+
+    Those may be recorded at the limit, or at one fraction of it.
+    """
     names = syntax.columns_of([formula.response])
     bare = expressions.column_name(expressions.parse(formula.response.code))
     if bare or len(names) != 1 or is_traced(ends) or table.series(names[0]).dtype.kind not in "iuf":
         return
     column, responses = np.asarray(table.series(names[0]), float), formula.responses(table)
     for name, end, sign in zip(limits.NAMES, ends, (1, -1), strict=True):
-        if (met := (column == end) & (responses != end)).any() and (
-            sign * (column - end) >= 0
-        ).all():
-            meant = float(responses[met][0])
+        raw, transformed = (sign * (a - end) <= 0 for a in (column, responses))
+        values, own = column[raw], np.broadcast_to(end, raw.shape)[raw]
+        if (raw == transformed).all() or not raw.any():
+            continue
+        proportional = np.allclose(values * own[0], values[0] * own, rtol=1e-6, atol=0)
+        if (values == own).all() or (proportional and len(values) >= limits.LEAST_PILE):
+            meant = f", to {responses[raw][0]}" if values[0] == own[0] else ""
             raise ValueError(
-                f"{name} is {column[met][0]:.10g} where {names[0]} is too, but limits are on the "
-                f"scale of {formula.response.name}; transform it alike, to {meant}."
+                f"{name}, {own[0]:.10g}, suits the {len(values)} most extreme values of {names[0]}"
+                f", but limits are on the scale of {formula.response.name}; transform it alike"
+                f"{meant}. If it is on that scale already, fit a transformed column."
             )
+
+
+def refuse_offsets_off_grid(formula: Formula, table: Columns, family: Any) -> None:
+    """A limit's cell is found on the grid of the responses, which other offsets would break."""
+    step = rounding_step(family)
+    if step is None or is_traced(step) or not formula.offset_terms:
+        return
+    cells = formula.offsets(table) / step
+    if not np.allclose(cells - cells[0], np.round(cells - cells[0]), rtol=0, atol=limits.ON_GRID):
+        raise ValueError(
+            f"With censored and rounding, offsets must differ by whole steps of {step:.10g}."
+        )

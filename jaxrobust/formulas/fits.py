@@ -172,6 +172,7 @@ def _arguments(
         own = by_row.pop(limits.NAMES[0], None), by_row.pop(limits.NAMES[1], None)
         with rows.named_in_errors():
             by_row["censored"] = censoring.for_sampler(fitted, table, own, kept)
+        censoring.refuse_offsets_off_grid(fitted, table, options.get("family"))
         fitted = dataclasses.replace(fitted, limits=censoring.remembered(ends))
     arguments, by_row = jax.tree.map(_by_position, (arguments, by_row))
     return fitted, rows, arguments, options | by_row | {"intercept": intercept}

@@ -9,9 +9,11 @@ from jaxrobust.core import design
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.rows import take
 from jaxrobust.regression.conditioning import Standardised, centre_and_scale, count_equal
-from jaxrobust.regression.families import Family, is_jeffreys_rule
+from jaxrobust.regression.families import Family, is_jeffreys_rule, rounding_step
+from jaxrobust.regression.fingerprint import fingerprint
+from jaxrobust.regression.limits import grid_origin, to_grid
 from jaxrobust.regression.observations import Observations, Subset
-from jaxrobust_kernels.numerics.arrays import Array, Flag, operand
+from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace, operand
 from jaxrobust_kernels.regression import CensoredRows, ScaledRows, padding
 
 _SINGULAR = 1e-9
@@ -87,8 +89,8 @@ def _completing_rank(data: Observations, exact: Array, intercept: bool, proper: 
     if not informed.all():
         name = np.array(names, object)[flat][informed.argmin()]
         raise ValueError(
-            f"The posterior does not exist: only censored rows tell the coefficient {name!r} from "
-            "those before it, as when a whole category is censored. Give it a prior with "
+            f"Only censored rows tell the coefficient {name!r} from those before it, as when a "
+            "whole category is censored, so its posterior need not exist. Give it a prior with "
             "coef_prior, or drop those rows."
         )
     table = np.c_[np.ones((len(x), int(intercept))), centre_and_scale(x, intercept, None)[0]]
@@ -99,7 +101,28 @@ def _completing_rank(data: Observations, exact: Array, intercept: bool, proper: 
     return chosen
 
 
-def split(arrays: dict[str, Any], data: Observations) -> tuple[dict[str, Any], Array | None]:
+def remembered(data: Observations, family: Family) -> dict[str, Any]:
+    """The fields of a ``RegressionModel`` that tell of its censoring."""
+    if data.limits is None or data.sides is None:
+        return {}
+    y, sides, present, step = (
+        data.y.restored(),
+        data.sides,
+        data.y.num_present,
+        rounding_step(family),
+    )
+    by_row = data.limits.by_row
+    return {
+        "censored": data.limits,
+        "num_censored": namespace(sides).stack([(sides == a).sum(dtype="int32") for a in (-1, 1)]),
+        "pairing": fingerprint([y, *by_row], present) if by_row else None,
+        "grid_origin": None if step is None else grid_origin(y, sides, present, step),
+    }
+
+
+def split(
+    arrays: dict[str, Any], data: Observations, family: Family
+) -> tuple[dict[str, Any], Array | None]:
     """A ``Target``'s arrays, with the censored rows in their own field; and ``num_present``."""
     if data.sides is None:
         return arrays, data.y.num_present
@@ -111,8 +134,12 @@ def split(arrays: dict[str, Any], data: Observations) -> tuple[dict[str, Any], A
 
     w, y, z, half = (arrays[name] for name in ("w", "y", "z", "half"))
     exact, others = Subset.of(_exact(data)), Subset.of(data.sides != 0)
-    # A rounded response is censored from the inner edge of its cell on.
-    limits = y if half is None else y - data.sides * half
+    limits = y
+    if (step := rounding_step(family)) is not None:  # Censoring starts at the inner edge of a cell.
+        origin = grid_origin(data.y.values, data.sides, data.y.num_present, step)
+        limits = y + half * (
+            2 * to_grid(data.y.values, data.sides, origin, step) / step - data.sides
+        )
     censored = (
         only(others, CensoredRows(w, limits, z, operand(data.sides)))
         if len(others.positions)

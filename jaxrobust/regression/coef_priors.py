@@ -1,6 +1,5 @@
-"""Check the priors of coefficients, and condition a regression under them."""
+"""Check the priors of coefficients, and stack those of one kind."""
 
-import contextlib
 import copy
 import difflib
 import math
@@ -10,27 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxrobust.core.backend import is_traced, refuse_derivatives
-from jaxrobust.regression import conditioning, priors
-from jaxrobust.regression.conditioning import Conditioned, Standardised, Units, units_at
-from jaxrobust.regression.survey import Survey
+from jaxrobust.regression import priors
 from jaxrobust_kernels import programs
-from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, each, linalg, namespace, stack
-from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.numerics.arrays import Array, Flag, namespace, stack
 from jaxrobust_kernels.regression import (
     GRID,
-    Approximation,
-    CoefPrior,
     Laws,
-    LocalMode,
-    Modes,
-    approximate,
 )
 
 _LOCATION_SCALE = ["Normal", "StudentT", "Cauchy", "Laplace", "Logistic", "Gumbel", "SoftLaplace"]
-_MOST_ROUNDING = 0.05  # Of a prior's log density.
 
 
 class Priors(NamedTuple):
@@ -153,92 +142,3 @@ def _samples(laws: Any, members: Any) -> jax.Array:
         return law.sample(jax.random.key(0), GRID.shape).ravel()
 
     return jax.vmap(one)(laws, members)
-
-
-def around(given: Priors, found: Survey, dtype: DTypeLike) -> tuple[Conditioned, Flag]:
-    """``conditioning.around``, under the priors; and whether ``dtype`` is too coarse for them."""
-    standardised = found.standardised
-    # Concrete priors are evaluated at once, even within a caller's jit.
-    now = contextlib.nullcontext() if is_traced(given, standardised) else jax.core.eval_context()
-    with now, np.errstate(all="ignore"):
-        modes = _favoured(given, standardised, found.modes)
-        factor = conditioning.whitening_factor(standardised.rows, modes)
-        heavy = found.family.law == "t"
-        modes, factor, posterior = _moved(
-            given, standardised, modes, factor, found.num_exact, heavy
-        )
-        result = conditioning.around(standardised, modes, factor)
-        prior, coarse = _for_target(given, posterior, result.units, dtype)
-    units = result.units._replace(ranges=given.ranges)
-    return result._replace(arrays=result.arrays | {"coef_prior": prior}, units=units), coarse
-
-
-class _Posterior(NamedTuple):
-    """That of the variables ``(coefficients - origin) / unit`` that have priors."""
-
-    found: Approximation
-    origin: Array
-    unit: Array
-
-
-def _favoured(given: Priors, standardised: Standardised, modes: Modes) -> Modes:
-    """``modes``, with the one that is best under the priors first, and the best without next."""
-    xp, every, laws = namespace(given.laws, modes), modes.every, given.laws
-    values = each(standardised.coefficients, every.coef).T[given.numbers]
-    inside = xp.clip(values, laws.low[:, None], laws.high[:, None])
-    logs = xp.where(inside == values, laws.log_densities(inside), -np.inf).sum(axis=0)
-    chosen = (every.log_mass + logs).argmax()
-    pair = (
-        xp.where(chosen > 0, xp.stack([a[chosen], a[0]]), b)
-        for a, b in zip(every, modes.pair, strict=True)
-    )
-    return modes._replace(pair=LocalMode(*pair))
-
-
-def _moved(
-    given: Priors, standardised: Standardised, modes: Modes, factor: Array, n: Any, heavy: bool
-) -> tuple[Modes, Array, _Posterior]:
-    """The modes and the whitening ``factor`` of ``n`` rows, as the priors move them."""
-    xp, best = namespace(given.laws, factor), modes.best
-    n, inverse = xp.asarray(n, factor.dtype), linalg(xp).inv(factor)
-    units = units_at(standardised, best, inverse)
-    origin, reading = units.coef[given.numbers], units.mixing[given.numbers] / n**0.5
-    largest = absolute(reading).max(axis=1)
-    unit = largest * xp.linalg.norm(reading / largest[:, None], axis=1)
-    laws = given.laws.of(origin, unit)
-    nodes = xp.nan_to_num((given.nodes - laws.at[:, None]) / laws.unit[:, None]).clip(-1e15, 1e15)
-    df = xp.maximum(n - len(factor), 1)
-    found = approximate(laws, nodes, reading / unit[:, None], df, heavy=heavy)
-    centre = best.coef + xp.exp(best.log_scale) * matmul(inverse, found.mean) / n**0.5
-    # Another mode keeps its distance only in the directions that the priors leave free.
-    root = matmul(inverse, linalg(xp).inv(found.factor))
-    response = matmul(matmul(root, matmul(root.T, factor.T)), factor).T
-    pair = modes.pair._replace(
-        coef=centre[None] + matmul(modes.pair.coef - best.coef[None], response),
-        log_scale=modes.pair.log_scale + xp.log(found.growth) / 2,
-    )
-    moved = modes._replace(pair=pair, leaps=matmul(modes.leaps, response))
-    return moved, matmul(found.factor, factor), _Posterior(found, origin, unit)
-
-
-def _for_target(
-    given: Priors, posterior: _Posterior, units: Units, dtype: DTypeLike
-) -> tuple[CoefPrior, Flag]:
-    """The priors in a target's coordinates, and whether ``dtype`` is too coarse for them."""
-    found, origin, unit = posterior
-    xp, centre, widths = namespace(found, units), units.coef[given.numbers], found.widths
-    laws, shift = given.laws.of(centre, unit * widths), (centre - origin) / unit
-    reading = units.mixing[given.numbers] / (unit * widths)[:, None]
-    m, k = reading.shape
-    alone = xp.pad(linalg(xp).inv(reading[:, :m]).T, ((0, 0), (0, k - m)))
-    alone = alone / (alone * reading).sum(axis=1, keepdims=True)
-    edges = (found.posteriors.edges - shift[:, None]) / widths[:, None]
-    posteriors, own = (
-        a._replace(edges=edges.clip(-1e18, 1e18)) for a in (found.posteriors, found.priors)
-    )
-    likelihood = (found.centre - shift) / widths, found.reach / widths
-    prior = CoefPrior(laws, reading, posteriors, own, *likelihood, alone, found.irregular)
-    eps, middle = float(jnp.finfo(dtype).eps), prior.posteriors.quantile(0.5)
-    nudged = middle + xp.nan_to_num(eps * absolute(laws.at / laws.unit + middle))
-    here, there = laws.log_densities(xp.stack([middle, nudged], axis=1)).T
-    return prior, ~(absolute(there - here) + eps * absolute(here) < _MOST_ROUNDING).all()

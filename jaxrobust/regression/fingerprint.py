@@ -1,5 +1,6 @@
 """A few numbers by which a posterior recognises its data, which it does not keep."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +9,6 @@ import numpy as np
 from jaxrobust.core import pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.regression.conditioning import centre_and_scale
-from jaxrobust.regression.limits import Limits
 from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, anywhere, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import padding
@@ -34,22 +34,19 @@ class Fingerprint(NamedTuple):
     error: Array
 
 
-def fingerprint(
-    x: Array, y: Array, z: Array, limits: Limits | None, num_present: Array | None
-) -> Fingerprint:
-    """That of predictors, responses, predictors of the scale and limits, in their first rows."""
-    return _take(_table(x, y, z, limits), num_present)
+def fingerprint(columns: Sequence[Array], num_present: Array | None) -> Fingerprint:
+    """That of vectors and matrices side by side, in their first rows."""
+    return _take(_table(columns), num_present)
 
 
-def matches(known: Fingerprint, x: Array, y: Array, z: Array, limits: Limits | None) -> Flag:
+def matches(known: Fingerprint, columns: Sequence[Array]) -> Flag:
     """Whether these are the ``known`` data, to within the rounding of either."""
-    means, error = _waves(_table(x, y, z, limits), known.centre, known.size, None)
+    means, error = _waves(_table(columns), known.centre, known.size, None)
     return ~(absolute(means - known.means) > error + known.error).any()
 
 
-def _table(x: Array, y: Array, z: Array, limits: Limits | None) -> Array:
-    """All columns, in float64 on the host unless one is traced."""
-    columns = x, y, z, *([] if limits is None else limits.by_row)
+def _table(columns: Sequence[Array]) -> Array:
+    """In float64 on the host unless one is traced."""
     if traced := [a for a in columns if is_traced(a)]:
         dtype = jnp.result_type(jnp.float32, *traced)
         return jnp.column_stack([jnp.asarray(a, dtype) for a in columns])

@@ -12,8 +12,7 @@ from jaxrobust.core.precision import centres_and_spreads
 from jaxrobust.core.results import Posterior
 from jaxrobust.core.threads import blas_for
 from jaxrobust.mm.posterior import fit, joined
-from jaxrobust.regression import limits, predictive, scored
-from jaxrobust.regression.model import RegressionModel
+from jaxrobust.regression import fitted_limits, predictive, scored
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.mm import bisquare, robust_distances
 from jaxrobust_kernels.numerics.arrays import Array, absolute
@@ -70,11 +69,7 @@ def diagnose(posterior: Posterior, x: Any, y: Any) -> Diagnosis:
         raise TypeError("leverage makes a data frame, so call it outside jit and vmap.")
     index, x = scored.row_labels(posterior, x, y), scored.without_dropped(posterior, x)
     table, responses = jax.device_get(scored.linear_rows(posterior, x, y))
-    sides = ends = None
-    if isinstance(posterior.model, RegressionModel):
-        ends, _ = scored.limits_of(posterior, x, len(table), None)
-    if ends is not None:
-        responses, sides = limits.censor(responses, ends, design.precision(y))
+    responses, sides, _ = fitted_limits.censor(posterior, x, responses, design.precision(y))
     columns = table[:, int(posterior.model.intercept) :]
     with blas_for(table.size * table.shape[1]):
         residuals = _residuals(posterior, table, responses, sides)

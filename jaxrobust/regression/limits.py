@@ -8,11 +8,13 @@ import numpy as np
 from jaxrobust.core import checks, design, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import warn
-from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace
+from jaxrobust_kernels.numerics.arrays import Array, absolute, lower_median, namespace
+from jaxrobust_kernels.regression import padding
 
 NAMES = "The lower limit", "The upper limit"
-_LEAST_PILE = 3
+LEAST_PILE = 3
 _ROUNDING = 1e-15  # Of a limit that was computed, as a logarithm is.
+ON_GRID = 1e-3  # In steps.
 
 
 @pytrees.exportable
@@ -88,6 +90,30 @@ def censor(y: Array, limits: Limits, eps: Array | float) -> tuple[Array, Array]:
     return moved.astype(y.dtype) if y.dtype.kind == "f" else moved, above.astype("int32") - below
 
 
+def grid_origin(y: Array, sides: Array, num_present: Array | None, step: Array | float) -> Array:
+    """A point of the grid of rounded responses, or NaN if most that are not censored lie off it."""
+    xp, exact = namespace(y, sides, step), padding.kept(sides == 0, num_present, False)
+    origin = lower_median(y, exact)
+    cells, slack = _cells(y, origin, step)
+    count = (exact & (absolute(cells - cells.round()) <= slack)).sum()
+    return xp.where(2 * count > exact.sum(), origin, np.nan)
+
+
+def to_grid(limit: Array, sides: Array | int, origin: Array, step: Array | float) -> Array:
+    """The change to the nearest rounded response that a ``limit`` on that side censors."""
+    xp = namespace(limit, sides, origin, step)
+    with np.errstate(invalid="ignore"):
+        cells, slack = _cells(limit, origin, step)
+        change = xp.ceil(sides * cells) - sides * cells
+        return xp.where(absolute(change - 0.5) < 0.5 - slack, sides * change * step, 0)
+
+
+def _cells(y: Array, origin: Array, step: Array | float) -> tuple[Array, Array]:
+    """Steps from the ``origin``, and how far rounding to float32 may have moved each."""
+    error = np.finfo(np.float32).eps * (y == y.astype(np.float32)) * (y != y.round())
+    return (y - origin) / step, ON_GRID + error * (absolute(y) + absolute(origin)) / step
+
+
 def warn_of_missed_piles(y: Array, sides: Array, limits: Limits) -> None:
     """A limit that censors nothing, beside responses that pile up, was probably mistyped."""
     if is_traced(y, sides, limits):
@@ -95,7 +121,7 @@ def warn_of_missed_piles(y: Array, sides: Array, limits: Limits) -> None:
     for name, side, limit, end in zip(NAMES, (-1, 1), limits, (y.min(), y.max()), strict=True):
         count = (y == end).sum()
         idle = limit.ndim == 0 and np.isfinite(limit) and not (sides == side).any()
-        if idle and count >= _LEAST_PILE:
+        if idle and count >= LEAST_PILE:
             warn(
                 f"{name}, {limit:.10g}, censors no row, but {count} responses pile up at "
                 f"{end:.17g}. If those are censored, give that as the limit."

@@ -34,6 +34,9 @@ class RegressionModel(Model):
         resistant: Whether bad leverage points carry the posterior, and if so the fit that resists
             them. None before sampling, and in files that do not hold it.
         censored: The limits of the kept rows, or None.
+        num_censored: How many rows are censored below and above, or None.
+        pairing: The fingerprint of the responses with their limits, if those differ between rows.
+        grid_origin: For responses both rounded and censored, a point of their grid or NaN.
         coef_prior: The priors that were given, by the names of their coefficients; or None.
     """
 
@@ -51,6 +54,9 @@ class RegressionModel(Model):
     num_kept: Array | None = None
     resistant: ResistantFit | None = None
     censored: Limits | None = None
+    num_censored: Array | None = None
+    pairing: Fingerprint | None = None
+    grid_origin: Array | None = None
     coef_prior: dict[str, Any] | None = None
 
     def evidence(self, posterior: Posterior, var: str) -> Evidence:
@@ -66,3 +72,7 @@ class RegressionModel(Model):
     def resistant_fit(self) -> ResistantFit | None:
         """``resistant``."""
         return self.resistant
+
+    def censored_counts(self) -> Array | None:
+        """``num_censored``."""
+        return self.num_censored

@@ -1,5 +1,6 @@
 """What a regression needs to know of a NumPyro distribution that serves as a prior."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -13,12 +14,17 @@ from jaxrobust_kernels.numerics.arrays import Array, Flag
 
 def check(name: str, prior: Any, of: str) -> Flag:
     """Refuse what is not a continuous law of one number. False if traced parameters are bad."""
-    from numpyro.distributions import Distribution
+    from numpyro.distributions import Delta, Distribution
 
     if not isinstance(prior, Distribution):
         raise TypeError(f"{name} must be a NumPyro distribution, not {prior!r}.")
     if math.prod(prior.shape()) != 1 or prior.support.is_discrete:
         raise ValueError(f"{name} must be a continuous distribution of one {of}.")
+    if isinstance(prior, Delta):
+        remedy = "use offset() in a formula" if of == "coefficient" else f"fix the {of}"
+        raise ValueError(f"{name} is a point mass; {remedy} instead.")
+    if is_flat(prior) and not all(map(_is_affine, getattr(prior, "transforms", ()))):
+        raise ValueError(f"{name} transforms an improper law, which is not supported.")
     xp, (low, high) = jnp if is_traced(prior) else np, support(prior)
     scale = xp.asarray(getattr(untruncated(prior), "scale", 1.0))
     faults = {
@@ -38,20 +44,39 @@ def untruncated(prior: Any) -> Any:
 
 
 def support(prior: Any) -> tuple[Array, Array]:
-    """The ends of a prior's support. NumPyro forgets those that an affine map has moved."""
-    found, moves = getattr(prior, "support", None), getattr(prior, "transforms", ())
-    if moves and all(type(move).__name__ == "AffineTransform" for move in moves):
-        found = prior.base_dist.support
-    else:
-        moves = ()
+    """The ends of a prior's support. NumPyro forgets those that a transform has moved."""
+    moves = getattr(prior, "transforms", ())
+    found = getattr(prior.base_dist if moves else prior, "support", None)
     found = getattr(found, "base_constraint", found)
     ends: Any = getattr(found, "lower_bound", -math.inf), getattr(found, "upper_bound", math.inf)
-    xp = np if not is_traced(ends, [(move.loc, move.scale) for move in moves]) else jnp
+    xp = jnp if is_traced(ends, moves) else np
     ends = xp.stack([xp.asarray(end, float).reshape(()) for end in ends])
     for move in moves:
-        loc, scale = (xp.asarray(a, float).ravel() for a in (move.loc, move.scale))
-        ends = xp.sort(loc + scale * ends)
+        ends = xp.sort(_moved(move, ends, xp))
     return ends[0], ends[1]
+
+
+def _is_affine(move: Any) -> bool:
+    return type(move).__name__ == "AffineTransform"
+
+
+def _moved(move: Any, ends: Array, xp: Any) -> Array:
+    """The images of ``ends``; or those of the whole codomain, unless ``move`` is monotone."""
+    from numpyro.distributions import ImproperUniform, transforms
+
+    if _is_affine(move):  # In float64.
+        return xp.asarray(move.loc, float).ravel() + xp.asarray(move.scale, float).ravel() * ends
+    with (
+        contextlib.nullcontext() if xp is jnp else jax.core.eval_context(),
+        np.errstate(all="ignore"),
+    ):
+        images = xp.stack([xp.asarray(move(end), float).reshape(()) for end in ends])
+    whole = xp.stack(support(ImproperUniform(move.codomain, (), ())))
+    if type(move) is transforms.AbsTransform:
+        return whole
+    # The logistic function stops short of its ends.
+    images = xp.where(xp.isinf(ends) & (abs(images) < 1e-30), 0, images)
+    return xp.where(xp.isnan(images).any(), whole, images)
 
 
 def is_flat(prior: Any) -> bool:

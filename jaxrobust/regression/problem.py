@@ -16,7 +16,14 @@ from jaxrobust.core.results import STATIC, warn_of_failures
 from jaxrobust.core.sizes import padded_rows
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.core.threads import blas_for
-from jaxrobust.regression import censoring, coef_priors, conditioning, families, responses
+from jaxrobust.regression import (
+    censoring,
+    coef_priors,
+    conditioning,
+    families,
+    responses,
+    under_priors,
+)
 from jaxrobust.regression.bounds import Bounds
 from jaxrobust.regression.carried import Pilot
 from jaxrobust.regression.coef_priors import Priors
@@ -183,17 +190,17 @@ def _model(
     intercept: bool,
     labels: tuple[str, ...],
 ) -> RegressionModel:
-    bounds, standardised, limits = found.bounds, found.standardised, data.limits
+    bounds, standardised = found.bounds, found.standardised
     facts = bounds.least, bounds.most, standardised.scale_centre, standardised.scale_sd
-    x, y, z = (a.restored() for a in (data.x, data.y, data.z))
-    known = fingerprint(x, y, z, limits, data.y.num_present)
+    known = fingerprint([a.restored() for a in (data.x, data.y, data.z)], data.y.num_present)
+    censored = censoring.remembered(data, found.family)
     if data.on_device:
-        facts, known, limits = jax.device_put(in_dtype((facts, known, limits), data.dtype))
+        facts, known, censored = jax.device_put(in_dtype((facts, known, censored), data.dtype))
     names = labels, data.x.names, data.z.names
     model = RegressionModel(
         found.family, *facts, found.ties, intercept, *names, known, data.num_kept
     )
-    return dataclasses.replace(model, censored=limits, coef_prior=priors.given if priors else None)
+    return dataclasses.replace(model, **censored, coef_prior=priors.given if priors else None)
 
 
 def _problem(
@@ -205,7 +212,7 @@ def _problem(
         factor = conditioning.whitening_factor(standardised.rows, modes)
         conditioned = conditioning.around(standardised, modes, factor)
     else:
-        conditioned, coarse = coef_priors.around(priors, found, data.dtype)
+        conditioned, coarse = under_priors.around(priors, found, data.dtype)
         valid &= priors.valid
     arrays, units, baseline, whitening, collapsed = conditioned
     if not is_traced(collapsed):
@@ -272,7 +279,7 @@ def _target(arrays: dict[str, Any], data: Observations, family: Family, bounds: 
         "upper": upper,
         "starts": _start_shapes(arrays["starts"], lower, upper, family.law),
     }
-    numbers, num_present = censoring.split(numbers, data)
+    numbers, num_present = censoring.split(numbers, data, family)
     if num_present is not None:
         # With too few rows the result is flagged, but its chains still run, and need a positive df.
         num_present = operand(num_present.clip(len(arrays["w"]) + 1))

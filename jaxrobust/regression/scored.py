@@ -12,13 +12,12 @@ from jaxrobust.core import checks, design, pytrees
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.model import BootstrapModel
 from jaxrobust.core.results import Posterior, warn
-from jaxrobust.core.rows import take
 from jaxrobust.mm.posterior import MMRegressionModel
-from jaxrobust.regression import limits
+from jaxrobust.regression import fitted_limits
 from jaxrobust.regression.batches import map_rows
 from jaxrobust.regression.families import fixed_shape, rounding_step
 from jaxrobust.regression.fingerprint import matches
-from jaxrobust.regression.limits import Limits
+from jaxrobust.regression.fitted_limits import Censored, on_grid
 from jaxrobust.regression.model import RegressionModel
 from jaxrobust_kernels.numerics.arrays import Array, Flag, Tree, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -180,43 +179,20 @@ class Observed(NamedTuple):
 
 def observed(posterior: Posterior, x: Any, y: Any = None, scale_x: Any = None) -> Observed:
     """The responses of some rows, for any of the three kinds of regression."""
-    given = (x := without_dropped(posterior, x)), y, scale_x
-    y = design.response(from_frame(posterior, *given)[1])
+    responses = from_frame(posterior, x := without_dropped(posterior, x), y, scale_x)[1]
+    y = design.response(responses)
+    _, sides, ends = fitted_limits.censor(posterior, x, y, design.precision(responses))
     offsets: Array | float = 0.0
     if posterior.formula is not None:
         y, offsets = posterior.formula.responses(x), posterior.formula.offsets(x)
-    if not isinstance(posterior.model, RegressionModel) or posterior.model.censored is None:
+    if ends is None or sides is None:
         return Observed(y, np.full(len(y), -np.inf), np.full(len(y), np.inf))
-    rows = checked_rows(posterior, *given)
-    ends, xp = limits_of(posterior, x, len(y), None)[0], rows.xp
-    assert ends is not None
-    assert rows.sides is not None
-    lower, upper = (xp.broadcast_to(xp.asarray(a + offsets, rows.y.dtype), y.shape) for a in ends)
-    return Observed(
-        xp.where(rows.sides < 0, lower, xp.where(rows.sides > 0, upper, y)), lower, upper
+    xp = namespace(y, sides, ends, posterior.model.grid_origin)
+    lower, upper = (
+        xp.broadcast_to(xp.asarray(on_grid(posterior.model, a, side) + offsets, float), y.shape)
+        for a, side in zip(ends, (-1, 1), strict=True)
     )
-
-
-def limits_of(
-    posterior: Posterior, frame: Any, n: int, censored: Any
-) -> tuple[Limits | None, bool]:
-    """The limits of ``n`` rows, and whether they hold only if those are the fitted rows."""
-    own, formula = posterior.model.censored, posterior.formula
-    if own is None and censored is not None:
-        raise ValueError("censored is for fits that had it; this one takes every y as exact.")
-    if censored is None and formula is not None:
-        censored = formula.limits
-    if censored is not None:
-        given = limits.pair(censored)
-        given = (
-            given
-            if formula is None
-            else limits.pair(formula.sampled_limits(formula.without_dropped(frame), given))
-        )
-        return limits.checked(given, n), False
-    if own is None or not own.by_row:
-        return own, False
-    return Limits(*(take(a, np.arange(n).clip(max=len(a) - 1)) if a.ndim else a for a in own)), True
+    return Observed(xp.where(sides < 0, lower, xp.where(sides > 0, upper, y)), lower, upper)
 
 
 def _with_intercept(x: Array, y: Any, intercept: bool) -> Array:
@@ -262,10 +238,12 @@ def checked_rows(
         raise ValueError(f"x has {len(x)} rows but scale_x has {len(z)}; they must match.")
     y = _response(y, x, z)
     x, (z, _) = _with_intercept(x, y, model.intercept), design.predictors("scale_x", z, len(y))
-    ends, by_row = limits_of(posterior, frame, len(y), censored) if responses else (None, False)
-    y, sides = (y, None) if ends is None else limits.censor(y, ends, eps)
-    if fitted or by_row:
-        y = _fitted_responses(posterior, x[:, model.intercept :], y, z, ends, by_row)
+    y, sides, _ = (
+        fitted_limits.censor(posterior, frame, y, eps, censored) if responses else Censored(y)
+    )
+    if fitted:
+        y = _fitted_responses(posterior, x[:, model.intercept :], y, z)
+    y = on_grid(model, y, sides)
     family, draws = model.family, posterior.draws
     shape = draws.get(family.shape_name, fixed_shape(family))
     xp = namespace(x, y, z, draws, family if is_traced(shape) else None)
@@ -276,24 +254,16 @@ def checked_rows(
     return jax.tree.map(lambda a: xp.asarray(a, dtype), rows)
 
 
-def _fitted_responses(
-    posterior: Posterior, x: Array, y: Array, z: Array, ends: Limits | None, by_row: bool
-) -> Array:
-    """``y``, if these are the fitted data. The fit's own limits ``by_row`` fix their order too."""
-    model = posterior.model
-    n = posterior.num_rows if model.num_kept is None else model.num_kept
+def _fitted_responses(posterior: Posterior, x: Array, y: Array, z: Array) -> Array:
+    """``y``, if these are the fitted data."""
+    known, n = posterior.model.fingerprint, fitted_limits.num_fitted(posterior)
     same: Flag | bool = len(y) == n
-    if model.fingerprint is not None and (is_traced(same) or same):
-        same &= matches(model.fingerprint, x, y, z, ends)
+    if known is not None and (is_traced(same) or same):
+        same &= matches(known, [x, y, z])
     if is_traced(same):
         return jnp.where(same, y, jnp.nan)
     if same:
         return y
-    if by_row:
-        raise ValueError(
-            f"The fit has limits for each of its {n} rows, and these are not those rows in their "
-            "order. log_likelihood, outlier_weights and loo take the rows' own as censored=."
-        )
     if len(y) != n:
         raise ValueError(
             f"loo needs the {n} rows that were fitted, not {len(y)}; "

@@ -59,7 +59,7 @@ def survey(
     """
     labels, rows = design.labels(data.x.names, data.x.values.shape[1], intercept), standardised.rows
     data, exact, valid = censoring.uncensored(data, standardised, intercept, proper)
-    fit, perfect = _least_squares(exact.rows, family)
+    fit, perfect = _least_squares(exact.rows, family, rows.sides is not None)
     starts, untied = [fit], np.int64(len(labels))
     ties: Count = untied
     found = spare = None
@@ -86,14 +86,15 @@ def survey(
     return Survey(family, standardised, ties, bounds, modes, spare, n, valid)
 
 
-def _least_squares(rows: ScaledRows, family: Family) -> tuple[Array, Array]:
+def _least_squares(rows: ScaledRows, family: Family, censored: bool) -> tuple[Array, Array]:
     """The least-squares fit, and whether traced data leave the errors no scale."""
     fit, exact = least_squares(rows)
     on_host = namespace(rows) is np
     if on_host and exact:
+        where = " where it is not censored" * censored
         raise ValueError(
-            "The fit is exact: y is constant or a linear function of x, to within rounding, so "
-            "the errors have no scale to estimate. Check that x does not hold y."
+            f"The fit is exact: y is constant or a linear function of x{where}, to within "
+            "rounding, so the errors have no scale to estimate. Check that x does not hold y."
         )
     if on_host and rounding_step(family) is not None and fits_all_cells(rows):
         raise ValueError(

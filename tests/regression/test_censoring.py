@@ -61,6 +61,10 @@ def test_rows_are_scored_by_their_intervals(fit, tmp_path):
     assert_allclose(own, expected[:, :5], atol=2e-5, rtol=1e-5)
     with pytest.raises(ValueError, match=r"not those rows in their order.*censored="):
         jaxrobust.loo(fit, X[::-1], Y[::-1])
+    with pytest.raises(ValueError, match="not those rows in their order"):
+        jaxrobust.leverage(fit, X[::-1], Y[::-1])
+    counts = f"Censored responses: {(Y <= LOWER).sum()} below, {(Y >= 2.5).sum()} above"
+    assert counts in str(jaxrobust.summary(loaded))
     harmonic = -special.logsumexp(-expected, axis=0, b=1 / len(expected))
     assert_allclose(jaxrobust.loo(fit, X, Y).pointwise, harmonic, atol=0.02)
     assert jaxrobust.predict(KEY, fit, X).max() > 2.5
@@ -113,8 +117,8 @@ GROUPS = np.c_[X, Y < -0.5]
         ({"censored": (np.sort(Y)[-3], None)}, ValueError, "Only 2 of the 40"),
         ({"family": jaxrobust.ExponentialPower()}, ValueError, r"StudentT\(\) or Normal"),
         ({"family": StudentT(prior="jeffreys-rule")}, ValueError, "exact responses"),
-        ({"x": GROUPS}, ValueError, "only censored rows tell the coefficient 'x1'.*coef_prior"),
-        ({"x": GROUPS, "coef_prior": {1: dist.Normal()}}, ValueError, "only censored rows"),
+        ({"x": GROUPS}, ValueError, "Only censored rows tell the coefficient 'x1'.*coef_prior"),
+        ({"x": GROUPS, "coef_prior": {1: dist.Normal()}}, ValueError, "Only censored rows"),
     ],
 )
 def test_refusals(options, error, message):
@@ -126,6 +130,37 @@ def test_limits_are_on_the_scale_of_the_left_side():
     frame = FRAME.assign(y=np.maximum(np.exp(Y), 2))
     with pytest.raises(ValueError, match=r"scale of log\(y\); transform it alike, to 0.693"):
         jaxrobust.sample_formula(KEY, "log(y) ~ x", frame, censored=(2, None))
+    halved = frame.assign(y=frame.y.replace(2, 1))
+    with pytest.raises(ValueError, match=r"scale of log\(y\); transform it alike"):
+        jaxrobust.sample_formula(KEY, "log(y) ~ x", halved, censored=(2, None))
+
+
+def test_limits_between_rounded_responses_censor_from_the_edge_of_a_cell():
+    y, family = np.round(2 * Y) / 2 + 0.1, StudentT(rounding=0.5)
+    on, *between = (
+        prepare_regression(X, np.clip(y, *ends), family=family, censored=ends)
+        for ends in ((0.1, 2.6), (0.2, 2.5), (0.55, 2.15))
+    )
+
+    def edges(problem):
+        rows, inverse = problem.target.censored, np.linalg.inv(problem.units.mixing)
+        return problem.units.scale * (rows.y + inverse @ problem.units.coef @ rows.w)
+
+    for problem in on, *between:
+        assert_allclose(edges(problem), np.where(y < 1, 0.35, 2.35)[abs(y - 1.35) > 1], atol=1e-5)
+    with pytest.raises(ValueError, match="offsets must differ by whole steps"):
+        jaxrobust.sample_formula(KEY, "y ~ x + offset(o)", FRAME, family=family, censored=(0, 3))
+
+
+def test_rounded_rows_are_scored_alike_under_limits_that_censor_the_same_cells(fit):
+    y, family = np.round(Y), StudentT(rounding=1)
+
+    def scores(lower):
+        model = prepare_regression(X, y, family=family, censored=(lower, None)).model
+        one = jax.tree.map(lambda a: a[:1], (fit.draws, fit.status))
+        return jaxrobust.log_likelihood(jaxrobust.Posterior(*one, model, 1, 40, None), X, y)
+
+    assert_allclose(scores(0.8), scores(0), rtol=1e-6)
 
 
 @slow

@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxrobust
 import quadrature
 from jaxrobust import Normal, Status, StudentT, prepare_regression, sample_regression
+from jaxrobust.regression.priors import support
 
 KEY = jax.random.key(0)
 slow = pytest.mark.slow
@@ -18,6 +19,7 @@ RNG = np.random.default_rng(0)
 X = 2 + RNG.normal(size=20)
 Y = 1 + X + RNG.standard_t(4, 20)
 LINE = stats.linregress(X, Y)
+EXP, FLAT = dist.transforms.ExpTransform(), dist.ImproperUniform(dist.constraints.real, (), ())
 
 
 def assert_exact_slope(posterior, prior, unit=1.0):
@@ -52,6 +54,36 @@ def test_the_slope_has_its_exact_posterior(prior, same):
     assert np.isfinite(same.logpdf(posterior.draws["coef"][:, 1])).mean() > 0.999
 
 
+@pytest.mark.parametrize(
+    ("prior", "ends"),
+    [
+        (dist.TransformedDistribution(dist.HalfNormal(), EXP), (1, np.inf)),
+        (dist.TransformedDistribution(dist.Normal(), dist.transforms.SigmoidTransform()), (0, 1)),
+        (dist.FoldedDistribution(dist.Normal()), (0, np.inf)),
+        (dist.InverseGamma(2), (0, np.inf)),
+        (dist.LogNormal(), (0, np.inf)),
+        (dist.LogUniform(2, 3), (2, 3)),
+        (dist.Pareto(2, 1), (2, np.inf)),
+    ],
+)
+def test_a_transform_moves_the_ends_of_a_prior(prior, ends):
+    assert_allclose(support(prior), ends, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [8, 9.6, 11])
+def test_priors_that_dispute_the_data_together_make_a_mode_of_large_errors(size):
+    """Under normal priors and errors, the scale has a marginal posterior in closed form."""
+    y, priors = size * (X - 1) + 0.1 * (Y - X), dict.fromkeys((0, 1), dist.Normal(0, 1.0))
+    posterior = sample_regression(KEY, X - 2, y, family=Normal(), coef_prior=priors)
+    values, axes = np.linalg.eigh(1 + np.outer(X - 2, X - 2))
+    grid = np.geomspace(1e-3, 1e3, 20_000)
+    variances = grid[:, None] ** 2 + values
+    logs = -(np.log(variances) + (y @ axes) ** 2 / variances).sum(axis=1) / 2
+    cdf = np.cumsum(np.exp(logs - logs.max()))
+    quantiles = np.interp(quadrature.PROBS, cdf / cdf[-1], grid)
+    quadrature.assert_quantiles(quadrature.table(posterior)[..., 2:], [quantiles])
+
+
 def test_priors_are_in_the_units_of_the_data(tmp_path):
     x, y, prior = 1e20 * (X + 1e6), 1e-25 * Y, dist.Normal(0.5e-45, 0.2e-45)
     posterior = sample_regression(KEY, x, y, family=Normal(), coef_prior={-1: prior})
@@ -77,6 +109,8 @@ def test_a_prior_that_float32_cannot_resolve_is_flagged():
         ({1: dist.Poisson(1)}, ValueError, "continuous distribution of one"),
         ({1: dist.Normal(np.zeros(2))}, ValueError, "continuous distribution of one"),
         ({1: dist.Normal(0, -1, validate_args=False)}, ValueError, "scale that is not positive"),
+        ({1: dist.Delta(1.0)}, ValueError, r"point mass; use offset\(\)"),
+        ({1: dist.TransformedDistribution(FLAT, EXP)}, ValueError, "transforms an improper law"),
         ({1: dist.Uniform(1, 1, validate_args=False)}, ValueError, "no values between"),
     ],
 )
@@ -107,17 +141,21 @@ def test_the_draws_are_those_of_a_flat_prior_reweighted(family, sampler):
 
 
 @slow
-def test_heavy_tails_can_set_aside_the_row_that_disputes_a_prior():
-    """The coefficient of a category of one row has a mode at that row, and one at its prior."""
-    x, y, family = np.arange(20) == 0, np.r_[24, Y[1:]], StudentT(df=3)
-    posterior = sample_regression(KEY, x, y, family=family, coef_prior={1: dist.Normal(0, 5)})
-    others = sample_regression(KEY, None, y[1:], family=family).draws
+@pytest.mark.parametrize(("count", "sd", "sign"), [(1, 5, 1), (3, 3.1, 1), (3, 3.1, -1)])
+def test_heavy_tails_can_set_aside_the_category_that_disputes_a_prior(count, sd, sign):
+    """Its coefficient has a mode at its rows and one at its prior, whichever is the baseline."""
+    small, family = np.arange(20) < count, StudentT(df=3)
+    y = Y - X + 22 * small
+    prior = {1: dist.Normal(0, sd)}
+    posterior = sample_regression(KEY, small == (sign > 0), y, family=family, coef_prior=prior)
+    others = sample_regression(KEY, None, y[count:], family=family).draws
     grid = np.linspace(-25, 35, 1201)
-    row = stats.t.pdf(24 - grid, 3, others["coef"], others["scale"][:, None]).mean(axis=0)
-    cdf = np.cumsum(row * stats.norm.pdf(grid, 0, 5))
+    rows = stats.t.pdf(y[:count, None, None] - grid, 3, others["coef"], others["scale"][:, None])
+    cdf = np.cumsum(rows.prod(axis=0).mean(axis=0) * stats.norm.pdf(grid, 0, sd))
     quantiles = np.interp(quadrature.PROBS, cdf / cdf[-1], grid)
     assert quantiles[0] < 5 < 15 < quantiles[-1]
-    quadrature.assert_quantiles(quadrature.table(posterior)[..., 1:2], [quantiles], slack=0.01)
+    slopes = sign * quadrature.table(posterior)[..., 1:2]
+    quadrature.assert_quantiles(slopes, [quantiles], slack=0.01)
 
 
 @slow

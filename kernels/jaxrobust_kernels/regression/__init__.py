@@ -18,7 +18,8 @@ from jaxrobust_kernels.regression.pilot import (
     least_squares,
     robust_starts,
 )
-from jaxrobust_kernels.regression.priors import CoefPrior, Histograms, Laws
+from jaxrobust_kernels.regression.prior_moves import sparse_changes
+from jaxrobust_kernels.regression.priors import CoefPrior, Histograms, Laws, Swaps
 from jaxrobust_kernels.regression.propagation import GRID, Approximation, approximate
 from jaxrobust_kernels.regression.smoothing import leave_out
 from jaxrobust_kernels.regression.state import CHAIN_CLASSES, State, refresh
@@ -44,6 +45,7 @@ __all__ = [
     "ScaledRows",
     "Slot",
     "State",
+    "Swaps",
     "Target",
     "approximate",
     "densities",
@@ -65,6 +67,7 @@ __all__ = [
     "run",
     "schedule",
     "search",
+    "sparse_changes",
     "start",
     "tails",
 ]

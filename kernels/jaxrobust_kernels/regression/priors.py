@@ -82,6 +82,19 @@ class Histograms(NamedTuple):
         return jnp.log(mass) - jnp.log(width)
 
 
+class Swaps(NamedTuple):
+    """The affine map of the coefficients from one mode to another, stacked on its inverse.
+
+    Attributes:
+        log_scale: What each adds to the log of the scale.
+    """
+
+    matrix: Array
+    shift: Array
+    log_scale: Array
+    log_jacobian: Array
+
+
 class CoefPrior(NamedTuple):
     """A ``Target``'s priors, on variables whose posteriors are roughly standard.
 
@@ -92,6 +105,8 @@ class CoefPrior(NamedTuple):
         centre: Where the likelihood alone would put each.
         reach: How far from there it doubles the variance of the errors.
         alone: ``(m, k)``: changes of the coefficients that add one to one variable only.
+        sparse: ``(m, k)``: changes that add one to a variable, and move the fit of few rows.
+        swaps: Between the modes, or the identity.
         irregular: Whether any posterior is far from normal, or may have another mode.
     """
 
@@ -102,6 +117,8 @@ class CoefPrior(NamedTuple):
     centre: Array
     reach: Array
     alone: Array
+    sparse: Array
+    swaps: Swaps
     irregular: Array
 
     def log_density(self, coef: jax.Array) -> jax.Array:

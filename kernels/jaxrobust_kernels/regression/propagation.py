@@ -4,14 +4,25 @@ Without them, the whitened coefficients are taken as standard multivariate t. Ea
 by a normal *site* that gives its variable the right median and quartiles. Those come from a
 histogram of the prior times its *cavity*: the likelihood with all the other sites.
 
-The result only conditions the problem and shapes proposals, so its errors cost speed alone.
+Priors that dispute the data together can make a second mode, in which they all hold and the errors
+are far larger. So the search starts from several scales. Its result only conditions the problem and
+shapes proposals; the target stays exact.
 """
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, iterate, linalg, namespace
+from jaxrobust_kernels.numerics.arrays import (
+    Array,
+    absolute,
+    anywhere,
+    each,
+    iterate,
+    linalg,
+    namespace,
+)
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression.priors import Histograms, Laws
 
@@ -25,6 +36,9 @@ _EVEN_SHARE = 0.02  # Of a proposal, spread over all its cells so that none is m
 # A histogram is irregular if a cell with this much mass has so many times the density of a t law.
 _LEAST_MASS, _MOST_RATIO, _REFERENCE_DF = 1e-4, 2.0, 3
 _CONFLICT = 0.01  # The share of a prior beyond the posterior, below which the two conflict.
+# Powers of the growth at which all priors hold. If the first two starts meet, so would the others.
+_START_POWERS = 0, 1, 1 / 3, 2 / 3
+_LEAST_GAP = 0.5  # Between the log growths of two modes, beyond two standard deviations.
 
 
 class _State(NamedTuple):
@@ -48,12 +62,14 @@ class Approximation(NamedTuple):
         growth: The factor in the variance of the errors.
         factor: ``(k, k)``: a root of the precision, times that of ``growth``. Its last rows span
             the changes that move no variable.
+        log_mass: By Laplace's method.
         widths: Roughly the variables' standard deviations. The rest is as in ``CoefPrior``.
     """
 
     mean: Array
     growth: Array
     factor: Array
+    log_mass: Array
     widths: Array
     posteriors: Histograms
     priors: Histograms
@@ -83,8 +99,12 @@ def _is_irregular(found: Histograms, medians: Array, widths: Array) -> Array:
 
 
 @anywhere("heavy")
-def approximate(laws: Laws, nodes: Array, reading: Array, df: Array, heavy: bool) -> Approximation:
-    """The posterior, where the variables are ``reading @ coefficients``.
+def approximate(
+    laws: Laws, nodes: Array, reading: Array, df: Array, heavy: bool
+) -> tuple[Approximation, Approximation]:
+    """The best mode and its rival, which is itself if there is none.
+
+    The variables are ``reading @ coefficients``.
 
     Args:
         laws: Their priors.
@@ -93,7 +113,31 @@ def approximate(laws: Laws, nodes: Array, reading: Array, df: Array, heavy: bool
         df: Of the likelihood.
         heavy: Whether the errors may have heavy tails, and so set aside rows that a prior disputes.
     """
-    xp, dtype = namespace(laws, reading, df), reading.dtype
+    xp = namespace(laws, reading, df)
+    centres = xp.clip(xp.median(nodes, axis=1), laws.low, laws.high)
+    distance = matmul(centres, linalg(xp).inv(linalg(xp).qr(reading.T, mode="r")))
+    most = xp.fmin(1 + (distance**2).sum() / df, 1e24)
+
+    def from_starts(count: int | None) -> tuple[Approximation, Array, Array]:
+        growths = most ** xp.asarray(_START_POWERS[:count], reading.dtype)
+        found = each(lambda growth: _from(growth, laws, nodes, reading, df, heavy), growths)
+        best = found.log_mass.argmax()
+        gaps = absolute(xp.log(found.growth / found.growth[best]))
+        return found, best, gaps > _LEAST_GAP + 2 * (2 / df) ** 0.5
+
+    found, best, apart = from_starts(2 if xp is np else None)
+    if xp is np and apart.any():
+        found, best, apart = from_starts(None)
+    rival = xp.where(apart.any(), xp.where(apart, found.log_mass, -np.inf).argmax(), best)
+    first, second = (jax.tree.map(lambda a, i=i: a[i], found) for i in (best, rival))
+    return first._replace(irregular=first.irregular | apart.any()), second
+
+
+def _from(
+    growth: Array, laws: Laws, nodes: Array, reading: Array, df: Array, heavy: bool
+) -> Approximation:
+    """The fixed point that is reached from errors of this ``growth``."""
+    xp, dtype = namespace(growth, laws, reading, df), reading.dtype
     (m, k), eps = reading.shape, float(np.finfo(dtype).eps)
     correlation, grid = matmul(reading, reading.T), GRID.astype(dtype)[None]
 
@@ -136,7 +180,7 @@ def approximate(laws: Laws, nodes: Array, reading: Array, df: Array, heavy: bool
         return new._replace(growth=growth), ~(absolute(changes).max() > _SETTLED)
 
     ones = xp.ones(m, dtype)
-    first = _State(0 * ones, _WEAKEST * ones, 0 * ones, ones, ones[0])
+    first = _State(0 * ones, _WEAKEST * growth * ones, 0 * ones, growth**0.5 * ones, growth)
     state = iterate(xp, step, first, _MAX_STEPS)
     mean, centre, cavity = combined(state)
     edges, prior, likelihood, reach = tilted(state, centre, cavity)
@@ -149,9 +193,19 @@ def approximate(laws: Laws, nodes: Array, reading: Array, df: Array, heavy: bool
     order = xp.argsort(state.variances)
     sites = reading[order] * xp.sqrt(state.growth / state.variances[order])[:, None]
     factor = linalg(xp).qr(xp.concatenate([sites, xp.eye(k, dtype=dtype)]), mode="r")
-    rotation = linalg(xp).qr(matmul(reading, linalg(xp).inv(factor)).T, mode="complete")[0]
-    posteriors, priors = (_histograms(edges, a, _EVEN_SHARE) for a in (prior + likelihood, prior))
-    factor = matmul(rotation.T, factor)
+    log_mass = laws.log_densities(state.medians[:, None]).sum() - df / 2 * xp.log(state.growth)
+    log_mass -= xp.log(absolute(xp.diagonal(factor))).sum()
+    # Positive diagonals make the axes of all modes correspond.
+    rotation, r = linalg(xp).qr(matmul(reading, linalg(xp).inv(factor)).T, mode="complete")
+    signs = xp.where(xp.pad(xp.diagonal(r), (0, k - m)) < 0, -1, 1).astype(dtype)
     return Approximation(
-        mean, state.growth, factor, state.widths, posteriors, priors, centre, reach, irregular
+        mean,
+        state.growth,
+        matmul(rotation.T * signs[:, None], factor),
+        xp.nan_to_num(log_mass, nan=-1e30, neginf=-1e30),
+        state.widths,
+        *(_histograms(edges, a, _EVEN_SHARE) for a in (prior + likelihood, prior)),
+        centre,
+        reach,
+        irregular,
     )

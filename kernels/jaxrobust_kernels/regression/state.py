@@ -13,7 +13,7 @@ from jaxrobust_kernels.regression.censoring import CensoredRows
 from jaxrobust_kernels.regression.conditionals import cell_offsets
 from jaxrobust_kernels.regression.metropolis import Tuning
 from jaxrobust_kernels.regression.noise import Noise, Slot, normal
-from jaxrobust_kernels.regression.priors import CoefPrior, Histograms, Laws
+from jaxrobust_kernels.regression.priors import CoefPrior, Histograms, Laws, Swaps
 from jaxrobust_kernels.regression.ridges import Ridges
 from jaxrobust_kernels.regression.target import Parameters, Point, Target
 
@@ -47,7 +47,7 @@ class Info(NamedTuple):
 
 
 CHAIN_CLASSES = (
-    *(Target, CensoredRows, CoefPrior, Laws, Histograms),
+    *(Target, CensoredRows, CoefPrior, Laws, Histograms, Swaps),
     *(Parameters, Point, Tuning, Ridges, State, Info),
 )
 """The pytrees that a user's own loop holds."""
