@@ -43,13 +43,12 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
     """Judge a posterior by the MM estimate of its data.
 
     A rough high-breakdown fit clears nearly all clean data. Where it does not, and nothing is
-    traced, the full search of ``sample_mm_regression`` has the last word. Censored rows stay out of
-    both, but take part in the verdict.
+    traced, the full search of ``sample_mm_regression`` has the last word.
     """
     (data, standardised, starts, whitening), (mean, covariance, usable) = pilot, moments
     rows, traced = standardised.rows, is_traced(standardised.rows, mean)
     counted = rows.kept(namespace(rows).ones_like(rows.y))
-    masses = counted if rows.sides is None else counted * (rows.sides == 0)
+    masses = mm.censored.starting_masses(rows, counted)
     with np.errstate(all="ignore"):
         centre = whitening.origin + matmul(whitening.inverse, mean)
     fit = mm.Likelihood(centre, whitening.factor, covariance)
@@ -66,6 +65,8 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
         if not mm.may_be_carried(rows, found.coef, found.scale, fit):
             return clear
         found = mm.estimate(rows, masses)
+    if rows.sides is not None:
+        found = mm.censored.imputed(rows, counted, found)
     carried = mm.is_carried(rows, counted, found, fit) & usable
     with np.errstate(all="ignore"):
         rejected = rows.kept(

@@ -83,8 +83,8 @@ def censor(y: Array, limits: Limits, eps: Array | float) -> tuple[Array, Array]:
         float(np.max([*np.ravel(eps), *(design.precision(a)[0] for a in limits)])) / 2 + _ROUNDING
     )
     with np.errstate(invalid="ignore"):
-        below, above = y - lower <= share * abs(lower), upper - y <= share * abs(upper)
-    below, above = below & (lower > -np.inf), above & (upper < np.inf) & ~below
+        below = (y - lower <= share * abs(lower)) & (lower > -np.inf)
+        above = (upper - y <= share * abs(upper)) & (upper < np.inf) & ~below
     moved = xp.where(below, lower, xp.where(above, upper, y))
     moved = xp.where((lower < upper) & xp.isfinite(y), moved, np.nan)
     return moved.astype(y.dtype) if y.dtype.kind == "f" else moved, above.astype("int32") - below

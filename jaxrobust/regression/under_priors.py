@@ -139,13 +139,15 @@ def _for_target(
         plain = matmul(reading, whitening)
         plain = plain / absolute(plain).max(axis=1, keepdims=True)
         sparse = matmul(sparse_changes(rows, plain, found.irregular), whitening.T)
-    changes = (a / (a * reading).sum(axis=1, keepdims=True) for a in (alone, sparse))
+    alone, sparse = (a / (a * reading).sum(axis=1, keepdims=True) for a in (alone, sparse))
     edges = (found.posteriors.edges - shift[:, None]) / widths[:, None]
     posteriors, own = (
         a._replace(edges=edges.clip(-1e18, 1e18)) for a in (found.posteriors, found.priors)
     )
     likelihood = (found.centre - shift) / widths, found.reach / widths
-    prior = CoefPrior(laws, reading, posteriors, own, *likelihood, *changes, swaps, found.irregular)
+    prior = CoefPrior(
+        laws, reading, posteriors, own, *likelihood, alone, sparse, swaps, found.irregular
+    )
     eps, middle = float(jnp.finfo(dtype).eps), prior.posteriors.quantile(0.5)
     nudged = middle + xp.nan_to_num(eps * absolute(laws.at / laws.unit + middle))
     here, there = laws.log_densities(xp.stack([middle, nudged], axis=1)).T

@@ -81,6 +81,25 @@ def test_the_weight_of_a_censored_row_is_its_mean_latent_precision(fit):
         assert_allclose(weights[row], total / stats.t.sf(z, df), rtol=1e-4)
 
 
+def test_censoring_does_not_flatten_the_resistant_fit():
+    x = np.r_[np.full(10, -6.0), np.linspace(-2, 2, 90)]
+    y = np.where(x < -5, 3.5, 1 + x) + 0.5 * np.random.default_rng(0).normal(size=100)
+    found = sample_regression(KEY, x, y, censored=(0.2, None)).model.resistant
+    assert_array_equal(found.rejected, x < -5)
+    assert_allclose(found.coef, [1, 1], atol=0.15)  # Two standard errors.
+
+
+@pytest.mark.parametrize("lower", [None, 0, LOWER])
+@pytest.mark.parametrize("upper", [None, 2, 2.5 - LOWER])
+def test_each_limit_censors_its_rows_with_or_without_the_other(lower, upper):
+    rows = prepare_regression(X, Y, censored=(lower, upper)).target.censored
+    above, below = (
+        ((np.inf if upper is None else upper) <= Y),
+        (-np.inf if lower is None else lower) >= Y,
+    )
+    assert_array_equal([] if rows is None else rows.sides, (1 * above - below)[above | below])
+
+
 def test_a_limit_meets_responses_that_were_rounded_to_float32():
     y = np.maximum(Y, 0.1).astype(np.float32)
     assert float(y.min()) > 0.1

@@ -141,7 +141,7 @@ def test_the_draws_are_those_of_a_flat_prior_reweighted(family, sampler):
 
 
 @slow
-@pytest.mark.parametrize(("count", "sd", "sign"), [(1, 5, 1), (3, 3.1, 1), (3, 3.1, -1)])
+@pytest.mark.parametrize(("count", "sd", "sign"), [(1, 5, 1), (3, 3, 1), (3, 3, -1)])
 def test_heavy_tails_can_set_aside_the_category_that_disputes_a_prior(count, sd, sign):
     """Its coefficient has a mode at its rows and one at its prior, whichever is the baseline."""
     small, family = np.arange(20) < count, StudentT(df=3)

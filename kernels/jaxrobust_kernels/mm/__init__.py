@@ -1,6 +1,6 @@
 """MM regression (Yohai 1987): a fit that up to half of the rows cannot carry away."""
 
-from jaxrobust_kernels.mm import bisquare
+from jaxrobust_kernels.mm import bisquare, censored
 from jaxrobust_kernels.mm.carried import Likelihood, is_carried, may_be_carried
 from jaxrobust_kernels.mm.distances import robust_distances
 from jaxrobust_kernels.mm.draws import Job, draw_fits
@@ -11,6 +11,7 @@ __all__ = [
     "Job",
     "Likelihood",
     "bisquare",
+    "censored",
     "draw_fits",
     "estimate",
     "is_carried",

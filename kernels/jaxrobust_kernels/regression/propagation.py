@@ -9,7 +9,7 @@ are far larger. So the search starts from several scales. Its result only condit
 shapes proposals; the target stays exact.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -118,7 +118,7 @@ def approximate(
     distance = matmul(centres, linalg(xp).inv(linalg(xp).qr(reading.T, mode="r")))
     most = xp.fmin(1 + (distance**2).sum() / df, 1e24)
 
-    def from_starts(count: int | None) -> tuple[Approximation, Array, Array]:
+    def from_starts(count: int | None) -> tuple[Approximation, Any, Array]:
         growths = most ** xp.asarray(_START_POWERS[:count], reading.dtype)
         found = each(lambda growth: _from(growth, laws, nodes, reading, df, heavy), growths)
         best = found.log_mass.argmax()
@@ -204,7 +204,8 @@ def _from(
         matmul(rotation.T * signs[:, None], factor),
         xp.nan_to_num(log_mass, nan=-1e30, neginf=-1e30),
         state.widths,
-        *(_histograms(edges, a, _EVEN_SHARE) for a in (prior + likelihood, prior)),
+        _histograms(edges, prior + likelihood, _EVEN_SHARE),
+        _histograms(edges, prior, _EVEN_SHARE),
         centre,
         reach,
         irregular,
