@@ -1,7 +1,8 @@
 """MM regression and the warning of bad leverage: python bench/leverage.py [PART ...]
 
 "speed" sets the draws beside refits by R's robustbase, if Rscript is found, and times the search
-for bad leverage. "coverage" is that of 95% intervals. "alarms" counts the warnings.
+for bad leverage. "coverage" is that of 95% intervals, and "spreads" the same where some rows are
+far noisier than the rest. "alarms" counts the warnings.
 """
 
 import argparse
@@ -48,18 +49,21 @@ ERRORS = {
     "Cauchy": lambda rng, x: rng.standard_cauchy(len(x)),
     "unequal": lambda rng, x: rng.normal(size=len(x)) * (0.5 + abs(x[:, 0])),
     "skewed": lambda rng, x: rng.exponential(size=len(x)),
+    "growing": lambda rng, x: rng.normal(size=len(x)) * np.exp(x[:, 0]),
+    "proportional": lambda rng, x: rng.normal(size=len(x)) * x[:, 0],
 }
 
 
-def simulate(rng, n=100, p=2, shares=(1,), errors="normal", skewed=False, bad=0.0):
+def simulate(rng, n=100, p=2, shares=(1,), errors="normal", skewed=False, bad=0.0, noise=1):
     """``p`` numbers and a category with these ``shares``. Every coefficient is one.
 
     The ``bad`` rows lie 8 out in the first predictor, and their responses have not followed.
+    The errors of the last category are ``noise`` times the others.
     """
     x = rng.lognormal(size=(n, p)) if skewed else rng.normal(size=(n, p))
     groups = rng.permutation(np.searchsorted(np.cumsum(shares), (np.arange(n) + 0.5) / n))
     x = np.column_stack([x, groups[:, None] == np.arange(1, len(shares))])
-    y = 1 + x.sum(axis=1) + ERRORS[errors](rng, x)
+    y = 1 + x.sum(axis=1) + ERRORS[errors](rng, x) * np.where(groups == groups.max(), noise, 1)
     x[: round(bad * n), 0] += 8
     y[: round(bad * n)] -= 8
     return x, y
@@ -129,6 +133,21 @@ def linear_draws(rng, x, y, model):
     return model.estimate + model.scale * rng.exponential(size=(1000, len(x))) @ influence.T
 
 
+def covers(count, name, **design):
+    """Print the least and greatest coverage among the coefficients; then for linear draws."""
+    rng, covered, ok = np.random.default_rng(1), [], True
+    for seed in range(count):
+        x, y = simulate(rng, **design)
+        fit = jaxrobust.sample_mm_regression(jax.random.key(seed), x, y, num_draws=1000)
+        tables = fit, replace(fit, draws={"coef": linear_draws(rng, x, y, fit.model)})
+        covered.append([(a.lower < 1) & (a.upper > 1) for a in map(jaxrobust.summary, tables)])
+        ok &= fit.ok.all()
+    (ours, linear), margin = np.mean(covered, axis=0), 2 * (0.95 * 0.05 / count) ** 0.5
+    cells = (f"{a.min():.3f} to {a.max():.3f}" for a in (ours, linear))
+    print(f"  {name:30}{design.get('bad', 0):4.0%} bad ", *cells, sep="   ", flush=True)
+    return ok and COVERAGE[0] - margin <= ours.min() <= ours.max() <= COVERAGE[1] + margin
+
+
 def coverage(count):
     designs = {
         "one predictor": {"p": 1},
@@ -140,25 +159,35 @@ def coverage(count):
         "nine predictors": {"p": 9},
     }
     print("Least and greatest coverage among the coefficients at n = 100; then for linear draws")
-    met, margin = [], 2 * (0.95 * 0.05 / count) ** 0.5
-    for name, design in designs.items():
-        # Bad rows would often be most of a tiny category, or fit better than the noisy rest.
-        for bad in (
-            (0,) if name in ("one, and a category of 5", "two, unequal scales") else (0, 0.2)
-        ):
-            rng, covered = np.random.default_rng(1), []
-            for seed in range(count):
-                x, y = simulate(rng, bad=bad, **design)
-                fit = jaxrobust.sample_mm_regression(jax.random.key(seed), x, y, num_draws=1000)
-                tables = fit, replace(fit, draws={"coef": linear_draws(rng, x, y, fit.model)})
-                covered.append(
-                    [(a.lower < 1) & (a.upper > 1) for a in map(jaxrobust.summary, tables)]
-                )
-                met.append(fit.ok.all())
-            ours, linear = np.mean(covered, axis=0)
-            met.append(COVERAGE[0] - margin <= ours.min() <= ours.max() <= COVERAGE[1] + margin)
-            cells = (f"{a.min():.3f} to {a.max():.3f}" for a in (ours, linear))
-            print(f"  {name:26}{bad:4.0%} bad ", *cells, sep="   ", flush=True)
+    # Bad rows would often be most of a tiny category, or fit better than the noisy rest.
+    clean = "one, and a category of 5", "two, unequal scales"
+    met = [
+        covers(count, name, bad=bad, **design)
+        for name, design in designs.items()
+        for bad in ((0,) if name in clean else (0, 0.2))
+    ]
+    return all(met)
+
+
+def spreads(count):
+    categories = [(100, 20, noise, 0) for noise in (3, 5, 8, 30)]
+    categories += [(100, 8, 5, 0), (100, 50, 8, 0), (40, 8, 3, 0), (40, 8, 8, 0)]
+    categories += [(300, 30, 5, 0), (1000, 200, 8, 0), (100, 20, 5, 0.2)]
+    print("The same, with one predictor and errors that are wider in a category or along it")
+    met = [
+        covers(
+            count,
+            f"{m} of {n} rows, {noise} times",
+            n=n,
+            p=1,
+            shares=(1 - m / n, m / n),
+            noise=noise,
+            bad=bad,
+        )
+        for n, m, noise, bad in categories
+    ]
+    met += [covers(count, f"exp(x), n = {n}", n=n, p=1, errors="growing") for n in (40, 100)]
+    met += [covers(count, "lognormal x", p=1, skewed=True, errors="proportional")]
     return all(met)
 
 
@@ -199,9 +228,9 @@ def alarms(count):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, coverage, alarms)}
+    parts = {part.__name__: part for part in (speed, coverage, spreads, alarms)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="the default is all three")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="the default is all four")
     parser.add_argument("--replicates", type=int, default=1000)
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():

@@ -13,7 +13,7 @@ from jaxrobust.core import rows as absent
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import Design
 from jaxrobust.core.precision import centres_and_spreads
-from jaxrobust_kernels.mm import Estimate, Job, bisquare, root_weights
+from jaxrobust_kernels.mm import Estimate, Job, bisquare, descend, local_scales, root_weights
 from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import ScaledRows
@@ -56,10 +56,11 @@ def _standardise(
     xp, info = namespace(table), jnp.finfo(table.dtype)
     table = absent.replaced(table, ~present, present)
     centres, sizes = centres_and_spreads(table, present)
+    limit = float(info.max) ** 0.5 / _HEADROOM  # Such numbers often stand in for missing ones.
+    z = ((table - centres[None]) / xp.where(sizes > 0, sizes, 1)[None]).clip(-limit, limit)
     if not intercept:
         centres, sizes = 0 * centres, xp.maximum(sizes, absolute(centres))
     sizes = xp.where(sizes > 0, sizes, 1)
-    limit = float(info.max) ** 0.5 / _HEADROOM  # Such numbers often stand in for missing ones.
     scaled = ((table - centres[None]) / sizes[None]).clip(-limit, limit)
     errors = eps[None] * absolute(
         scaled + ((centres + origin) / sizes)[None]
@@ -73,7 +74,7 @@ def _standardise(
     rows = ScaledRows(
         matmul(x, inverse),
         scaled[:, -1],
-        x[:, :0],
+        z[:, :-1],
         errors[:, -1] + info.eps,
         matmul(x_error, absolute(inverse)),
         0.0,
@@ -90,21 +91,35 @@ def _standardise(
 
 @anywhere("intercept")
 def around(
-    rows: ScaledRows, masses: Array, found: Estimate, scaling: Scaling, intercept: bool
+    rows: ScaledRows,
+    masses: Array,
+    observed: Array,
+    found: Estimate,
+    scaling: Scaling,
+    intercept: bool,
 ) -> tuple[Job, Array]:
-    """The job of the draws, and the ``(k, k)`` map from its coefficients to the data's units."""
-    xp, columns, u = namespace(rows, masses), scaling.columns, found.residuals(rows)
-    inverse = linalg(xp).inv(rows.factor(root_weights(u, masses)))
-    x, s_residuals = matmul(rows.x, inverse), (rows.y - matmul(rows.x, found.s_coef)) / found.scale
-    x = xp.where(((absolute(u) < bisquare.M_TUNING) & (masses > 0))[:, None], x, 0)
-    residuals = xp.stack([u, s_residuals], axis=1).clip(-bisquare.M_TUNING, bisquare.M_TUNING)
-    level, slope = (matmul(masses, a) / masses.sum() for a in bisquare.scale_terms(s_residuals))
+    """The job of the draws, and the ``(k, k)`` map from its coefficients to the data's units.
 
-    fits = xp.stack([found.coef, found.s_coef], axis=1)
+    The rows that are ``observed``, unlike a prior's atoms, are divided by their local scales.
+    """
+    xp, columns, u = namespace(rows, masses), scaling.columns, found.residuals(rows)
+    s_residuals = (rows.y - matmul(rows.x, found.s_coef)) / found.scale
+    level, slope = (matmul(masses, a) / masses.sum() for a in bisquare.scale_terms(s_residuals))
+    scales = local_scales(rows.z, u, masses * observed)
+    rows = rows._replace(x=rows.x / scales[:, None], y=rows.y / scales)
+    local = descend(rows, masses, found)
+    u = local.residuals(rows)
+    factor = rows.factor(root_weights(u, masses))
+    inverse, offset = linalg(xp).inv(factor), matmul(factor, local.coef - found.coef) / found.scale
+    kept = (absolute(u) < bisquare.M_TUNING) & (masses > 0)
+    x = xp.where(kept[:, None], matmul(rows.x, inverse), 0)
+    residuals = xp.stack([u, s_residuals], axis=1).clip(-bisquare.M_TUNING, bisquare.M_TUNING)
+
+    fits = xp.stack([local.coef, found.s_coef], axis=1)
     of_x = matmul(columns.mixing, xp.concatenate([inverse, -fits / found.scale], axis=1))
     of_y = (np.arange(len(inverse) + 2) >= len(inverse)) / (scaling.size * found.scale)
     mixing = xp.concatenate([0 * of_x[: 1 - intercept], of_x, of_y[None]])
     centre = xp.concatenate([columns.centre[int(intercept) :], scaling.centre[None]])
     table = xp.concatenate([x, residuals], axis=1)
-    job = Job(table, centre, mixing, level, slope, xp.asarray(~found.exact))
+    job = Job(table, centre, mixing, level, slope, offset, xp.asarray(~found.exact))
     return job, scaling.size * found.scale * columns.coefficients(inverse.T)

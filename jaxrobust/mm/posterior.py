@@ -146,7 +146,8 @@ class _MM(Functional):
         rows, masses, scaling, found = fit(
             table[used], eps, masses[used], self.intercept, dtype, sample.names
         )
-        job, mixing = conditioning.around(rows, masses, found, scaling, self.intercept)
+        observed = (np.arange(len(table)) < len(y))[used]
+        job, mixing = conditioning.around(rows, masses, observed, found, scaling, self.intercept)
         if isinstance(used, np.ndarray):
             whole = np.zeros((len(used), job.table.shape[1]))
             whole[used] = job.table

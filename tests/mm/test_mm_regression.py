@@ -88,6 +88,18 @@ def test_small_categories_are_fitted_and_their_intervals_say_so():
     assert table.unbounded.tolist() == [False] * 9 + [True]
 
 
+def test_intervals_cover_a_category_whose_rows_are_mostly_rejected_as_noise():
+    rng, noisy, covered, widths = np.random.default_rng(0), np.arange(60) < 15, [], []
+    for _ in range(50):
+        y = rng.normal(size=60) * np.where(noisy, 12, 1)
+        table = jaxrobust.summary(sample_mm_regression(KEY, 1.0 * noisy, y, num_draws=200))
+        covered.append((table.lower < 0) & (table.upper > 0))
+        widths.append(table.upper - table.lower)
+    assert (np.sum(covered, axis=0) >= 43).all()  # A rate of 95% fails this once in 300 times.
+    over_means = np.median(widths, axis=0) / (2 * 1.96 * np.array([1 / 45**0.5, 12 / 15**0.5]))
+    assert (over_means < [1.3, 2.5]).all()
+
+
 def test_what_cannot_be_done_is_refused(posterior):
     with pytest.raises(ValueError, match=r"35 of the 60 rows.*intercept = 0, x0 = 2\. Quantile"):
         sample_mm_regression(KEY, X, np.where(np.arange(60) < 35, 2 * X, Y))

@@ -4,16 +4,26 @@ from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.mm.carried import Likelihood, is_carried, may_be_carried
 from jaxrobust_kernels.mm.distances import robust_distances
 from jaxrobust_kernels.mm.draws import Job, draw_fits
-from jaxrobust_kernels.mm.estimate import Estimate, estimate, m_step, root_weights, rough_s_estimate
+from jaxrobust_kernels.mm.estimate import (
+    Estimate,
+    descend,
+    estimate,
+    m_step,
+    root_weights,
+    rough_s_estimate,
+)
+from jaxrobust_kernels.mm.local_scales import local_scales
 
 __all__ = [
     "Estimate",
     "Job",
     "Likelihood",
     "bisquare",
+    "descend",
     "draw_fits",
     "estimate",
     "is_carried",
+    "local_scales",
     "m_step",
     "may_be_carried",
     "robust_distances",

@@ -7,6 +7,10 @@ down. The S-estimate minimises that scale, so its coefficients have no first-ord
 
 A fit shrinks the residual of a row of leverage h by 1 - h, so the solutions alone vary too little.
 Each gets a linear term of mean zero that makes up for it, as HC3 does for a sandwich variance.
+
+Rows come divided by their ``local_scales``. Where those exceed one, the solution is another than
+the MM estimate, and more precise. The estimate's error is the solution's plus their offset, so a
+draw also gets a normal multiple of that offset.
 """
 
 from collections.abc import Callable
@@ -21,6 +25,7 @@ from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.numerics.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
 from jaxrobust_kernels.plan import Kernel, Plan
 from jaxrobust_kernels.random.measure import RandomMeasure
+from jaxrobust_kernels.random.weights import Stream, exponentials
 from jaxrobust_kernels.status import PENDING, Outcome
 
 _SETTLED = 0.003  # The last step of each whitened coefficient, in standard errors.
@@ -31,18 +36,20 @@ _MAX_PRODUCTS = 2**24  # Entries of a table of each row's outer product.
 _MAX_LEVERAGE = 0.5
 _RIDGE = 1e-6
 _CUTOFF = bisquare.M_TUNING
+_SPARE_ROWS = 2**31 - 2, 2**31 - 1  # Places in the stream of weights that no data reach.
 
 
 class Job(NamedTuple):
-    """Rows in coordinates where the estimate is zero, and its standard errors are near one.
+    """Rows in coordinates where their solution is zero, and its standard errors are near one.
 
     Attributes:
-        table: ``(n, k + 2)``: predictors, then the residuals of the MM and S-estimates in scales.
+        table: ``(n, k + 2)``: predictors, then the residuals of the solution and the S-estimate.
             The predictors of a rejected row are zero.
         centre: What to subtract from a prior's atoms.
         mixing: What takes them, with a one in front, to rows of the ``table``.
         level: The mean loss in the scale's equation.
         slope: How fast that falls with the log of the scale.
+        offset: ``(k,)``: how far local scales have moved the fit from the MM estimate.
         valid: False if no draw is to be made.
     """
 
@@ -51,6 +58,7 @@ class Job(NamedTuple):
     mixing: Array
     level: Array
     slope: Array
+    offset: Array
     valid: Array
 
 
@@ -84,6 +92,13 @@ def _lost_influence(job: Job, measure: RandomMeasure) -> Array:
     leverages = (x**2).sum(axis=1) * weights * (1 if measure.factors is None else measure.factors)
     leverages = jnp.minimum(leverages, _MAX_LEVERAGE)
     return x * (weights * u * leverages / (1 - leverages))[:, None]
+
+
+def _normals(measure: RandomMeasure, count: int) -> Array:
+    """``(count, 1)``: a normal variable for each draw, by Box and Muller's method."""
+    numbers, rows = measure.first + jnp.arange(count)[:, None], jnp.array([_SPARE_ROWS], jnp.int32)
+    pairs = exponentials(measure.seed, numbers, rows, Stream.ROWS, measure.size.dtype)
+    return jnp.sqrt(2 * pairs[:, :1]) * jnp.cos(2 * jnp.pi * jnp.exp(-pairs[:, 1:]))
 
 
 def _least_squares(parts: list[tuple[Array, Array]], products: Array | None, score: Array) -> Array:
@@ -153,4 +168,4 @@ def draw_fits(
     atoms = measure.prior.num_atoms * width if measure.prior else 0
     entries = n + atoms + k * min(k, MAX_DENSE)
     draws = drain(load, draws, plan.widths(Kernel.MM, entries, count, batch_size))
-    return (draws.coef, draws.status), None
+    return (draws.coef + _normals(measure, count) * job.offset[None], draws.status), None

@@ -165,10 +165,18 @@ def m_step(
     rows: ScaledRows, masses: Array, start: Array, scale: Array, tolerance: float
 ) -> Estimate:
     """Descend from an S-estimate, until a step is below ``tolerance`` standard errors."""
-    xp, whole = namespace(rows, masses), Pool(rows.x, rows.y, masses)
-    eps = xp.finfo(rows.x.dtype).eps
+    whole = Pool(rows.x, rows.y, masses)
     scale = _solved(whole, _Fits(start[None], scale[None]), tolerance).scales[0]
     exact = scale <= lower_median(rows.tolerance(start), masses > 0)
+    return descend(rows, masses, Estimate(start, start, scale, np.False_, exact), tolerance)
+
+
+def descend(
+    rows: ScaledRows, masses: Array, start: Estimate, tolerance: float = _SETTLED
+) -> Estimate:
+    """Reweighted least squares at a fixed scale."""
+    xp, scale = namespace(rows, masses), start.scale
+    eps = xp.finfo(rows.x.dtype).eps
 
     def step(state: tuple[Array, Flag]) -> tuple[tuple[Array, Flag], Flag]:
         u = (rows.y - matmul(rows.x, state[0])) / scale
@@ -177,7 +185,7 @@ def m_step(
         moved = roots * matmul(rows.x, coef - state[0]) / scale
         rounding = 4 * eps * roots * (matmul(absolute(rows.x), absolute(coef)) / scale + 1)
         settled = (moved**2).sum() <= tolerance**2 + (rounding**2).sum()
-        return (coef, settled), settled | exact | ~xp.isfinite(scale)
+        return (coef, settled), settled | start.exact | ~xp.isfinite(scale)
 
-    coef, converged = iterate(xp, step, (start, xp.asarray(False)), _MAX_STEPS)
-    return Estimate(coef, start, scale, converged, exact)
+    coef, converged = iterate(xp, step, (start.coef, xp.asarray(False)), _MAX_STEPS)
+    return start._replace(coef=coef, converged=converged)
