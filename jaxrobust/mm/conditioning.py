@@ -56,11 +56,10 @@ def _standardise(
     xp, info = namespace(table), jnp.finfo(table.dtype)
     table = absent.replaced(table, ~present, present)
     centres, sizes = centres_and_spreads(table, present)
-    limit = float(info.max) ** 0.5 / _HEADROOM  # Such numbers often stand in for missing ones.
-    z = ((table - centres[None]) / xp.where(sizes > 0, sizes, 1)[None]).clip(-limit, limit)
     if not intercept:
         centres, sizes = 0 * centres, xp.maximum(sizes, absolute(centres))
     sizes = xp.where(sizes > 0, sizes, 1)
+    limit = float(info.max) ** 0.5 / _HEADROOM  # Such numbers often stand in for missing ones.
     scaled = ((table - centres[None]) / sizes[None]).clip(-limit, limit)
     errors = eps[None] * absolute(
         scaled + ((centres + origin) / sizes)[None]
@@ -74,7 +73,7 @@ def _standardise(
     rows = ScaledRows(
         matmul(x, inverse),
         scaled[:, -1],
-        z[:, :-1],
+        scaled[:, :-1],  # As they were before the rotation, for the local scales.
         errors[:, -1] + info.eps,
         matmul(x_error, absolute(inverse)),
         0.0,

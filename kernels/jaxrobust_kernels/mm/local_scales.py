@@ -7,6 +7,7 @@ M-scale, which up to half of its rows cannot carry away. Bad leverage points hav
 """
 
 from jaxrobust_kernels.mm import bisquare
+from jaxrobust_kernels.mm.subsets import Pool
 from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, iterate, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
@@ -17,6 +18,7 @@ _MAX_LOG_SCALE = 20.0
 _RIDGE = 1e-5
 # These were chosen by simulation. A log scale's standard error is near the root of the leverage.
 _CHANCE, _CHANCE_OF_BAD = 1.0, 3.0  # Standard errors that a row's log scale must exceed.
+_HARMLESS = 0.35  # A log scale that the estimate copes with, however sure it is.
 _RAMP = 4.0  # How fast it then comes into force, so that the draws are continuous in the data.
 _MANY_ROWS = 40
 
@@ -26,10 +28,9 @@ def _inverse(gram: Array) -> Array:
     return linalg(xp).inv(gram + _RIDGE * xp.diag(xp.diagonal(gram) + _RIDGE))
 
 
-def _is_leverage_point(z: Array, masses: Array, weights: Array) -> Array:
+def _is_leverage_point(z: Array, continuous: Array, weights: Array) -> Array:
     """By distance among the rows with ``weights``. A category is not remote, however small."""
-    xp, near = namespace(z, masses, weights), z.clip(-_REACH, _REACH)
-    continuous = 2 * matmul(masses, (z == 0).astype(z.dtype)) < masses.sum()
+    xp, near = namespace(z, weights), z.clip(-_REACH, _REACH)
     moments = matmul(near.T * (weights / weights.sum())[None], near)
     apart = _REACH * xp.eye(z.shape[1], dtype=z.dtype)
     moments = xp.where(continuous[:, None] & continuous[None], moments, apart)
@@ -41,12 +42,16 @@ def local_scales(z: Array, u: Array, masses: Array) -> Array:
     """Each row's, in scales. It is one unless the errors there are clearly wider.
 
     Args:
-        z: ``(n, d)`` predictors, less their medians and over their spreads.
+        z: ``(n, d)`` predictors, whose typical entries are of order one.
         u: The estimate's residuals, in scales.
         masses: The observations in each row.
     """
-    xp, weights = namespace(z, u, masses), masses * bisquare.weight(u)
-    bad = _is_leverage_point(z, masses, weights) & (absolute(u) > bisquare.M_TUNING)
+    xp, medians = namespace(z, u, masses), Pool(z, u, masses).medians
+    z = z - medians(z.T)[None]
+    spreads = medians(absolute(z).T)  # Zero if half of the rows share a value, as in a dummy.
+    z = z / xp.where(spreads > 0, spreads, 1)[None]
+    remote = _is_leverage_point(z, spreads > 0, masses * bisquare.weight(u))
+    bad = remote & (absolute(u) > bisquare.M_TUNING)
     present, masses = masses > 0, xp.where(bad, 0, masses)
     x = xp.concatenate([xp.ones_like(u)[:, None], z.clip(-_REACH, _REACH)], axis=1)
     influence = matmul(x, _inverse(matmul(x.T * masses[None], x)))
@@ -57,8 +62,8 @@ def local_scales(z: Array, u: Array, masses: Array) -> Array:
         return logs + change, ~(absolute(change) >= _SETTLED).any()
 
     logs, leverages = iterate(xp, step, xp.zeros_like(u), _MAX_STEPS), (influence * x).sum(axis=1)
+    chance = xp.where(bad, _CHANCE_OF_BAD, _CHANCE) * leverages**0.5
+    logs = xp.minimum(logs, _RAMP * (logs - xp.maximum(chance, _HARMLESS)))
     # Many rows smooth the loss themselves. The scale returns to one as a mode's bandwidth shrinks.
     logs = logs + xp.minimum(xp.log(_MANY_ROWS * leverages) / 5, 0)
-    chance = xp.where(bad, _CHANCE_OF_BAD, _CHANCE) * leverages**0.5
-    logs = xp.minimum(logs, _RAMP * (logs - chance))
     return xp.where(present, xp.exp(logs.clip(0, _MAX_LOG_SCALE)), 1)
