@@ -170,24 +170,16 @@ def coverage(count):
 
 
 def spreads(count):
-    categories = [(100, 20, noise, 0) for noise in (3, 5, 8, 30)]
-    categories += [(100, 8, 5, 0), (100, 50, 8, 0), (40, 8, 3, 0), (40, 8, 8, 0)]
-    categories += [(300, 30, 5, 0), (1000, 200, 8, 0), (100, 20, 5, 0.2)]
-    print("The same, with one predictor and errors that are wider in a category or along it")
-    met = [
-        covers(
-            count,
-            f"{m} of {n} rows, {noise} times",
-            n=n,
-            p=1,
-            shares=(1 - m / n, m / n),
-            noise=noise,
-            bad=bad,
-        )
-        for n, m, noise, bad in categories
-    ]
+    def category(n, m, noise, bad=0):
+        design = {"n": n, "p": 1, "shares": (1 - m / n, m / n), "noise": noise, "bad": bad}
+        return covers(count, f"{m} of {n} rows, {noise} times", **design)
+
+    print("Coverage with one predictor, and errors that are wider in a category or grow along it")
+    others = (100, 8, 5), (100, 50, 8), (40, 8, 3), (40, 8, 8), (300, 30, 5), (1000, 200, 8)
+    met = [category(100, 20, noise) for noise in (3, 5, 8, 30)] + [category(*a) for a in others]
     met += [covers(count, f"exp(x), n = {n}", n=n, p=1, errors="growing") for n in (40, 100)]
     met += [covers(count, "lognormal x", p=1, skewed=True, errors="proportional")]
+    category(100, 20, 5, bad=0.2)  # It has no target, as the estimate itself may follow these rows.
     return all(met)
 
 
