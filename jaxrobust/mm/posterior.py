@@ -73,8 +73,9 @@ def sample_mm_regression(
 
     The MM estimate (Yohai 1987) withstands up to half of the rows, and is 95% efficient for normal
     errors. Draw ``i`` solves its equations under the weights of ``draw_weights(key, n, [i])``, with
-    a correction for leverage, so no law of the errors is assumed. ``sample_quantile`` describes the
-    options. Names of columns refer to a frame ``x``, and a prior's base draws rows ``(*x, y)``.
+    corrections for leverage and for unequal spreads, so no law of the errors is assumed.
+    ``sample_quantile`` describes the options. Names of columns refer to a frame ``x``, and a
+    prior's base draws rows ``(*x, y)``.
 
     Args:
         key: A JAX PRNG key. Without a prior, the estimate does not depend on it.
