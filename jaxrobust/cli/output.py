@@ -27,7 +27,7 @@ _STATISTICS = "median mode mean sd lower upper rhat nested_rhat ess_bulk ess_tai
 
 
 class Report(NamedTuple):
-    """A posterior, the data to show in its picture (a frame, and any groups), and any contrast."""
+    """A posterior, the data for its picture (a frame, and groups or weights), and any contrast."""
 
     posterior: "Posterior"
     data: tuple[Any, ...] = ()

@@ -32,13 +32,14 @@ def draw(posterior: Posterior, data: tuple[Any, ...], level: float) -> Any:
             return plots.marginals(posterior, level=level)
     if posterior.formula.predictors.empty_cells or posterior.formula.scale.empty_cells:
         return plots.marginals(posterior, level=level)  # A curve could pass through such a cell.
-    return _regression(posterior, data[0], level)
+    frame, weights = data
+    return _regression(posterior, frame, weights, level)
 
 
-def _regression(posterior: Posterior, frame: Any, level: float) -> Any:
+def _regression(posterior: Posterior, frame: Any, weights: Any, level: float) -> Any:
     """The fit, beside the pictures that judge a regression of its kind."""
     if has_levels(posterior):
-        return _quantiles(posterior, frame, level)
+        return _quantiles(posterior, frame, weights, level)
     last = ["outlier_weights", "residuals"]
     if is_mm(posterior) or posterior.model.resistant.carried:
         last = ["outlier_weights", "leverage"]
@@ -47,11 +48,12 @@ def _regression(posterior: Posterior, frame: Any, level: float) -> Any:
     axes = _mosaic([["residual_trend", "qq"], last])
     for name, ax in axes.items():
         options = {"level": level} if name in ("fit", "qq") else {}
+        options |= {"weights": weights} if name == "residual_trend" else {}
         getattr(plots, name)(posterior, frame, ax=ax, **options)
     return axes["fit"]
 
 
-def _quantiles(posterior: Posterior, frame: Any, level: float) -> Any:
+def _quantiles(posterior: Posterior, frame: Any, weights: Any, level: float) -> Any:
     """The fit and its residuals, and with several levels the first slopes against those."""
     names = posterior.variables()["coef"].axes[-1].labels or ()
     slopes = names[posterior.model.intercept :] or names
@@ -59,7 +61,7 @@ def _quantiles(posterior: Posterior, frame: Any, level: float) -> Any:
     cells: list[Any] = ["residual_trend", *range(len(slopes))]
     cells += ["qq"] * (len(cells) % 2)
     axes = _mosaic([cells[: len(cells) // 2], cells[len(cells) // 2 :]])
-    plots.residual_trend(posterior, frame, ax=axes["residual_trend"])
+    plots.residual_trend(posterior, frame, weights=weights, ax=axes["residual_trend"])
     if "qq" in axes:
         plots.qq(posterior, frame, level=level, ax=axes["qq"])
     if slopes:

@@ -57,7 +57,7 @@ def regress(
         if len(low := weights[weights < _LOW_WEIGHT].sort_values(kind="stable")):
             listed = map("{} {:.2f}".format, table.describe(low.index[:100]), low)
             note(f"Outliers, with weights where the average is 1: {listing(listed, len(low))}.")
-    return Report(posterior, (_named(table, frame),), _contrast(posterior, data))
+    return Report(posterior, (_named(table, frame), None), _contrast(posterior, data))
 
 
 def mm(data: Variables, seed: int, draws: int) -> Report:
@@ -67,14 +67,14 @@ def mm(data: Variables, seed: int, draws: int) -> Report:
     if posterior.ok.all():
         rejected = np.flatnonzero(outlier_weights(posterior, frame) == 0)
         _note_rejected(data.table, frame.index[rejected])
-    return Report(posterior, (_named(data.table, frame),), _contrast(posterior, data))
+    return Report(posterior, (_named(data.table, frame), _masses(data)), _contrast(posterior, data))
 
 
 def quantreg(data: Variables, levels: list[float], seed: int, draws: int) -> Report:
     """The joint posterior of regression quantiles."""
     sampler = functools.partial(sample_quantile_formula, levels=np.array(levels))
     posterior, frame = _bootstrap(sampler, data, seed, draws)
-    return Report(posterior, (frame,), _contrast(posterior, data))
+    return Report(posterior, (frame, _masses(data)), _contrast(posterior, data))
 
 
 def _bootstrap(
@@ -97,10 +97,14 @@ def _contrast(posterior: Posterior, data: Variables) -> Posterior | None:
         return None
     from jaxrobust.effects.contrast import contrast
 
-    masses = [frame[name] for name in (data.rows.weights, data.rows.counts) if name is not None]
-    weights = np.prod(masses, axis=0) if masses else None
     with numbered_as_in_file(frame):
-        return contrast(posterior, frame, variable, by=list(by) or None, weights=weights)
+        return contrast(posterior, frame, variable, by=list(by) or None, weights=_masses(data))
+
+
+def _masses(data: Variables) -> Any:
+    """The rows' weights times their counts; None without either."""
+    names = [name for name in (data.rows.weights, data.rows.counts) if name is not None]
+    return np.prod([data.frame[name] for name in names], axis=0) if names else None
 
 
 def _note_rejected(table: Table, rejected: "pandas.Index[int]") -> None:

@@ -15,13 +15,13 @@ from jaxrobust.core.resistant import CARRIED
 from jaxrobust.core.results import STATIC, Posterior, by_name, plain
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.core.threads import blas_for
-from jaxrobust.diagnostics import statistics, variables
+from jaxrobust.diagnostics import sampling, statistics, variables
 from jaxrobust.diagnostics.replicates import Block, map_blocks, placed, replicator
-from jaxrobust.diagnostics.rows import FittedRows, has_law, has_levels, read, warn_unless_ok
+from jaxrobust.diagnostics.rows import FittedRows, has_levels, read, warn_unless_ok
 from jaxrobust.diagnostics.statistics import Statistics
 from jaxrobust.regression.scored import is_mm
 from jaxrobust_kernels.jax_modes import any_mode
-from jaxrobust_kernels.numerics.arrays import Array, each, namespace
+from jaxrobust_kernels.numerics.arrays import Array, Flag, each, namespace
 
 if TYPE_CHECKING:
     import pandas
@@ -46,7 +46,6 @@ class PredictiveCheck:
         status: The draws' worst ``Status``, unless the rows or the statistic have a fault.
         num_rejected: The rows that an MM fit gives no weight, and that replicates keep as they are.
         carried: Whether bad leverage points carry the fit.
-        unequal_rows: Whether the fit had weights, counts or clusters, which the check ignores.
     """
 
     observed: Array
@@ -57,7 +56,6 @@ class PredictiveCheck:
     status: Array
     num_rejected: Array
     carried: Array
-    unequal_rows: Array
     labels: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     level: float = dataclasses.field(metadata=STATIC)
     num_replicates: int = dataclasses.field(metadata=STATIC)
@@ -97,8 +95,6 @@ class PredictiveCheck:
         if count := int(self.num_rejected):
             rows = "row that the fit rejects is" if count == 1 else "rows that the fit rejects are"
             notes.append(f"{count} {rows} not replicated.")
-        if self.unequal_rows:
-            notes.append("The check ignores weights, counts and clusters, so it may see too much.")
         return notes
 
     def __repr__(self) -> str:
@@ -132,6 +128,9 @@ def predictive_check(
     statistic: Callable[[Array], Any] | None = None,
     of: str = "responses",
     along: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
     level: float = 0.95,
     num_replicates: int = 1000,
 ) -> PredictiveCheck:
@@ -154,6 +153,8 @@ def predictive_check(
         of: What it is given: the "responses", or the standardised "residuals" under a draw.
         along: For the default statistics: "fitted", a column's name, a list of those, or a value
             for each row. None is the fitted values and the first eight numeric predictors.
+        weights: With ``counts`` and ``clusters``, as in the fit; required if it had them. The
+            default statistics are then weighted, and replicated by a wild bootstrap.
         level: That of the intervals and of ``misfit``.
         num_replicates: Static, and at least 100.
 
@@ -171,29 +172,39 @@ def predictive_check(
     count = checks.positive_integer("num_replicates", num_replicates, MIN_REPLICATES)
     checks.require_size("num_replicates", count, MAX_REPLICATES)
     given = read(posterior, x, y, scale_x)
-    rows = placed(key, given)
+    options = {"weights": weights, "counts": counts, "clusters": clusters}
+    sampled = sampling.read(posterior, given, x, **options)
+    lacking = _lacks_option(posterior, options, statistic is not None)
+    rows, sampled = placed(key, (given, sampled))
     with np.errstate(all="ignore"), blas_for(rows.x.size):
         if statistic is not None:
             if along is not None:
                 raise ValueError("along is for the default statistics; give it or statistic.")
             chosen = _own(key, posterior, rows, statistic, of)
         else:
-            default = statistics.of_quantiles if has_levels(posterior) else statistics.of_errors
-            chosen = default(key, posterior, rows, _variables(posterior, given, x, along))
+            followed = _variables(posterior, given, x, along)
+            if has_levels(posterior):
+                chosen = statistics.of_quantiles(key, posterior, rows, followed, sampled)
+            elif sampled is None:
+                chosen = statistics.of_errors(key, posterior, rows, followed)
+            else:
+                chosen = statistics.of_sampled_errors(key, rows, followed, sampled)
         checks.require_size("num_replicates times the statistics", count * len(chosen.labels))
         observed, replicated = map_blocks(chosen.measure, rows, count)
         xp, status = namespace(rows), rows.status(posterior)
         undefined = (xp.isnan(observed) | xp.isnan(replicated)).any(axis=0)
         if statistic is not None:
             status = flagged(status, undefined.any(), Status.INVALID_INPUT)
-        undefined |= xp.isnan(rows.raw()).any()
+        invalid = lacking | (sampled is not None and xp.isnan(sampled.masses).any())
+        status = flagged(status, invalid, Status.INVALID_INPUT)
+        undefined |= xp.isnan(rows.raw()).any() | invalid
         table = xp.where(undefined[None], np.nan, _compare(observed, replicated, level))
         num_rejected = (~rows.kept()).sum() if is_mm(posterior) else np.zeros((), int)
     warn_unless_ok(status, "The check")
     found = model_of(posterior).resistant_fit()
     carried = np.zeros((), bool) if found is None else found.carried
     observed, expected, lower, upper, p_value = table
-    facts = status, num_rejected, carried, _has_unequal_rows(posterior), tuple(chosen.labels)
+    facts = status, num_rejected, carried, tuple(chosen.labels)
     return PredictiveCheck(observed, expected, lower, upper, p_value, *facts, level, count)
 
 
@@ -210,13 +221,23 @@ def _compare(observed: Array, replicated: Array, level: float) -> Array:
     return xp.stack([xp.sort(observed, axis=0)[count // 2], *ends, p_value])
 
 
-def _has_unequal_rows(posterior: Posterior) -> Array:
-    if has_law(posterior):
-        return np.zeros((), bool)
-    model = posterior.model
-    if model.num_effective is not None or model.num_decisive is not None:
-        return np.ones((), bool)
-    return namespace(model.num_observations).asarray(model.num_observations > posterior.num_rows)
+def _lacks_option(posterior: Posterior, options: dict[str, Any], own_statistic: bool) -> Flag:
+    """Whether the fit had an option that is not given. Raises if that is known."""
+    lacking: Flag = np.False_
+    for name, had in sampling.options_of_fit(posterior).items():
+        lacking |= had & (options[name] is None)
+        if not (is_traced(lacking) or own_statistic) and lacking:
+            raise ValueError(
+                f"The fit had {name}, and a check without them would find misfits that are not "
+                f"there. Pass {name}= again, like any other of weights=, counts= and clusters=."
+            )
+    given = any(a is not None for a in options.values())
+    if own_statistic and (given or (not is_traced(lacking) and lacking)):
+        raise TypeError(
+            "Rows with weights, counts or clusters have no replicated responses for a statistic. "
+            "Leave that out, and choose the variables with along."
+        )
+    return lacking
 
 
 def _variables(posterior: Posterior, rows: FittedRows, x: Any, along: Any) -> dict[str, Array]:

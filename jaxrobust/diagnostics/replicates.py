@@ -87,7 +87,7 @@ def replicator(
     return from_residuals
 
 
-def placed(key: jax.Array, rows: FittedRows) -> FittedRows:
+def placed(key: jax.Array, rows: Tree) -> Tree:
     """``rows`` as JAX arrays if the replicates will be traced, as they are under a traced key."""
     if not is_tracing(key, rows):
         return rows

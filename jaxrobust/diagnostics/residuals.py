@@ -37,7 +37,7 @@ class Residuals:
         fitted: On the scale of ``predict``.
         raw: The response less ``fitted``. For a censored row, it is only a bound.
         standardised: ``raw`` over the row's scale. For regression quantiles, that is the median
-            absolute deviation of the level's residuals, as an sd.
+            absolute deviation of the level's residuals, as an sd, with every row counted once.
         quantile: Standard normal if the fitted law is right. None for a fit without a law.
         censored: ``(rows,)``: -1 where the true residual is ``raw`` or less, 1 where it is ``raw``
             or more, and otherwise 0.

@@ -60,7 +60,7 @@ class Rows(NamedTuple):
         if dropped.any() and not (wanted & ~incomplete).any():
             raise ValueError(f'missing="drop" leaves no row; values are missing for {listing}.')
         positions, n = np.flatnonzero(~incomplete), len(self.table)
-        options = {name: _taken(name, a, positions, n) for name, a in self.options.items()}
+        options = {name: taken(name, a, positions, n) for name, a in self.options.items()}
         if dropped.any():
             warn(
                 f"Dropped {dropped.sum()} of {wanted.sum()} rows for missing values: {listing}. "
@@ -99,7 +99,7 @@ class Rows(NamedTuple):
             raise
 
 
-def _taken(name: str, value: Any, positions: NDArray[Any], n: int) -> Any:
+def taken(name: str, value: Any, positions: NDArray[Any], n: int) -> Any:
     """An option's entries for some of ``n`` rows."""
     if value is None or (not is_traced(value) and np.ndim(value) == 0):
         return value

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrobust.core import checks
 from jaxrobust.core.resistant import CARRIED
 from jaxrobust.core.results import Posterior
-from jaxrobust.diagnostics import variables
+from jaxrobust.diagnostics import sampling, variables
 from jaxrobust.diagnostics.laws import standard_law
 from jaxrobust.diagnostics.residuals import Residuals, of_rows
 from jaxrobust.diagnostics.rows import FittedRows, has_law, middle_level, read
@@ -56,8 +56,10 @@ class _Fit(NamedTuple):
     def noun(self) -> str:
         return "quantile residual" if has_law(self.posterior) else "residual, in scales"
 
-    def caveats(self, ax: Axes, hidden: int) -> None:
+    def caveats(self, ax: Axes, hidden: int, weighted: bool = False) -> None:
         notes = [CARRIED.lower()] if canvas.carrying(self.posterior) else []
+        if not weighted and (option := sampling.option_of_fit(self.posterior)):
+            notes.append(f"rows count as equal and independent, though the fit had {option}")
         if count := np.count_nonzero(self.residuals.censored):
             notes.append(f"censored rows ({count}) are drawn from the fitted law")
         text.caveats(ax, self.posterior.status, hidden, others=notes)
@@ -159,6 +161,7 @@ def residual_trend(
     *,
     scale_x: Any = None,
     along: Any = None,
+    weights: Any = None,
     ax: Axes = None,
 ) -> Axes:
     """The residuals against the fitted values, or against another variable.
@@ -172,6 +175,7 @@ def residual_trend(
         y: The responses, unless the fit is by formula.
         scale_x: As in the fit.
         along: A column's name, which the fit need not have used, or a value for each row.
+        weights: The rows' sampling weights or counts, or their product, for the solid lines.
         ax: Where to draw.
     """
     fit, ax = _Fit.read(posterior, x, y, scale_x), canvas.panel(ax)
@@ -185,11 +189,13 @@ def residual_trend(
     else:
         parts = _members(shown.values)
         at, repeats = marks.bars(len(parts)), 3
-    levels, expected, excess = _expectations(fit)
+    sampled = sampling.read(fit.posterior, fit.rows, x, weights=weights)
+    masses = np.ones(len(across)) if sampled is None else sampled.masses
+    levels, expected, excess = _expectations(fit, masses)
     tints, entries, kept = canvas.colours(len(levels)), [], []
     for level, tint, due, beyond in zip(levels, tints, expected, excess, strict=True):
         dashed = np.array([np.median(due[part]) for part in parts])
-        solid = dashed + [np.quantile(beyond[part], level, method=_PICK) for part in parts]
+        solid = dashed + [_quantile(beyond[part], level, masses[part]) for part in parts]
         if np.ptp(due) == 0:
             ax.axhline(due[0], color=tint, ls="--", lw=1)
         else:
@@ -201,7 +207,7 @@ def residual_trend(
     hidden = marks.frame(ax, across, fit.scores, np.zeros(0), np.concatenate(kept))
     text.name(ax, marks.axis_name(shown), fit.noun, f"Trend of the residuals{fit.of}")
     text.legend(ax, [*entries, (marks.key("0.3", "", "--", lw=1), "by the fit")], loc=None)
-    fit.caveats(ax, hidden)
+    fit.caveats(ax, hidden, weighted=sampled is not None)
     return ax
 
 
@@ -219,7 +225,11 @@ def _members(codes: Array) -> Sequence[Array]:
     return np.split(order, 1 + np.flatnonzero(np.diff(codes[order])))
 
 
-def _expectations(fit: _Fit) -> tuple[Any, Array, Array]:
+def _quantile(values: Array, level: Any, masses: Array) -> Any:
+    return np.quantile(values, level, method=_PICK, weights=masses) if masses.any() else np.nan
+
+
+def _expectations(fit: _Fit, masses: Array) -> tuple[Any, Array, Array]:
     """Levels; and for each and each row, where the fit puts that quantile, and the excess."""
     from scipy import special
 
@@ -229,9 +239,5 @@ def _expectations(fit: _Fit) -> tuple[Any, Array, Array]:
         scale = fit.rows.centre["scale"][j]
         return found.levels, (found.fitted - found.fitted[j]) / scale, found.raw / scale
     # An MM fit says only that the residuals are alike everywhere.
-    due = (
-        special.ndtri(levels)
-        if has_law(fit.posterior)
-        else np.quantile(fit.scores, levels, method=_PICK)
-    )
+    due = special.ndtri(levels) if has_law(fit.posterior) else _quantile(fit.scores, levels, masses)
     return levels, due[:, None] + np.zeros(len(fit.scores)), fit.scores - due[:, None]

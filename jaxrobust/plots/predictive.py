@@ -9,7 +9,7 @@ import numpy as np
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Posterior, ReliabilityWarning
-from jaxrobust.diagnostics import check
+from jaxrobust.diagnostics import check, sampling
 from jaxrobust.diagnostics.check import PredictiveCheck
 from jaxrobust.diagnostics.replicates import Block, map_blocks, replicator
 from jaxrobust.diagnostics.rows import has_law, has_levels, read
@@ -106,6 +106,11 @@ def replicates(
         raise TypeError(
             "A quantile regression has no law of errors, so it cannot replicate responses; "
             "plots.predictive_check and plots.residual_trend check it."
+        )
+    if option := sampling.option_of_fit(posterior):
+        raise TypeError(
+            f"A fit with {option} has no replicated responses; plots.predictive_check and "
+            "plots.residual_trend check it."
         )
     edges, replicate = _edges(rows.y, rows.rounding), replicator(jax.random.key(0), posterior, rows)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
@@ -144,9 +145,69 @@ def test_rejected_rows_are_kept_out_of_an_mm_fits_replicates():
     assert (count.lower, count.upper, count.p_value) == (40, 40, 1)
 
 
+@pytest.mark.parametrize("kind", ["mm", "quantile"])
+def test_a_check_with_counts_is_that_of_the_repeated_rows(kind):
+    data = simulated()
+    data["n"] = np.random.default_rng(1).poisson(np.exp(1 + 0.4 * data.b + 0.2 * data.a))
+    repeated = data.loc[data.index.repeat(data.n)]
+    posterior = of_kind(kind, "y ~ a + b", data)
+    ours = predictive_check(KEY, posterior, data, counts="n")
+    theirs = predictive_check(KEY, posterior, repeated)
+    assert_allclose(ours.observed[1:], theirs.observed[1:])
+    if kind == "mm":  # Equal rows have another rule for quantiles.
+        raw = repeated.y.to_numpy() - jaxrobust.predict(KEY, posterior, repeated)
+        low, median, high = np.quantile(raw, [0.1, 0.5, 0.9], axis=1, method="inverted_cdf")
+        assert_allclose(ours.observed[0], np.sort((high + low - 2 * median) / (high - low))[500])
+    assert_allclose(np.mean((ours.upper - ours.lower) / (theirs.upper - theirs.lower)), 1, 0.1)
+    weighted = predictive_check(KEY, posterior, data, weights="n")
+    assert_allclose(weighted.observed, ours.observed)
+    assert np.mean((weighted.upper - weighted.lower) / (ours.upper - ours.lower)) > 1.8
+
+
+@pytest.mark.parametrize("kind", ["mm", "quantile"])
+def test_copies_of_a_row_in_one_cluster_tell_a_check_nothing_new(kind):
+    data = simulated("curvature[b]")
+    posterior = of_kind(kind, "y ~ a + b", data)
+    copies = data.loc[data.index.repeat(3)]
+    once = predictive_check(KEY, posterior, data, clusters=data.index, **FEW)
+    thrice = predictive_check(KEY, posterior, copies, clusters=copies.index, **FEW)
+    assert_allclose([once.lower, once.upper], [thrice.lower, thrice.upper], atol=1e-9)
+    assert thrice.to_frame().misfit["curvature[b]"]
+
+
+def test_the_trend_of_residuals_follows_the_weights():
+    data = simulated()
+    data["n"] = 1 + 4 * (data.y > 1 + 2 * data.a)
+    data["part"] = np.digitize(data.b, [-1, 1])
+    posterior = with_model(of_kind("quantile", "y ~ a", data), num_observations=750.0)
+    ax = jaxrobust.plots.residual_trend(
+        posterior, data, along="part", weights="n", ax=Figure().subplots()
+    )
+    data["z"] = residuals(posterior, data).standardised[2]
+    repeated = data.loc[data.index.repeat(data.n)].groupby("part").z
+    expected = repeated.apply(np.quantile, 0.5, method="inverted_cdf")
+    solid = [line for line in ax.lines if line.get_linestyle() == "-"]
+    assert_allclose(solid[2].get_ydata(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mm", "quantile"])
+def test_traced_weights_and_clusters_match_the_hosts(kind):
+    data = simulated()
+    posterior, weights = of_kind(kind, "y ~ a", data), np.exp(data.b.to_numpy())
+
+    def check(weights, clusters):
+        return predictive_check(KEY, posterior, data, weights=weights, clusters=clusters, **FEW)
+
+    clusters = np.arange(250) // 5
+    batch = jax.jit(jax.vmap(check, (0, None)))(np.array([weights, weights - 1]), clusters)
+    assert_allclose(batch.upper[0], check(weights, clusters).upper, atol=1e-3)
+    assert_array_equal(batch.status, [Status.OK, Status.INVALID_INPUT])
+
+
 def test_a_check_says_what_it_cannot_do():
     data = simulated().assign(g=lambda d: np.where(d.a > 0, "up", "down"))
-    normal, quantiles = (of_kind(a, "y ~ a", data) for a in ("normal", "quantile"))
+    normal, mm, quantiles = (of_kind(a, "y ~ a", data) for a in ("normal", "mm", "quantile"))
     for posterior, options, message in (
         (normal, {"along": "g"}, "holds categories"),
         (normal, {"along": "c"}, "no column 'c'"),
@@ -154,11 +215,14 @@ def test_a_check_says_what_it_cannot_do():
         (normal, {"num_replicates": 5}, "at least 100"),
         (normal, {"of": "residuals"}, "give a statistic"),
         (quantiles, {"statistic": np.mean}, "no law of errors"),
+        (normal, {"weights": data.a**2}, "likelihood has no weights"),
+        (with_model(mm, num_effective=np.float64(9)), {"weights": data.a**2}, "Pass clusters="),
+        (with_model(mm, num_decisive=np.float64(9)), {}, "Pass weights="),
+        (with_model(mm, num_observations=1000.0), {}, "Pass counts="),
+        (with_model(mm, num_observations=1000.0), {"statistic": np.mean}, "no replicated"),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             predictive_check(KEY, posterior, data, **options)
-    clustered = with_model(quantiles, num_effective=np.float64(9))
-    assert "ignores weights" in str(predictive_check(KEY, clustered, data, **FEW))
     with pytest.warns(jaxrobust.ReliabilityWarning, match="INVALID_INPUT"):
         assert "no verdict" in str(predictive_check(KEY, normal, data, statistic=lambda y: np.nan))
 

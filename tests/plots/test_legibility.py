@@ -72,8 +72,8 @@ PICTURES = {
     "check": lambda fits, data: plots.predictive_check(fits["mm"], data, num_replicates=100),
     "regions": regions,
     "no layout": lambda fits, data: plots.fit(fits["mm"], data, ax=Figure((7, 6)).subplots()),
-    "command": lambda fits, data: pictures.draw(fits["mm"], (data,), 0.95),
-    "command, quantiles": lambda fits, data: pictures.draw(fits["quantile"], (data,), 0.95),
+    "command": lambda fits, data: pictures.draw(fits["mm"], (data, None), 0.95),
+    "command, quantiles": lambda fits, data: pictures.draw(fits["quantile"], (data, None), 0.95),
 }
 
 
