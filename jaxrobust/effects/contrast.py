@@ -19,12 +19,14 @@ from jaxrobust.effects.sources import require_regression
 from jaxrobust.formulas.columns import Columns, categories, label
 from jaxrobust.formulas.encoding import Formula
 from jaxrobust.formulas.expressions import category_column
-from jaxrobust.regression.scored import matched_columns
+from jaxrobust.quantile_regression.loadings import deciding_rows
+from jaxrobust.regression.scored import is_quantile_regression, linear_rows, matched_columns
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 
 MAX_CONTRASTS = 20_000
+_MAX_LOADINGS = 2**24  # Rows times contrasts.
 _PAIRS = "pairs"
 _BOOLEANS = {"False": False, "True": True}
 _COARSEST = 0.1  # The rounding of a contrast, in posterior standard deviations.
@@ -98,7 +100,12 @@ def contrast(
         if not known.any():
             raise ValueError(f"Every contrast needs {cause}. {remedy}")
         warn(f"These are left out, as they need {cause}: {listed(unknown, 'of them')}. {remedy}")
-    return _applied(posterior, found.kind, tuple(itertools.compress(labels, known)), matrix[known])
+    on_coef = np.pad(matrix[known, :-1], [(0, 0), (int(posterior.model.intercept), 0)])
+    names = tuple(itertools.compress(labels, known))
+    result = _applied(posterior, found.kind, names, on_coef, matrix[known, -1])
+    if formula is None or not is_quantile_regression(posterior) or is_traced(posterior, result):
+        return result
+    return _with_own_rows(result, posterior, Columns(data, formula.complete(data)).data, on_coef)
 
 
 def _rows(
@@ -250,14 +257,17 @@ def _pairs(
 
 
 def _applied(
-    posterior: Posterior, kind: str, labels: tuple[str, ...], weights: NDArray[Any]
+    posterior: Posterior,
+    kind: str,
+    labels: tuple[str, ...],
+    matrix: NDArray[Any],
+    constants: NDArray[Any],
 ) -> Posterior:
-    """The posterior of the combinations, each of which ends with a constant."""
-    matrix = np.pad(weights[:, :-1], [(0, 0), (int(posterior.model.intercept), 0)])
+    """The posterior of the combinations of coefficients in ``matrix``, plus ``constants``."""
 
     def combine(draw: dict[str, Array]) -> dict[str, Array]:
         values = draw["coef"] @ jnp.asarray(matrix.T, draw["coef"].dtype)
-        return {kind: values + np.broadcast_to(weights[:, -1], values.shape).astype(values.dtype)}
+        return {kind: values + np.broadcast_to(constants, values.shape).astype(values.dtype)}
 
     result, (coef, axes) = posterior.map(combine), posterior.variables()["coef"]
     coarse = _is_coarse(*held((coef, result.draws[kind])), matrix, posterior.status.ndim - 1)
@@ -265,6 +275,30 @@ def _applied(
     warn_of_failures(namespace(status).where(result.ok, status, 0), "draws")
     axes = (*axes[:-1], Axis("contrast", labels))
     return dataclasses.replace(result, status=status, axes=((kind, axes),))
+
+
+def _with_own_rows(result: Posterior, fit: Posterior, data: Any, matrix: NDArray[Any]) -> Posterior:
+    """Count the rows that decide each contrast of quantiles, if ``data`` are the fitted ones.
+
+    Otherwise it is as weak as any coefficient that it uses, and a spline's are often unbounded.
+    """
+    model, width = fit.model, matrix.shape[1]
+    if model.deciding_rows is None or fit.status.ndim > 1 or not matrix.any(axis=1).all():
+        return result
+    try:
+        x, _ = linear_rows(fit, data, None, responses=False)
+        whitened = design.whiten("x", x[:, model.intercept :], None, model.intercept)
+    except ValueError:  # A contrast needs neither every column nor full rank; the fit did.
+        return result
+    if len(x) * len(matrix) > _MAX_LOADINGS:
+        return result
+    rows, like_quantile = deciding_rows(whitened, None, np.vstack([np.eye(width), matrix]))
+    if model.num_effective is not None or not np.allclose(rows[:width], model.deciding_rows):
+        return result
+    (estimate,) = result.model.estimate.values()
+    facts = {"deciding_rows": rows[width:], "like_quantile": like_quantile[width:]}
+    own = dataclasses.replace(model, estimate=estimate, constant=None, moments=None, **facts)
+    return dataclasses.replace(result, model=own)
 
 
 @anywhere("axis")

@@ -16,12 +16,14 @@ from jaxrobust.analysis.intervals import allowance_for
 from jaxrobust.analysis.marginals import own_interval, quantile_of
 from jaxrobust.analysis.placement import fetched
 from jaxrobust.analysis.summaries import reason
+from jaxrobust.analysis.tails import tail_shares
 from jaxrobust.core import checks
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.progress import steps
 from jaxrobust.core.results import Posterior, warn, warn_of_failures
 from jaxrobust.core.threads import blas_for
 from jaxrobust.effects.sources import require_regression
+from jaxrobust.quantile_regression.loadings import least_rows
 from jaxrobust.regression.model import RegressionModel
 from jaxrobust.regression.scored import ScoredRows, checked_rows, linear_rows
 from jaxrobust_kernels.jax_modes import any_mode
@@ -62,7 +64,7 @@ def predictions(
 
     Returns:
         A frame with the index of ``new``. "fitted" is the posterior median, and "lower" and "upper"
-        are the interval that ``summary`` would state. A likelihood adds "predictive_lower" and
+        are its interval, calibrated as in ``summary``. A likelihood adds "predictive_lower" and
         "predictive_upper", for a new response. A quantile regression repeats each row for each
         "level". If an interval is widened or unbounded, a last column, "note", says why.
 
@@ -92,7 +94,10 @@ def predictions(
     warn_of_failures(posterior.status, "draws")
     coef = posterior.draws["coef"].reshape(len(posterior.status), len(sources), -1)
     checks.require_size("The number of rows times levels", len(x) * len(sources))
-    tables = [_table(x, -zero, coef[:, i], a, noise, level) for i, a in enumerate(sources)]
+    tables = [
+        _table(x, -zero, coef[:, i], a, _own_rows(posterior, x, i), noise, level)
+        for i, a in enumerate(sources)
+    ]
     table = {name: np.column_stack([a[name] for a in tables]).ravel() for name in tables[0]}
     if np.isnan(table["fitted"]).any() and np.isfinite(coef).all():
         warn(
@@ -120,6 +125,15 @@ def _allowances(posterior: Posterior, level: float) -> list[Allowance | None]:
     return [None if (np.array([a.below, a.above, a.stretch]) == 1).all() else a for a in parts]
 
 
+def _own_rows(posterior: Posterior, x: Array, place: int) -> Array:
+    """The rows that surely decide each fitted quantile, at the level in that place; or zeros."""
+    if getattr(model := posterior.model, "moments", None) is None:
+        return np.zeros(len(x))
+    with np.errstate(all="ignore"):
+        rows = np.nan_to_num(least_rows(model.moments, np.asarray(x, np.float64)))
+    return rows if model.cluster_worth is None else rows * model.cluster_worth[place]
+
+
 def _noise(key: jax.Array, rows: ScoredRows, law: str) -> Callable[[slice], Array]:
     """The errors of new responses at some rows, as ``(rows, draws)`` or with one row for all.
 
@@ -144,6 +158,7 @@ def _table(
     offset: Array,
     coef: Array,
     source: Allowance | None,
+    rows: Array,
     noise: Callable[[slice], Array] | None,
     level: float,
 ) -> Table:
@@ -155,7 +170,7 @@ def _table(
         fitted = x[part] @ coef.T
         responses = None if noise is None else fitted + noise(part)
         _order_ends(fitted, level, median=True)
-        table = _stated(fitted, x[part], coef, source, level)
+        table = _stated(fitted, x[part], coef, source, rows[part], level)
         if responses is not None:
             _order_ends(responses, level, median=False)
             ends = own_interval(responses, level, shortest=False)
@@ -193,13 +208,16 @@ def _order_ends(values: NDArray[Any], level: float, median: bool) -> None:
         low[:, -1] = low.max(axis=1)
 
 
-def _stated(ordered: Array, x: Array, coef: Array, source: Allowance | None, level: float) -> Table:
-    """What ``summary`` says of ``x @ coef.T``, whose rows are ``ordered``."""
+def _stated(
+    ordered: Array, x: Array, coef: Array, source: Allowance | None, rows: Array, level: float
+) -> Table:
+    """What ``summary`` says of ``x @ coef.T``, whose rows are ``ordered``; but see ``_bounded``."""
     lower, upper = own = own_interval(ordered, level, shortest=False)
     notes = np.full(len(x), "", object)
     if source is not None:
         moves, curve = probes.of_linear(x, coef)
         allowance = propagation.inherited([coef], [source], moves, level, False)
+        allowance = _bounded(allowance, rows, level)
         lower, upper = allowance._replace(curve=curve).widen(ordered, *own)
         widened = (lower < own[0]) | (upper > own[1])
         # Only whether an end is infinite matters, so few of the reasons differ.
@@ -207,6 +225,22 @@ def _stated(ordered: Array, x: Array, coef: Array, source: Allowance | None, lev
         facts = (a.tolist() for a in (*ends, widened, allowance.rows, allowance.quantile))
         notes[:] = [*map(_note, *facts)]
     return {"fitted": quantile_of(ordered, 0.5), "lower": lower, "upper": upper, "note": notes}
+
+
+def _bounded(inherited: Allowance, rows: Array, level: float) -> Allowance:
+    """A fitted quantile that enough ``rows`` decide takes no infinite end from a coefficient.
+
+    A spline's coefficient may rest on a few extreme rows, which hardly move the curve elsewhere.
+    """
+    endless = np.flatnonzero(((inherited.below == 0) | (inherited.above == 0)) & (rows > 1))
+    if not len(endless):
+        return inherited
+    own = tail_shares(rows[endless], inherited.quantile[endless], True, level, False)
+    below, above, deciding = map(np.array, (inherited.below, inherited.above, inherited.rows))
+    enough = (own[0] > 0) & (own[1] > 0)
+    for whole, part in zip((below, above, deciding), (*own, rows[endless]), strict=True):
+        whole[endless[enough]] = part[enough]
+    return inherited._replace(below=below, above=above, rows=deciding)
 
 
 @functools.lru_cache(64)

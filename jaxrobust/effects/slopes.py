@@ -13,6 +13,7 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import Axis, Posterior
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
+from jaxrobust.regression.scored import is_quantile_regression
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
 
@@ -55,7 +56,7 @@ def equal_slopes(
         >>> jaxrobust.equal_slopes(posterior).hypothesis
         'the slope of petal_length is equal at levels 0.2 and 0.8'
     """
-    if not isinstance(getattr(posterior, "model", None), QuantileRegressionModel):
+    if not is_quantile_regression(posterior):
         raise TypeError(
             "posterior must come from sample_quantile_regression or sample_quantile_formula."
         )

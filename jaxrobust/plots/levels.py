@@ -8,7 +8,7 @@ from jaxrobust.analysis.summaries import summary
 from jaxrobust.core.results import Posterior
 from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
+from jaxrobust.regression.scored import is_quantile_regression
 
 _MAX_TICKS, _LEAST_GAP = 5, 0.14  # Levels that are so few and so far apart are the ticks.
 
@@ -32,7 +32,7 @@ def coefficients(
         ax: Axes for each coefficient.
     """
     posterior = canvas.on_host(posterior)
-    if not isinstance(posterior.model, QuantileRegressionModel):
+    if not is_quantile_regression(posterior):
         raise TypeError("posterior must be of a quantile regression; marginals shows any other.")
     names = posterior.variables()["coef"].axes[-1].labels or ()
     wanted = [var] if isinstance(var, str) else list(names if var is None else var)

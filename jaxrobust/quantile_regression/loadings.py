@@ -28,13 +28,72 @@ def deciding_rows(
         Two ``(m, 2)`` arrays, for the rows that raise each combination and those that lower it:
         their effective number, and whether the combination is like an ordinary quantile of them.
     """
-    k = len(design.mixing)
-    directions = matmul(design.coefficients(np.eye(k, dtype=design.mixing.dtype)), combinations.T)
+    directions = matmul(_to_basis(design), combinations.T)
     with np.errstate(all="ignore"):
         directions = directions / abs(directions).max(axis=0, keepdims=True)
-    by_row = (None,) * 3 if measure is None else (measure.factors, measure.counts, measure.clusters)
     assert design.basis is not None
-    return _count(design.basis, directions, *held(by_row))
+    return _count(design.basis, directions, *_by_row(measure))
+
+
+def loading_moments(design: Design, measure: RandomMeasure) -> Array:
+    """``(2k + 1, k)``: what ``least_rows`` needs, since a posterior does not keep its rows.
+
+    The first k rows take a combination to a direction in the basis. The next k are the quadratic
+    form of that direction's squared loadings, and the last is the linear form of their sum.
+    """
+    assert design.basis is not None
+    return _moments(design.basis, _to_basis(design), *_by_row(measure))
+
+
+def least_rows(moments: Array, combinations: Array) -> Array:
+    """(Σa)²/Σa² for the loadings a of each of ``(m, k)`` combinations, on the host.
+
+    For a fitted value that is one over its leverage. The side that has more of the loadings has at
+    least so many effective rows or clusters.
+    """
+    k = moments.shape[1]
+    to_basis, squares, sums = np.split(np.asarray(moments, np.float64), [k, 2 * k])
+    directions = combinations @ to_basis.T
+    return (directions @ sums[0]) ** 2 / (directions @ squares * directions).sum(axis=1)
+
+
+def _to_basis(design: Design) -> Array:
+    return design.coefficients(np.eye(len(design.mixing), dtype=design.mixing.dtype))
+
+
+def _by_row(measure: RandomMeasure | None) -> tuple[Array | None, ...]:
+    if measure is None:
+        return (None,) * 3
+    return held((measure.factors, measure.counts, measure.clusters))
+
+
+def _loadings(
+    basis: Array, directions: Array, factors: Array | None, counts: Array | None
+) -> tuple[Array, Array]:
+    """Those of one observation in each row, up to a factor; and the rows' counts."""
+    xp, ones = namespace(basis, directions, factors, counts), np.ones(len(basis), basis.dtype)
+    even = factors is None and counts is None
+    factors, counts = (ones if a is None else a.astype(basis.dtype) for a in (factors, counts))
+    if not even:
+        gram = matmul(basis.T * (factors * counts / (factors * counts).sum())[None], basis)
+        directions = matmul(linalg(xp).inv(gram), directions)
+    return matmul(basis, directions) * (factors * (counts > 0))[:, None], counts
+
+
+@anywhere()
+def _moments(
+    basis: Array,
+    to_basis: Array,
+    factors: Array | None,
+    counts: Array | None,
+    clusters: Array | None,
+) -> Array:
+    loadings, counts = _loadings(basis, np.eye(basis.shape[1], dtype=basis.dtype), factors, counts)
+    totals = loadings * counts[:, None]
+    if clusters is not None:
+        loadings = totals = by_cluster(clusters, totals)
+    parts = to_basis, matmul(totals.T, loadings), totals.sum(axis=0)[None]
+    return namespace(parts).concatenate(parts)
 
 
 @anywhere()
@@ -56,23 +115,15 @@ def _count(
     counts: Array | None,
     clusters: Array | None,
 ) -> tuple[Array, Array]:
-    xp, ones = (
-        namespace(basis, directions, factors, counts, clusters),
-        np.ones(len(basis), basis.dtype),
-    )
-    even = factors is None and counts is None
-    factors, counts = (ones if a is None else a.astype(basis.dtype) for a in (factors, counts))
-    if not even:
-        gram = matmul(basis.T * (factors * counts / (factors * counts).sum())[None], basis)
-        directions = matmul(linalg(xp).inv(gram), directions)
-    loadings = matmul(basis, directions) * (factors * (counts > 0))[:, None]
+    xp = namespace(basis, directions, factors, counts, clusters)
+    loadings, observations = _loadings(basis, directions, factors, counts)
     loadings = loadings / xp.abs(loadings).max(axis=0, keepdims=True)
 
     def side(a: Array) -> tuple[Array, Array, Array]:
-        copies = counts
+        copies = observations
         if clusters is not None:
-            a = by_cluster(clusters, a * counts[:, None])
-            copies = ones[: len(a)]
+            a = by_cluster(clusters, a * copies[:, None])
+            copies = np.ones(len(a), basis.dtype)
         first, second, third = (matmul(copies, b) for b in (a, a * a, a * a * a))
         counted = matmul(copies, (a > _NEGLIGIBLE * (third / second)[None]).astype(a.dtype))
         return second, first**2 / second, counted

@@ -19,7 +19,7 @@ from jaxrobust.core.precision import fits_device
 from jaxrobust.core.results import STATIC, Axis, Posterior
 from jaxrobust.core.status import flagged
 from jaxrobust.quantile_regression.conditioning import condition
-from jaxrobust.quantile_regression.loadings import constant_of, deciding_rows
+from jaxrobust.quantile_regression.loadings import constant_of, deciding_rows, loading_moments
 from jaxrobust.quantile_regression.restore import restore
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, namespace
@@ -44,6 +44,7 @@ class QuantileRegressionModel(BootstrapModel):
         cluster_worth: With clusters, the independent rows that one is worth beyond each fit.
         constant: Without an intercept: the coefficients whose fitted values are all one, as those
             of a full set of dummies are, or zeros if there are none.
+        moments: From ``loadings.loading_moments``; None in files that do not hold them.
     """
 
     levels: Array
@@ -52,6 +53,7 @@ class QuantileRegressionModel(BootstrapModel):
     like_quantile: Array | None = None
     cluster_worth: Array | None = None
     constant: Array | None = None
+    moments: Array | None = None
 
     shows_estimate: ClassVar[bool] = True
 
@@ -185,6 +187,7 @@ class _Fits(Functional):
             like_quantile=like_quantile,
             cluster_worth=None if worth is None else worth[:, 0],
             constant=constant,
+            moments=loading_moments(whitened, measure),
         )
         ticks = None if is_traced(self.levels) else tuple(f"{a:.7g}" for a in self.levels)
         axes = Axis("level", ticks), Axis("coefficient", labels)

@@ -9,6 +9,9 @@ import pytest
 from scipy import stats
 
 import jaxrobust as jr
+from jaxrobust.core import design
+from jaxrobust.quantile_regression.loadings import least_rows, loading_moments
+from jaxrobust_kernels.random.measure import RandomMeasure
 
 KEY = jax.random.key(0)
 LEVELS = [0.25, 0.5, 0.9]
@@ -65,6 +68,39 @@ def test_a_contrast_keeps_its_levels_estimate_and_bounds_in_a_file(quantiles, tm
     np.testing.assert_allclose(table.estimate, quantiles.model.estimate[:, 2])
     np.testing.assert_allclose(table[["2.5%", "97.5%"]], own[["2.5%", "97.5%"]])
     assert set(quantiles.to_arviz(sample())["observed_data"]) == {"y"}
+
+
+def test_a_coefficient_that_rests_on_remote_rows_leaves_the_rest_of_a_curve_bounded(tmp_path):
+    data = sample().assign(x=lambda d: np.exp(d.z))
+    posterior = fit("y ~ ns(x, 3)", data)
+    assert jr.summary(posterior).unbounded[-1]
+    new = pd.DataFrame({"x": [0.5, 1.5, data.x.max()]})
+    table = jr.predictions(KEY, posterior, new).query("level == 0.9")
+    assert list(np.isinf(table.upper - table.lower)) == [False, False, True]
+    drawn = np.quantile(jr.predict(KEY, posterior, new)[:, 2, :2], [0.03, 0.97], axis=0)
+    assert ((table.lower[:2] <= drawn[0]) & (drawn[1] <= table.upper[:2])).all()
+    jr.save(jr.contrast(posterior, data, "x", between=(1.5, 0.5)), tmp_path / "near.nc")
+    assert not jr.summary(near := jr.load(tmp_path / "near.nc")).unbounded.any()
+    assert jr.location_test(near).ok
+    far = jr.contrast(posterior, data, "x", between=(data.x.max(), 0.5))
+    assert jr.summary(far).unbounded[2]
+    # Other rows say nothing of those behind the fit.
+    other = jr.contrast(posterior, pd.concat([data] * 20), "x", between=(data.x.max(), 0.5))
+    assert jr.summary(other).unbounded[2]
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+def test_the_least_rows_behind_a_fitted_value_are_those_of_its_loadings(clustered):
+    rng, new = np.random.default_rng(0), np.array([[1, 1e6 + 0.3], [1, 1e6 - 4]])
+    x, weights, counts = rng.normal(size=40), rng.uniform(1, 3, 40), rng.integers(0, 4, 40)
+    clusters = np.arange(40) // 4 if clustered else None
+    measure = RandomMeasure(None, 40, weights, counts, clusters)
+    moments = loading_moments(design.whiten("x", 1e6 + x[:, None], None, True), measure)
+    rows = np.arange(40).repeat(counts)
+    table, w = np.c_[np.ones(40), x][rows], weights[rows, None]
+    a = w * table @ np.linalg.solve(table.T @ (w * table), (new - [0, 1e6]).T)
+    a = pd.DataFrame(a).groupby(clusters[rows]).sum() if clustered else a
+    np.testing.assert_allclose(least_rows(moments, new), 1 / (a**2).sum(axis=0), 1e-6)
 
 
 def test_a_failed_estimate_is_not_shown_or_tested(quantiles):
