@@ -40,6 +40,11 @@ OPERATORS: dict[type, np.ufunc] = {
 }
 TRANSFORMS = "center", "scale", "poly", "bs", "ns", "cr"
 """The functions that learn from the fitted rows, and take constants after their first argument."""
+_OF_OTHER_PACKAGES = {
+    "factor": "C(g) makes categories of any column",
+    "relevel": "C(g, contr.treatment('a')) chooses the baseline",
+    "s": "no smooth is penalised here, but ns(x, 4) is a spline with 4 degrees of freedom",
+}
 _ISO_DATE = re.compile(r"[0-9]{4}(-[0-9]{1,2}(-[0-9]{1,2}([ T][0-9].*)?)?)?")
 _TREATMENT, _SUM = ("contr.treatment", "Treatment"), ("contr.sum", "Sum", "sum")
 
@@ -173,6 +178,8 @@ def operation(node: ast.expr) -> tuple[np.ufunc, Sequence[ast.expr]]:
             function, operands = FUNCTIONS.get(called(node) or ""), node.args
         case _:
             function, operands = None, ()
+    if remedy := _OF_OTHER_PACKAGES.get(called(node) or ""):
+        raise ValueError(f"{ast.unparse(node)} is not allowed in a formula; {remedy}.")
     if function is None or function.nin != len(operands):
         raise ValueError(
             f"{ast.unparse(node)} is not allowed in a formula, which takes arithmetic, "
@@ -200,6 +207,8 @@ def _scalar(node: ast.expr) -> Any:
             return number
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as operand):
             return -_scalar(operand)
+        case ast.Name(id="TRUE" | "FALSE" as word):
+            return word == "TRUE"
     raise ValueError(f"{ast.unparse(node)} must be a constant.")
 
 

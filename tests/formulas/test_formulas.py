@@ -201,6 +201,8 @@ def test_an_empty_cell_excuses_no_other_collinearity():
         ("y ~ ns(x, 10**9)", "must be a constant"),
         ("y ~ ns(x, 1000000000)", "at most 2000"),
         ("y ~ bs(x, knots=k)", "must be a constant"),
+        ("y ~ poly(x, 2, raw=TRUE)", "keyword argument 'raw'"),
+        ("y ~ factor(k)", "makes categories"),
         ("y ~ g * offset(x)", "cannot be in an interaction"),
         ("y ~ I(2 * offset(x))", "a term of its own"),
         ("y ~ offset(g)", "holds categories"),
