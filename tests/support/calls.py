@@ -88,8 +88,8 @@ def minimizer(key, x):
     return jr.sample_minimizer(key, lambda t, row: ((t - row) ** 2).sum(), jnp.zeros(3), x, **FEW)
 
 
-def checked(key, posterior, x, y):
-    check = jr.predictive_check(key, posterior, x, y, num_replicates=100)
+def checked(key, posterior, x, y, **options):
+    check = jr.predictive_check(key, posterior, x, y, num_replicates=100, **options)
     return check, jr.residuals(posterior, x, y, key=key)
 
 
@@ -100,10 +100,10 @@ def quantile_regression(key, x):
 
 
 def mm_regression(key, x):
-    data = x[:, 1:], x[:, 0]
-    posterior = jr.sample_mm_regression(key, *data, weights=1 + x[:, 1] ** 2, **FEW)
+    data, weights = (x[:, 1:], x[:, 0]), 1 + x[:, 1] ** 2
+    posterior = jr.sample_mm_regression(key, *data, weights=weights, **FEW)
     after = jr.predict(key, posterior, data[0]), jr.outlier_weights(posterior, *data)
-    return posterior, after, jr.summary(posterior), checked(key, posterior, *data)
+    return posterior, after, jr.summary(posterior), checked(key, posterior, *data, weights=weights)
 
 
 def regression(key, x):
