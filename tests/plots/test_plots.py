@@ -150,7 +150,9 @@ def test_a_fit_follows_dates_and_its_offset_and_leaves_out_dropped_rows():
     data = frame().assign(day=pd.date_range("2020-01-01", periods=60, freq="7D", tz="Asia/Tokyo"))
     data["y"] = 1e-3 * data.y + np.arange(60) + data.k + data.x
     posterior = of_kind("mm", "y ~ day + ns(x, 3) + offset(k)", data)
-    formula = dataclasses.replace(posterior.formula, required=("x",))
+    formula = dataclasses.replace(
+        posterior.formula, required=("x",), num_dropped=1, num_complete=59
+    )
     posterior, data.loc[5, "x"] = dataclasses.replace(posterior, formula=formula), np.nan
     dots, curve = plots.fit(posterior, data, ax=axes()).lines
     assert_allclose(dots.get_xdata(), 18262 + 7 * np.delete(np.arange(60), 5))
