@@ -82,9 +82,10 @@ def test_the_weight_of_a_censored_row_is_its_mean_latent_precision(fit):
 
 
 def test_censoring_does_not_flatten_the_resistant_fit():
-    x = np.r_[np.full(10, -6.0), np.linspace(-2, 2, 90)]
+    x = np.r_[np.full(15, -6.0), np.linspace(-2, 2, 85)]
     y = np.where(x < -5, 3.5, 1 + x) + 0.5 * np.random.default_rng(0).normal(size=100)
-    found = sample_regression(KEY, x, y, censored=(0.2, None)).model.resistant
+    with pytest.warns(jaxrobust.ReliabilityWarning, match="carried by bad leverage"):
+        found = sample_regression(KEY, x, y, censored=(0.2, None)).model.resistant
     assert_array_equal(found.rejected, x < -5)
     assert_allclose(found.coef, [1, 1], atol=0.15)  # Two standard errors.
 

@@ -36,7 +36,6 @@ _MAX_PRODUCTS = 2**24  # Entries of a table of each row's outer product.
 _MAX_LEVERAGE = 0.5
 _RIDGE = 1e-6
 _CUTOFF = bisquare.M_TUNING
-_SPARE_ROWS = 2**31 - 2, 2**31 - 1  # Places in the stream of weights that no data reach.
 
 
 class Job(NamedTuple):
@@ -96,8 +95,8 @@ def _lost_influence(job: Job, measure: RandomMeasure) -> Array:
 
 def _normals(measure: RandomMeasure, count: int) -> Array:
     """``(count, 1)``: a normal variable for each draw, by Box and Muller's method."""
-    numbers, rows = measure.first + jnp.arange(count)[:, None], jnp.array([_SPARE_ROWS], jnp.int32)
-    pairs = exponentials(measure.seed, numbers, rows, Stream.ROWS, measure.size.dtype)
+    numbers, rows = measure.first + jnp.arange(count)[:, None], jnp.arange(2, dtype=jnp.int32)[None]
+    pairs = exponentials(measure.seed, numbers, rows, Stream.MM_OFFSETS, measure.size.dtype)
     return jnp.sqrt(2 * pairs[:, :1]) * jnp.cos(2 * jnp.pi * jnp.exp(-pairs[:, 1:]))
 
 

@@ -29,6 +29,7 @@ class Stream(enum.IntEnum):
     CHAIN_UNIFORMS = 32
     CHAIN_GAMMAS = 33
     CHAIN_KEYS = 34
+    MM_OFFSETS = 35
 
 
 class Order(enum.Enum):
