@@ -105,13 +105,8 @@ def remembered(data: Observations, family: Family) -> dict[str, Any]:
     """The fields of a ``RegressionModel`` that tell of its censoring."""
     if data.limits is None or data.sides is None:
         return {}
-    y, sides, present, step = (
-        data.y.restored(),
-        data.sides,
-        data.y.num_present,
-        rounding_step(family),
-    )
-    by_row = data.limits.by_row
+    y, sides, present = data.y.restored(), data.sides, data.y.num_present
+    by_row, step = data.limits.by_row, rounding_step(family)
     return {
         "censored": data.limits,
         "num_censored": namespace(sides).stack([(sides == a).sum(dtype="int32") for a in (-1, 1)]),
@@ -137,9 +132,8 @@ def split(
     limits = y
     if (step := rounding_step(family)) is not None:  # Censoring starts at the inner edge of a cell.
         origin = grid_origin(data.y.values, data.sides, data.y.num_present, step)
-        limits = y + half * (
-            2 * to_grid(data.y.values, data.sides, origin, step) / step - data.sides
-        )
+        cells = to_grid(data.y.values, data.sides, origin, step) / step
+        limits = y + half * (2 * cells - data.sides)
     censored = (
         only(others, CensoredRows(w, limits, z, operand(data.sides)))
         if len(others.positions)

@@ -68,6 +68,9 @@ def checked(coef_prior: Any, labels: tuple[str, ...]) -> Priors | None:
         if (name := _label(key, labels)) in given:
             raise ValueError(f"coef_prior gives {name!r} two priors; keep one.")
         valid &= priors.check(f"The prior of {name!r}", prior, "coefficient")
+        moves = getattr(prior, "transforms", ())
+        if priors.is_flat(prior) and not all(map(priors.is_affine, moves)):
+            raise ValueError(f"The prior of {name!r} transforms an improper law; use a proper one.")
         given[name] = refuse_derivatives("A regression's posterior", prior)
     kinds: dict[Any, dict[int, _Standard]] = {}
     for name in sorted(given, key=labels.index):

@@ -23,8 +23,6 @@ def check(name: str, prior: Any, of: str) -> Flag:
     if isinstance(prior, Delta):
         remedy = "use offset() in a formula" if of == "coefficient" else f"fix the {of}"
         raise ValueError(f"{name} is a point mass; {remedy} instead.")
-    if is_flat(prior) and not all(map(_is_affine, getattr(prior, "transforms", ()))):
-        raise ValueError(f"{name} transforms an improper law, which is not supported.")
     xp, (low, high) = jnp if is_traced(prior) else np, support(prior)
     scale = xp.asarray(getattr(untruncated(prior), "scale", 1.0))
     faults = {
@@ -45,7 +43,7 @@ def untruncated(prior: Any) -> Any:
 
 def support(prior: Any) -> tuple[Array, Array]:
     """The ends of a prior's support. NumPyro forgets those that a transform has moved."""
-    moves = getattr(prior, "transforms", ())
+    moves = prior.transforms if type(prior).__name__ == "TransformedDistribution" else ()
     found = getattr(prior.base_dist if moves else prior, "support", None)
     found = getattr(found, "base_constraint", found)
     ends: Any = getattr(found, "lower_bound", -math.inf), getattr(found, "upper_bound", math.inf)
@@ -56,7 +54,8 @@ def support(prior: Any) -> tuple[Array, Array]:
     return ends[0], ends[1]
 
 
-def _is_affine(move: Any) -> bool:
+def is_affine(move: Any) -> bool:
+    """Whether a transform only shifts and scales."""
     return type(move).__name__ == "AffineTransform"
 
 
@@ -64,7 +63,7 @@ def _moved(move: Any, ends: Array, xp: Any) -> Array:
     """The images of ``ends``; or those of the whole codomain, unless ``move`` is monotone."""
     from numpyro.distributions import ImproperUniform, transforms
 
-    if _is_affine(move):  # In float64.
+    if is_affine(move):  # In float64.
         return xp.asarray(move.loc, float).ravel() + xp.asarray(move.scale, float).ravel() * ends
     with (
         contextlib.nullcontext() if xp is jnp else jax.core.eval_context(),
