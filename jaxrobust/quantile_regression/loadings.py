@@ -92,7 +92,9 @@ def _moments(
     totals = loadings * counts[:, None]
     if clusters is not None:
         loadings = totals = by_cluster(clusters, totals)
-    parts = to_basis, matmul(totals.T, loadings), totals.sum(axis=0)[None]
+    squares = matmul(totals.T, loadings)
+    size = squares.diagonal().mean()  # Entries then stay near one, however many rows there are.
+    parts = to_basis, squares / size, totals.sum(axis=0)[None] / size**0.5
     return namespace(parts).concatenate(parts)
 
 

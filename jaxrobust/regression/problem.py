@@ -195,7 +195,7 @@ def _model(
     known = fingerprint([a.restored() for a in (data.x, data.y, data.z)], data.y.num_present)
     censored = censoring.remembered(data, found.family)
     if data.on_device:
-        facts, known, censored = jax.device_put(in_dtype((facts, known, censored), data.dtype))
+        facts, known, censored = _on_device((facts, known, censored), data.dtype)
     names = labels, data.x.names, data.z.names
     model = RegressionModel(
         found.family, *facts, found.ties, intercept, *names, known, data.num_kept
@@ -218,7 +218,7 @@ def _problem(
     if not is_traced(collapsed):
         _require_resolved(arrays, collapsed, bool(data.z.values.size))
     if data.on_device:
-        units = jax.device_put(in_dtype(units, data.dtype))
+        units = _on_device(units, data.dtype)
     xp = namespace(valid, collapsed)
     valid &= xp.isfinite(arrays["y"]).all() & xp.isfinite(arrays["w"]).all()
     status = xp.where(valid, xp.where(collapsed, Status.COLLAPSED, Status.OK), Status.INVALID_INPUT)
@@ -240,6 +240,11 @@ def in_dtype(tree: Any, dtype: DTypeLike) -> Any:
 
     with np.errstate(over="ignore"):
         return jax.tree.map(cast, tree)
+
+
+def _on_device(tree: Any, dtype: DTypeLike) -> Any:
+    """Leaf by leaf, since ``vmap`` cannot put leaves with different batch axes at once."""
+    return jax.tree.map(jax.device_put, in_dtype(tree, dtype))
 
 
 def in_size_class(target: Target, seconds_per_row: float) -> Target:

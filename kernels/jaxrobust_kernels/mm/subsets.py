@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 
 from jaxrobust_kernels.numerics.arrays import Array, absolute, iterate, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -37,7 +38,9 @@ class Pool(NamedTuple):
     def medians(self, values: Array) -> Array:
         """Weighted, along the last axis of ``(fits, rows)`` values."""
         xp, order = namespace(self, values), values.argsort(axis=1)
-        below = self.masses[order].cumsum(axis=1)
+        # In JAX 0.12, a long cumulative sum can fail to compile for a GPU if it is fused.
+        apart = (lambda a: a) if xp is np else lax.optimization_barrier
+        below = apart(apart(self.masses[order]).cumsum(axis=1))
         middle, fits = (2 * below >= below[:, -1:]).argmax(axis=1), xp.arange(len(values))
         return values[fits, order[fits, middle]]
 
