@@ -159,13 +159,7 @@ def coverage(count):
         "nine predictors": {"p": 9},
     }
     print("Least and greatest coverage among the coefficients at n = 100; then for linear draws")
-    # Bad rows would often be most of a tiny category, or fit better than the noisy rest.
-    clean = "one, and a category of 5", "two, unequal scales"
-    met = [
-        covers(count, name, bad=bad, **design)
-        for name, design in designs.items()
-        for bad in ((0,) if name in clean else (0, 0.2))
-    ]
+    met = [covers(count, name, bad=bad, **designs[name]) for name in designs for bad in (0, 0.2)]
     return all(met)
 
 
@@ -179,7 +173,7 @@ def spreads(count):
     met = [category(100, 20, noise) for noise in (3, 5, 8, 30)] + [category(*a) for a in others]
     met += [covers(count, f"exp(x), n = {n}", n=n, p=1, errors="growing") for n in (40, 100)]
     met += [covers(count, "lognormal x", p=1, skewed=True, errors="proportional")]
-    category(100, 20, 5, bad=0.2)  # It has no target, as the estimate itself may follow these rows.
+    met += [category(100, 20, 5, bad=0.2)]
     return all(met)
 
 
@@ -201,7 +195,7 @@ def alarms(count):
         "skewed x and errors": {"skewed": True, "errors": "skewed"},
     }
     spoilt = {"20% bad": {"bad": 0.2}, "n = 30, 20% bad": {"n": 30, "bad": 0.2}}
-    print(f"{'Share of fits that warn':28}", *(f"{name:>8}" for name in FAMILIES))
+    print(f"{'Share of fits that warn':28}", *(f"{name:>8}" for name in (*FAMILIES, "MM")))
     met = []
     for name, design in (clean | spoilt).items():
         rng, found = np.random.default_rng(2), []
@@ -210,12 +204,13 @@ def alarms(count):
             fits = (
                 jaxrobust.sample_regression(KEY, *data, family=a, **few) for a in FAMILIES.values()
             )
-            found.append([fit.model.resistant.carried for fit in fits])
-        shares = np.mean(found, axis=0)
+            mm = jaxrobust.sample_mm_regression(KEY, *data, num_draws=100)
+            found.append([fit.model.resistant.carried for fit in (*fits, mm)])
+        *shares, of_mm = np.mean(found, axis=0)
         # Such errors do carry least squares.
         judged = shares[:-1] if design.get("errors") in ("Cauchy", "unequal") else shares
-        met.append(judged.max() < MAX_ALARMS if name in clean else judged.min() >= MIN_FOUND)
-        print(f"  {name:26}", *(f"{a:8.1%}" for a in shares), flush=True)
+        met.append(max(*judged, of_mm) < MAX_ALARMS if name in clean else min(judged) >= MIN_FOUND)
+        print(f"  {name:26}", *(f"{a:8.1%}" for a in (*shares, of_mm)), flush=True)
     return all(met)
 
 

@@ -46,8 +46,8 @@ class Summary:
         rhat: Like ``ess_bulk`` and ``ess_tail``, None for independent draws.
         nested_rhat: None for independent draws, and for fewer than 32 chains.
         of_depths: Whether the entries are depths, which have a reason of their own to be widened.
-        resistant: For a regression by likelihood: whether bad leverage points carry it, and if so
-            the estimate that resists them, which the table then shows beside the median.
+        resistant: For a regression: whether bad leverage points carry it, and if so the
+            estimate that resists them, which the table then shows beside the median.
         estimate: The sample's own value of each entry; NaN where it failed or there is none, and
             None but for MM and quantile regressions and the results of ``map``.
         num_censored: How many responses are censored below and above; None without limits.

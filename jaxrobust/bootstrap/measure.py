@@ -88,6 +88,15 @@ def by_cluster(clusters: Array, values: Array) -> Array:
     return np.stack([np.bincount(places, column) for column in np.asarray(values).T], axis=1)
 
 
+def independent_terms(measure: RandomMeasure, totals: Array) -> Array:
+    """Terms whose squares sum as those of ``(n, m)`` row totals do over independent units."""
+    if measure.clusters is not None:
+        return by_cluster(measure.clusters, totals)
+    if measure.counts is None:
+        return totals
+    return totals / namespace(measure.counts).maximum(measure.counts, 1)[:, None] ** 0.5
+
+
 def _masses(measure: RandomMeasure) -> Array:
     return np.ones(measure.num_rows) if measure.masses is None else held(measure.masses)
 

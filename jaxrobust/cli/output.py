@@ -83,10 +83,8 @@ class Outcome(NamedTuple):
     def finish(self) -> None:
         """End the command with a warning if bad leverage points carry the fit."""
         if self.finding is not None:
-            note(
-                "Warning: Bad leverage points carry this fit. Check the outliers, or give regress "
-                "--method mm."
-            )
+            remedy = ", or give regress --method mm" * (self.finding.share is None)
+            note(f"Warning: Bad leverage points carry this fit. Check the outliers{remedy}.")
             raise typer.Exit(BAD_LEVERAGE)
 
 

@@ -1,28 +1,33 @@
-"""The finding that a likelihood fit is carried by rows that a high-breakdown fit rejects."""
+"""The finding that a fit is carried by rows that a high-breakdown fit rejects."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
 from jaxrobust.core import pytrees
+from jaxrobust.core.backend import is_traced
 from jaxrobust.core.results import STATIC, plain
 from jaxrobust_kernels.numerics.arrays import Array
 
 CARRIED = "The fit is carried by bad leverage points"
-_MAX_NAMED = 50
+_MAX_NAMED, _MAX_SHOWN = 50, 10  # Rows and coefficients in a message.
 
 
 @pytrees.result
 @dataclasses.dataclass(frozen=True)
 class ResistantFit:
-    """The MM estimate beside a likelihood fit. Unless that is ``carried``, all of it is zero.
+    """A high-breakdown fit beside another. Unless that one is ``carried``, all of it is zero.
+
+    Beside a likelihood fit it is the MM estimate. Beside the MM estimate it is a second solution.
 
     Attributes:
-        carried: Whether bad leverage points have drawn the likelihood fit away from the other rows.
-        coef: The MM estimate.
+        carried: Whether bad leverage points have drawn the other fit away from the other rows.
+        coef: The high-breakdown estimate.
         scale: Its scale.
-        rejected: For each row as given, whether the MM estimate gives it no weight.
+        rejected: For each row as given, whether it gives the row no weight.
         labels: Those of the first rejected rows, if the data had a pandas index.
+        share: That of an MM regression's draws which lie around it; None beside a likelihood fit.
     """
 
     carried: Array
@@ -30,6 +35,14 @@ class ResistantFit:
     scale: Array
     rejected: Array
     labels: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
+    share: Array | None = None
+
+    def labelled(self, *given: Any) -> "ResistantFit":
+        """With its rows named by the index of the first pandas object among those ``given``."""
+        index = next((a.index for a in given if hasattr(a, "iloc")), None)
+        if index is None or is_traced(self) or not self.carried:
+            return self
+        return dataclasses.replace(self, labels=tuple(map(str, index[self.named()])))
 
     def named(self) -> Array:
         """The positions of the rejected rows that messages name."""
@@ -44,4 +57,16 @@ class ResistantFit:
         names, count = self.names(), int(np.sum(self.rejected))
         more = f" and {count - _MAX_NAMED} more" * (count > _MAX_NAMED)
         rows = "the outlier is row" if count == 1 else "the outliers are rows"
-        return f"{CARRIED}: by a high-breakdown fit, {rows} {plain(', '.join(names))}{more}."
+        fit = "a high-breakdown fit"
+        if self.share is not None:
+            fit = f"a second fit that is about as good, and has {self.share:.0%} of the draws"
+        return f"{CARRIED}: by {fit}, {rows} {plain(', '.join(names))}{more}."
+
+    def explain(self, names: tuple[str, ...], own: Array) -> str:
+        """The same for a warning, with its coefficients beside the carried fit's ``own``."""
+        entries = zip(names, np.asarray(self.coef), np.asarray(own), strict=True)
+        pairs = [f"{plain(name)} = {a:.4g} (here {b:.4g})" for name, a, b in entries]
+        shown = ", ".join(pairs[:_MAX_SHOWN]) + ", ..." * (len(pairs) > _MAX_SHOWN)
+        remedy = ', or use sample_mm_regression, which is method="mm" for a formula'
+        remedy *= self.share is None
+        return f"{self.describe()} That fit has {shown}. Check those rows{remedy}."

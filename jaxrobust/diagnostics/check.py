@@ -91,7 +91,7 @@ class PredictiveCheck:
         if (status := Status(int(self.status))) != Status.OK:
             notes.append(f"The status is {status.name}: {status.advice}.")
         if self.carried:
-            notes.append(f"{CARRIED}; check an MM fit instead.")
+            notes.append(f"{CARRIED}; its summary names them.")
         if count := int(self.num_rejected):
             rows = "row that the fit rejects is" if count == 1 else "rows that the fit rejects are"
             notes.append(f"{count} {rows} not replicated.")

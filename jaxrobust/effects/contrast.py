@@ -19,8 +19,10 @@ from jaxrobust.effects.sources import require_regression
 from jaxrobust.formulas.columns import Columns, categories, label
 from jaxrobust.formulas.encoding import Formula
 from jaxrobust.formulas.expressions import category_column
+from jaxrobust.mm.loadings import leverage_of
+from jaxrobust.mm.posterior import MMRegressionModel
 from jaxrobust.quantile_regression.loadings import deciding_rows
-from jaxrobust.regression.scored import is_quantile_regression, linear_rows, matched_columns
+from jaxrobust.regression.scored import is_mm, is_quantile_regression, linear_rows, matched_columns
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, anywhere, held, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
@@ -103,6 +105,8 @@ def contrast(
     on_coef = np.pad(matrix[known, :-1], [(0, 0), (int(posterior.model.intercept), 0)])
     names = tuple(itertools.compress(labels, known))
     result = _applied(posterior, found.kind, names, on_coef, matrix[known, -1])
+    if is_mm(posterior):
+        return _with_own_leverage(result, posterior.model, on_coef)
     if formula is None or not is_quantile_regression(posterior) or is_traced(posterior, result):
         return result
     return _with_own_rows(result, posterior, Columns(data, formula.complete(data)).data, on_coef)
@@ -275,6 +279,18 @@ def _applied(
     warn_of_failures(namespace(status).where(result.ok, status, 0), "draws")
     axes = (*axes[:-1], Axis("contrast", labels))
     return dataclasses.replace(result, status=status, axes=((kind, axes),))
+
+
+def _with_own_leverage(
+    result: Posterior, model: MMRegressionModel, matrix: NDArray[Any]
+) -> Posterior:
+    """Count the rows that decide each contrast of an MM fit, if its model can tell."""
+    if model.moments is None:
+        return result
+    ((kind, estimate),) = result.model.estimate.items()
+    facts = {"estimate": estimate, "leverage": {kind: leverage_of(model.moments, matrix)}}
+    own = dataclasses.replace(model, resistant=None, moments=None, **facts)
+    return dataclasses.replace(result, model=own)
 
 
 def _with_own_rows(result: Posterior, fit: Posterior, data: Any, matrix: NDArray[Any]) -> Posterior:

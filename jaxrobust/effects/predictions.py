@@ -1,5 +1,6 @@
 """Fitted values and their intervals, as a data frame."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -23,9 +24,10 @@ from jaxrobust.core.progress import steps
 from jaxrobust.core.results import Posterior, warn, warn_of_failures
 from jaxrobust.core.threads import blas_for
 from jaxrobust.effects.sources import require_regression
+from jaxrobust.mm.loadings import leverage_of
 from jaxrobust.quantile_regression.loadings import least_rows
 from jaxrobust.regression.model import RegressionModel
-from jaxrobust.regression.scored import ScoredRows, checked_rows, linear_rows
+from jaxrobust.regression.scored import ScoredRows, checked_rows, is_mm, linear_rows
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, special
 from jaxrobust_kernels.regression import tails
@@ -35,6 +37,9 @@ if TYPE_CHECKING:
 
 Table = dict[str, Any]
 """Columns of one length, by name."""
+
+_Source = Callable[[Array, Array], Allowance]
+"""The allowance of fitted values, from their rows and the ``(draws, coefficients)``."""
 
 _BATCH_ENTRIES = 2**18  # Rows times draws, which should stay in the cache.
 _COARSEST = 0.025  # The rounding of a fitted value, over the width of its interval.
@@ -82,23 +87,10 @@ def predictions(
     if is_traced(key, posterior, new, scale_x):
         raise TypeError("predictions makes a frame, so it cannot be traced; use predict under jit.")
     posterior, new, scale_x = jax.tree.map(fetched, (posterior, new, scale_x))
-    levels = getattr(posterior.model, "levels", None)
-    sources: list[Allowance | None]
-    if isinstance(posterior.model, RegressionModel):
-        rows = checked_rows(posterior, new, None, scale_x, responses=False)
-        (x, zero), sources = (rows.x, rows.y), [None]
-        noise = _noise(key, rows, posterior.model.family.law)
-    else:
-        x, zero = linear_rows(posterior, new, None, scale_x, responses=False)
-        sources, noise = _allowances(posterior, level), None
+    columns = fitted_columns(key, posterior, new, scale_x, level)
     warn_of_failures(posterior.status, "draws")
-    coef = posterior.draws["coef"].reshape(len(posterior.status), len(sources), -1)
-    checks.require_size("The number of rows times levels", len(x) * len(sources))
-    tables = [
-        _table(x, -zero, coef[:, i], a, _own_rows(posterior, x, i), noise, level)
-        for i, a in enumerate(sources)
-    ]
-    table = {name: np.column_stack([a[name] for a in tables]).ravel() for name in tables[0]}
+    levels, coef = getattr(posterior.model, "levels", None), posterior.draws["coef"]
+    (n, count), table = columns["fitted"].shape, {name: a.ravel() for name, a in columns.items()}
     if np.isnan(table["fitted"]).any() and np.isfinite(coef).all():
         warn(
             "Some fitted values are NaN, as the dtype of the draws is too coarse for them. Centre "
@@ -107,31 +99,67 @@ def predictions(
     if not table["note"].any():
         del table["note"]
     if levels is not None:
-        table = {"level": np.tile(np.asarray(levels), len(x)), **table}
+        table = {"level": np.tile(np.asarray(levels), n), **table}
     labelled = (a.index for a in (new, scale_x) if hasattr(a, "iloc"))
-    index = next(labelled, pandas.RangeIndex(len(x)))
-    frame = pandas.DataFrame(table, index if levels is None else index.repeat(len(sources)))
+    index = next(labelled, pandas.RangeIndex(n))
+    frame = pandas.DataFrame(table, index if levels is None else index.repeat(count))
     if posterior.formula is not None:
         frame.columns.name = posterior.formula.response.name
     return frame
 
 
-def _allowances(posterior: Posterior, level: float) -> list[Allowance | None]:
-    """Those of each level's coefficients; None where the draws' own intervals will do."""
-    width = posterior.draws["coef"].shape[-1]
+def fitted_columns(
+    key: jax.Array, posterior: Posterior, new: Any, scale_x: Any, level: float
+) -> Table:
+    """The columns of ``predictions``, each ``(rows, levels)``, from arguments on the host."""
+    sources: list[_Source | None]
+    if isinstance(posterior.model, RegressionModel):
+        rows = checked_rows(posterior, new, None, scale_x, responses=False)
+        (x, zero), sources = (rows.x, rows.y), [None]
+        noise = _noise(key, rows, posterior.model.family.law)
+    else:
+        x, zero = linear_rows(posterior, new, None, scale_x, responses=False)
+        sources, noise = _sources(posterior, level), None
+    coef = posterior.draws["coef"].reshape(len(posterior.status), len(sources), -1)
+    checks.require_size("The number of rows times levels", len(x) * len(sources))
+    tables = [_table(x, -zero, coef[:, i], a, noise, level) for i, a in enumerate(sources)]
+    return {name: np.column_stack([a[name] for a in tables]) for name in tables[0]}
+
+
+def _sources(posterior: Posterior, level: float) -> list[_Source | None]:
+    """One for each level of a Bayesian bootstrap; None where the draws' own intervals will do."""
+    if is_mm(posterior) and posterior.model.moments is not None:
+        return [functools.partial(_of_mm_fit, posterior, level)]
     whole = allowance_for(posterior, "coef", level)
-    by_level = whole.map(lambda a: a.reshape(-1, width))
-    parts = [by_level.map(operator.itemgetter(i)) for i in range(len(by_level.rows))]
-    return [None if (np.array([a.below, a.above, a.stretch]) == 1).all() else a for a in parts]
+    by_level = whole.map(lambda a: a.reshape(-1, posterior.draws["coef"].shape[-1]))
+    parts = (by_level.map(operator.itemgetter(i)) for i in range(len(by_level.rows)))
+    return [
+        None
+        if (np.array([a.below, a.above, a.stretch]) == 1).all()
+        else functools.partial(_inherited, posterior.model, place, a, level)
+        for place, a in enumerate(parts)
+    ]
 
 
-def _own_rows(posterior: Posterior, x: Array, place: int) -> Array:
-    """The rows that surely decide each fitted quantile, at the level in that place; or zeros."""
-    if getattr(model := posterior.model, "moments", None) is None:
-        return np.zeros(len(x))
-    with np.errstate(all="ignore"):
-        rows = np.nan_to_num(least_rows(model.moments, np.asarray(x, np.float64)))
-    return rows if model.cluster_worth is None else rows * model.cluster_worth[place]
+def _of_mm_fit(posterior: Posterior, level: float, x: Array, coef: Array) -> Allowance:
+    """Each fitted value has the allowance that a coefficient of its leverage would."""
+    leverage = {"fitted": leverage_of(posterior.model.moments, x)}
+    model = dataclasses.replace(posterior.model, leverage=leverage)
+    draws, status = {"fitted": coef[:1] @ x.T}, posterior.status[:1]
+    one = dataclasses.replace(posterior, draws=draws, status=status, model=model, axes=())
+    return allowance_for(one, "fitted", level)
+
+
+def _inherited(
+    model: Any, place: int, of_coef: Allowance, level: float, x: Array, coef: Array
+) -> Allowance:
+    """That of the weakest coefficient, at the level in that ``place``; but see ``_bounded``."""
+    moves, curve = probes.of_linear(x, coef)
+    allowance = propagation.inherited([coef], [of_coef], moves, level, False)._replace(curve=curve)
+    if model.moments is None:
+        return allowance
+    worth = 1 if model.cluster_worth is None else model.cluster_worth[place]
+    return _bounded(allowance, np.nan_to_num(least_rows(model.moments, x)) * worth, level)
 
 
 def _noise(key: jax.Array, rows: ScoredRows, law: str) -> Callable[[slice], Array]:
@@ -157,12 +185,11 @@ def _table(
     x: Array,
     offset: Array,
     coef: Array,
-    source: Allowance | None,
-    rows: Array,
+    source: _Source | None,
     noise: Callable[[slice], Array] | None,
     level: float,
 ) -> Table:
-    """The columns for ``(draws, coefficients)``, which have the allowance ``source``."""
+    """The columns for ``(draws, coefficients)``."""
     eps, coef = np.finfo(coef.dtype).eps, np.asfortranarray(coef, np.float64)
     x, size = np.asarray(x, np.float64), max(1, _BATCH_ENTRIES // len(coef))
 
@@ -170,7 +197,7 @@ def _table(
         fitted = x[part] @ coef.T
         responses = None if noise is None else fitted + noise(part)
         _order_ends(fitted, level, median=True)
-        table = _stated(fitted, x[part], coef, source, rows[part], level)
+        table = _stated(fitted, source and source(x[part], coef), level)
         if responses is not None:
             _order_ends(responses, level, median=False)
             ends = own_interval(responses, level, shortest=False)
@@ -208,17 +235,12 @@ def _order_ends(values: NDArray[Any], level: float, median: bool) -> None:
         low[:, -1] = low.max(axis=1)
 
 
-def _stated(
-    ordered: Array, x: Array, coef: Array, source: Allowance | None, rows: Array, level: float
-) -> Table:
-    """What ``summary`` says of ``x @ coef.T``, whose rows are ``ordered``; but see ``_bounded``."""
+def _stated(ordered: Array, allowance: Allowance | None, level: float) -> Table:
+    """What ``summary`` says of each row of ``ordered`` draws."""
     lower, upper = own = own_interval(ordered, level, shortest=False)
-    notes = np.full(len(x), "", object)
-    if source is not None:
-        moves, curve = probes.of_linear(x, coef)
-        allowance = propagation.inherited([coef], [source], moves, level, False)
-        allowance = _bounded(allowance, rows, level)
-        lower, upper = allowance._replace(curve=curve).widen(ordered, *own)
+    notes = np.full(len(ordered), "", object)
+    if allowance is not None:
+        lower, upper = allowance.widen(ordered, *own)
         widened = (lower < own[0]) | (upper > own[1])
         # Only whether an end is infinite matters, so few of the reasons differ.
         ends = (np.where(np.isinf(a), a, 0) for a in (lower, upper))

@@ -81,10 +81,12 @@ def sample_formula(
     _refuse_other_method(method, options.keys() | ({"scale"} if scale is not None else set()))
     fitted, rows, (x, y, z), options = _arguments(formula, scale, data, missing, options)
     with rows.named_in_errors(), _offset_explained(fitted):
+        # Bad leverage points go by their labels.
+        x, z = rows.labelled(x), rows.labelled(z)
+        options |= {name: rows.labelled(options[name]) for name in options.keys() & ROW_OPTIONS}
         if method == "mm":
             posterior = sample_mm_regression(key, x, y, **options)
-        else:  # Bad leverage points go by their labels.
-            x, z, options["where"] = map(rows.labelled, (x, z, options.get("where")))
+        else:
             posterior = sample_regression(key, x, y, scale_x=z, **options)
     if fitted.offset_terms:
         spread = posterior.model.scale if method == "mm" else posterior.draws["scale"]

@@ -13,7 +13,15 @@ from jaxrobust.core import rows as absent
 from jaxrobust.core.backend import is_traced
 from jaxrobust.core.design import Design
 from jaxrobust.core.precision import centres_and_spreads
-from jaxrobust_kernels.mm import Estimate, Job, bisquare, descend, local_scales, root_weights
+from jaxrobust_kernels.mm import (
+    Estimate,
+    Gaussian,
+    Job,
+    bisquare,
+    descend,
+    local_scales,
+    root_weights,
+)
 from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, linalg, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import ScaledRows
@@ -96,8 +104,8 @@ def around(
     found: Estimate,
     scaling: Scaling,
     intercept: bool,
-) -> tuple[Job, Array]:
-    """The job of the draws, and the ``(k, k)`` map from its coefficients to the data's units.
+) -> tuple[Job, Array, Gaussian]:
+    """The draws' job, the ``(k, k)`` map from its coefficients to the data's, and their spread.
 
     The rows that are ``observed``, unlike a prior's atoms, are divided by their local scales.
     """
@@ -121,4 +129,6 @@ def around(
     centre = xp.concatenate([columns.centre[int(intercept) :], scaling.centre[None]])
     table = xp.concatenate([x, residuals], axis=1)
     job = Job(table, centre, mixing, level, slope, offset, xp.asarray(~found.exact))
-    return job, scaling.size * found.scale * columns.coefficients(inverse.T)
+    covariance = xp.eye(len(offset), dtype=offset.dtype) + xp.outer(offset, offset)
+    spread = Gaussian(found.coef, factor / found.scale, covariance)
+    return job, scaling.size * found.scale * columns.coefficients(inverse.T), spread

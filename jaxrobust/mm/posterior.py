@@ -1,6 +1,7 @@
 """The Bayesian-bootstrap posterior of an MM regression."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -10,25 +11,26 @@ from jax.sharding import Mesh
 
 from jaxrobust.bootstrap.driver import sample_functional
 from jaxrobust.bootstrap.functional import Cost, Functional, Prepared, Restored
-from jaxrobust.bootstrap.measure import by_cluster
 from jaxrobust.bootstrap.model import FunctionalModel
 from jaxrobust.bootstrap.prior import DirichletProcess
 from jaxrobust.bootstrap.sample import Options, Sample
 from jaxrobust.core import checks, design, pytrees
-from jaxrobust.core.backend import is_traced
+from jaxrobust.core.backend import is_traced, rearranged
 from jaxrobust.core.precision import is_coarse
-from jaxrobust.core.results import STATIC, Axis, Posterior
+from jaxrobust.core.resistant import ResistantFit
+from jaxrobust.core.results import STATIC, Axis, Posterior, warn
 from jaxrobust.core.status import Status, flagged
 from jaxrobust.core.threads import blas_for
 from jaxrobust.mm import conditioning
 from jaxrobust.mm.conditioning import Scaling
+from jaxrobust.mm.loadings import Moments, leverages
+from jaxrobust.mm.rival import Rival, rival_of
 from jaxrobust_kernels import mm as kernels
 from jaxrobust_kernels import programs
 from jaxrobust_kernels.jax_modes import any_mode
-from jaxrobust_kernels.mm import Estimate, bisquare
+from jaxrobust_kernels.mm import Estimate
 from jaxrobust_kernels.numerics.arrays import Array, absolute, anywhere, namespace, operand
 from jaxrobust_kernels.numerics.linalg import MAX_DENSE, matmul
-from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.regression import ScaledRows
 
 _SECONDS, _SECONDS_PER_PRODUCT = 4e-8, 5e-10  # That a row adds to a draw on a CPU.
@@ -44,13 +46,29 @@ class MMRegressionModel(FunctionalModel):
         estimate: The MM estimate of the coefficients.
         scale: The S-estimate of the errors' scale, which is their standard deviation if they are
             normal. A row more than 4.685 scales from the fit has no weight in it.
+        resistant: A second solution that is about as good, if the estimate follows leverage points
+            which that one rejects. Some of the draws then lie around it.
+        moments: For ``loadings.leverage_of``; None for a large design.
     """
 
     scale: Array
     intercept: bool = dataclasses.field(metadata=STATIC)
     coef_names: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    resistant: ResistantFit | None = None
+    moments: Moments | None = None
 
     shows_estimate: ClassVar[bool] = True
+
+    def resistant_fit(self) -> ResistantFit | None:
+        """``resistant``."""
+        return self.resistant
+
+    @property
+    def resistant_coef(self) -> Array:
+        """The solution that judges the rows: the second one if there is any."""
+        if (found := self.resistant) is None:
+            return self.estimate
+        return namespace(found, self.estimate).where(found.carried, found.coef, self.estimate)
 
 
 @any_mode
@@ -86,7 +104,8 @@ def sample_mm_regression(
 
     Returns:
         A ``Posterior`` whose ``draws["coef"]`` is ``(num_draws, coefficients)``, with the intercept
-        first. Its ``model`` has the ``estimate`` and its ``scale``.
+        first. Its ``model`` has the ``estimate`` and its ``scale``. If bad leverage points may
+        carry even this estimate, a warning and ``model.resistant`` say so.
 
     Example:
         >>> import jax, jaxrobust
@@ -98,7 +117,12 @@ def sample_mm_regression(
     checks.require_aligned(x, y=y)
     checks.require_aligned(y, where=where, weights=weights, counts=counts, clusters=clusters)
     checks.require_choice("intercept", intercept, (True, False))
-    return sample_functional(key, _MM(y, bool(intercept)), x, options)
+    posterior = sample_functional(key, _MM(y, bool(intercept)), x, options)
+    model = posterior.model
+    model = dataclasses.replace(model, resistant=(found := model.resistant.labelled(y, x)))
+    if not is_traced(posterior) and found.carried:
+        warn(found.explain(model.coef_names, model.estimate))
+    return dataclasses.replace(posterior, model=model)
 
 
 class _Context(NamedTuple):
@@ -107,6 +131,8 @@ class _Context(NamedTuple):
     mixing: Array
     leverage: Array
     status: Array
+    moments: Moments | None
+    rival: Rival
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,28 +174,30 @@ class _MM(Functional):
             table[used], eps, masses[used], self.intercept, dtype, sample.names
         )
         observed = (np.arange(len(table)) < len(y))[used]
-        job, mixing = conditioning.around(rows, masses, observed, found, scaling, self.intercept)
-        if isinstance(used, np.ndarray):
-            whole = np.zeros((len(used), job.table.shape[1]))
-            whole[used] = job.table
-            job = job._replace(table=operand(whole))
+        job, mixing, spread = conditioning.around(
+            rows, masses, observed, found, scaling, self.intercept
+        )
+        as_given = functools.partial(_as_given, used, len(y))
         xp, valid = namespace(job, valid), valid & ~found.exact
-        job = job._replace(table=job.table[: len(y)])
-        leverage = leverages(job.table[:, :-2], job.table[:, -2], measure, mixing)
+        job = job._replace(table=operand(as_given(job.table)))
+        leverage, moments = leverages(job.table[:, :-2], job.table[:, -2], measure, mixing)
+        rival = rival_of(rows, masses, scaling, found, spread, measure, as_given)
+        rival = rival.if_carried(valid & sample.valid)
         status = xp.where(found.converged, Status.OK, Status.NOT_CONVERGED)
         status = xp.where(valid, status, Status.INVALID_INPUT).astype("int32")
         estimate, scale = scaling.coefficients(found.coef), scaling.size * found.scale
         with np.errstate(over="ignore"):
             job = jax.tree.map(lambda a: a.astype(dtype), job)._replace(valid=valid)
-        context = _Context(estimate, scale, mixing, leverage, status)
+        context = _Context(estimate, scale, mixing, leverage, status, moments, rival)
         return Prepared(job, measure, dtype, namespace(x, y) is np, context)
 
     def restore(self, sample: Sample, prepared: Prepared, draws: Any, estimate: None) -> Restored:
         context, dtype = prepared.context, prepared.dtype
         if not prepared.on_host:
             with np.errstate(over="ignore"):
-                rounded = jax.tree.map(lambda a: a.astype(dtype), context)
-            context = rounded._replace(status=context.status)
+                context = jax.tree.map(
+                    lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, context
+                )
         coef, status, context = _restore(draws[0], draws[1], context)
         masses = prepared.measure.masses
         size = len(sample.data[1]) if masses is None else masses.sum()
@@ -177,6 +205,8 @@ class _MM(Functional):
         if prepared.measure.prior is not None:
             status = flagged(status, sample.too_coarse(dtype))
         labels = design.labels(sample.names, sample.data[0].shape[1], self.intercept)
+        second = context.rival.fit
+        rejected = rearranged(lambda a: a[: sample.num_rows], second.rejected)
         model = MMRegressionModel(
             estimate=context.estimate,
             estimate_status=context.status,
@@ -184,8 +214,19 @@ class _MM(Functional):
             scale=context.scale,
             intercept=self.intercept,
             coef_names=labels,
+            resistant=dataclasses.replace(second, rejected=rejected),
+            moments=context.moments,
         )
         return Restored({"coef": coef}, status, model, (("coef", (Axis("coefficient", labels),)),))
+
+
+def _as_given(used: Array | slice, n: int, values: Array) -> Array:
+    """Values for the ``used`` rows and atoms, at the places of the ``n`` rows; zero elsewhere."""
+    if isinstance(used, slice):
+        return values[:n]
+    whole = np.zeros((len(used), *values.shape[1:]), values.dtype)
+    whole[used] = values
+    return whole[:n]
 
 
 @programs.jit()
@@ -237,33 +278,16 @@ def _explain_exact(on_fit: Array, scaling: Scaling, coef: Array, labels: tuple[s
     )
 
 
-def leverages(x: Array, u: Array, measure: RandomMeasure | None, combinations: Array) -> Array:
-    """One over the number of observations, or clusters, that decide combinations of coefficients.
-
-    ``x`` is whitened under the estimate's weights, ``u`` are its residuals in scales, and
-    ``combinations`` is ``(k, m)``. The number is Satterthwaite's, from the shares of the variance.
-    """
-    xp, weights = namespace(x, u, combinations), bisquare.weight(u)
-    masses = None if measure is None else measure.masses
-    with np.errstate(all="ignore"):
-        loadings = matmul(x, combinations / absolute(combinations).max(axis=0, keepdims=True))
-        shares = loadings**2 * (weights if masses is None else weights * masses)[:, None]
-        shares = shares / shares.sum(axis=0, keepdims=True)
-    if measure is not None and measure.clusters is not None:
-        return (by_cluster(measure.clusters, shares) ** 2).sum(axis=0)
-    if measure is not None and measure.counts is not None:
-        return (shares**2 / xp.maximum(measure.counts, 1)[:, None]).sum(axis=0)
-    return (shares**2).sum(axis=0)
-
-
 @anywhere()
 def _restore(whitened: Array, status: Array, context: _Context) -> tuple[Array, Array, _Context]:
     """The draws in the data's units, their statuses, and the context with NaN if it is invalid."""
-    xp, (estimate, scale, mixing, leverage, own) = namespace(whitened, context), context
-    coef = estimate[None] + matmul(whitened.astype(mixing.dtype), mixing)
+    xp, (estimate, scale, mixing, leverage, own, _, rival) = namespace(whitened, context), context
+    whitened = whitened.astype(mixing.dtype)
+    coef = rival.mixed(estimate[None] + matmul(whitened, mixing), whitened)
     coarse = is_coarse(estimate, absolute(mixing).max(axis=0)).any()
     status = flagged(xp.where(own == Status.OK, status, own), coarse)
     status = flagged(status, ~xp.isfinite(coef).all(axis=1), Status.OUT_OF_RANGE)
     coef = xp.where((status == Status.INVALID_INPUT)[:, None], xp.nan, coef)
     estimate, scale = (xp.where(own == Status.INVALID_INPUT, xp.nan, a) for a in (estimate, scale))
-    return coef, status, _Context(estimate, scale, mixing, xp.nan_to_num(leverage), own)
+    leverage = xp.nan_to_num(leverage)
+    return coef, status, context._replace(estimate=estimate, scale=scale, leverage=leverage)

@@ -6,30 +6,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrobust.analysis.summaries import summary
 from jaxrobust.core import checks, design
 from jaxrobust.core.results import Posterior
 from jaxrobust.diagnostics import variables
-from jaxrobust.diagnostics.laws import standard_law
 from jaxrobust.diagnostics.rows import censored, central, has_levels, middle_level, on_host
 from jaxrobust.diagnostics.variables import Variable
+from jaxrobust.effects.predictions import fitted_columns
 from jaxrobust.formulas import times
 from jaxrobust.formulas.columns import Columns
-from jaxrobust.mm.posterior import leverages
 from jaxrobust.plots import canvas, marks, text
 from jaxrobust.plots.canvas import Axes
-from jaxrobust.quantile_regression.loadings import deciding_rows
-from jaxrobust.quantile_regression.posterior import QuantileRegressionModel
 from jaxrobust.regression import predictive, scored
 from jaxrobust.regression.model import RegressionModel
-from jaxrobust_kernels.mm import root_weights
 from jaxrobust_kernels.numerics.arrays import Array
 
 _NUM_POINTS = 100
 _MAX_CURVES = 7
 _MAX_LISTED = 4  # Held variables in the title.
 _REACH = 10  # The view follows curves and bands for so many ranges of the rows.
-_BANDS = "credible", "predictive"
+_BANDS = {"credible": ("lower", "upper"), "predictive": ("predictive_lower", "predictive_upper")}
 
 
 class _Data(NamedTuple):
@@ -59,7 +54,7 @@ def fit(
     The first categorical variable of a formula gets a curve for each level. Other variables are
     held at their median or commonest value, and the responses are adjusted to those. A quantile
     regression gets a curve and a credible band for each of its levels. An MM fit has no predictive
-    band. A fit that bad leverage points carry gets the MM estimate beside it, dashed.
+    band. A fit that bad leverage points carry gets the resistant one beside it, dashed.
 
     Args:
         posterior: A regression of any kind.
@@ -67,7 +62,7 @@ def fit(
         y: The responses, unless the fit is by formula.
         scale_x: As in the fit.
         along: The variable on the horizontal axis. The default is the first numeric one.
-        level: That of the bands, which are pointwise.
+        level: That of the bands, which are the pointwise intervals of ``predictions``.
         ax: Where to draw.
     """
     posterior, level = canvas.on_host(posterior), checks.level(level)
@@ -112,7 +107,7 @@ def fit(
             marks.curve(ax, at, middle, tints[g] if by.name else "0.1", ls="--")
     if found:
         entries.append((marks.key("0.1", "", "--"), "resistant fit"))
-    for wide, kind in enumerate(_BANDS[: len(bands)]):
+    for wide, kind in enumerate(list(_BANDS)[: len(bands)]):
         swatch = marks.band_key(tints[0] if count == 1 else "0.3", count, bool(wide))
         entries.append((swatch, f"{text.percent(level)} {kind} band"))
     hidden = marks.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept), strays)
@@ -229,71 +224,26 @@ def _arguments(posterior: Posterior, data: _Data, frame: Any) -> tuple[Any, Any]
     return x, z
 
 
-def _fitted(posterior: Posterior, data: _Data, frame: Any) -> Array:
-    """``(draws, levels, rows)`` fitted values."""
-    x, z = _arguments(posterior, data, frame)
-    values = predictive.predict(jax.random.key(0), posterior, x, scale_x=z, noise=False)
-    return np.asarray(values).reshape(len(values), -1, values.shape[-1])
-
-
 def _centre(posterior: Posterior, data: _Data, frame: Any, coef: Array | None = None) -> Array:
     """The central fit at each row, at any middle level; or else the fit of ``coef``."""
     model, draws = posterior.model, central(posterior.draws)
-    if model.from_rows:
+    if coef is None and model.from_rows:
         coef = (
             model.estimate[middle_level(model.levels)] if has_levels(posterior) else model.estimate
         )
     draws |= {} if coef is None else {"coef": coef}
     one = dataclasses.replace(posterior, draws={name: a[None] for name, a in draws.items()})
-    return _fitted(one, data, frame)[0, 0]
-
-
-def _of_fitted(posterior: Posterior, data: _Data, grid: Any, fitted: Array) -> Posterior:
-    """The Bayesian bootstrap of values ``fitted`` on a grid, with the rows behind each."""
-    model = posterior.model
-
-    def rows_of(frame: Any) -> tuple[Array, Array]:
-        zeros = np.zeros(len(frame)) if posterior.formula is None else None
-        x, _ = _arguments(posterior, data, frame)
-        return scored.linear_rows(posterior, x, zeros, responses=False)
-
-    (seen, less_offset), (new, _) = rows_of(data.frame), rows_of(grid)
-    try:
-        whitened = design.whiten("x", seen[:, model.intercept :], None, model.intercept)
-    except ValueError as error:
-        raise ValueError(f"Bands need the rows that were fitted. {error}") from None
-    share = model.num_observations / len(seen)
-    if scored.is_mm(posterior):
-        u = predictive.robust_residuals(seen, data.y + less_offset, model.estimate, model.scale)
-        roots = root_weights(u, np.ones(len(seen)))
-        inverse = np.linalg.inv(np.linalg.qr(seen * roots[:, None], mode="r"))
-        leverage = leverages(seen @ inverse, u, None, (new @ inverse).T) / share
-        model = dataclasses.replace(model, leverage={"fit": np.nan_to_num(leverage)})
-    else:
-        rows, like_quantile = deciding_rows(whitened, None, new)
-        model = dataclasses.replace(model, deciding_rows=rows * share, like_quantile=like_quantile)
-    return dataclasses.replace(posterior, draws={"fit": fitted}, model=model, axes=())
+    x, z = _arguments(posterior, data, frame)
+    return np.ravel(predictive.predict(jax.random.key(0), one, x, scale_x=z, noise=False))
 
 
 def _curves(
     posterior: Posterior, data: _Data, grid: Any, level: float
 ) -> list[tuple[str, Array, list[Array]]]:
     """The label, the middle and the ``(2, rows)`` bands of each curve."""
-    fitted, ends = _fitted(posterior, data, grid), [(1 - level) / 2, (1 + level) / 2]
-    middle, credible = fitted.mean(axis=0), np.quantile(fitted, ends, axis=0)
-    if (model := posterior.model).from_rows:
-        table = summary(_of_fitted(posterior, data, grid, fitted), level=level)
-        credible = np.reshape([table.lower, table.upper], credible.shape)
-        middle = table.median.reshape(middle.shape)
-        labels = ["fit"]
-        if isinstance(model, QuantileRegressionModel):
-            labels = [f"{a:.7g} quantile" for a in model.levels]
-        return [(label, middle[j], [credible[:, j]]) for j, label in enumerate(labels)]
-    x, z = _arguments(posterior, data, grid)
-    rows = scored.checked_rows(posterior, x, None, z, responses=False)
-    _, scales = rows.errors(np.arange(len(rows.y)))
-    # All rows share evenly spread errors, of either sign, which keeps the band smooth.
-    shares = (np.random.default_rng(0).permutation(len(fitted)) + 0.5) / len(fitted)
-    errors = (scales * standard_law(model.family.law, rows.shape).ppf((1 + shares) / 2)).T
-    new = np.concatenate([fitted[:, 0] - errors, fitted[:, 0] + errors])
-    return [("fit", middle[0], [credible[:, 0], np.quantile(new, ends, axis=0)])]
+    table = fitted_columns(jax.random.key(0), posterior, *_arguments(posterior, data, grid), level)
+    bands = [np.array([table[a], table[b]]) for a, b in _BANDS.values() if a in table]
+    labels = ["fit"]
+    if has_levels(posterior):
+        labels = [f"{a:.7g} quantile" for a in posterior.model.levels]
+    return [(a, table["fitted"][:, j], [b[..., j] for b in bands]) for j, a in enumerate(labels)]

@@ -1,7 +1,6 @@
 """Look for bad leverage points that carry a likelihood fit."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +50,7 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
     masses = mm.censored.starting_masses(rows, counted)
     with np.errstate(all="ignore"):
         centre = whitening.origin + matmul(whitening.inverse, mean)
-    fit = mm.Likelihood(centre, whitening.factor, covariance)
+    fit = mm.Gaussian(centre, whitening.factor, covariance)
     clear = ResistantFit(
         np.asarray(False), np.zeros(len(mean)), np.zeros(()), np.zeros(data.num_given, bool)
     )
@@ -79,11 +78,3 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
         rejected = np.isin(np.arange(data.num_given), data.positions[rejected])
     xp, whole = namespace(carried), ResistantFit(carried, *values, rejected)
     return jax.tree.map(lambda a, b: xp.where(carried, a, xp.zeros_like(b)), whole, clear)
-
-
-def labelled(found: ResistantFit, *given: Any) -> ResistantFit:
-    """``found``, naming its rows by the index of the first pandas object among those ``given``."""
-    index = next((a.index for a in given if hasattr(a, "iloc")), None)
-    if index is None or is_traced(found) or not found.carried:
-        return found
-    return dataclasses.replace(found, labels=tuple(map(str, index[found.named()])))

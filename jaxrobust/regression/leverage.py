@@ -87,7 +87,7 @@ def diagnose(posterior: Posterior, x: Any, y: Any) -> Diagnosis:
 def _residuals(posterior: Posterior, x: Array, y: Array, sides: Array | None) -> Array:
     model, found = posterior.model, model_of(posterior).resistant_fit()
     if scored.is_mm(posterior):
-        return predictive.robust_residuals(x, y, model.estimate, model.scale)
+        return predictive.robust_residuals(x, y, model.resistant_coef, model.scale)
     if found is not None and found.carried:
         return predictive.robust_residuals(x, y, found.coef, found.scale, sides)
     if sides is not None:

@@ -14,13 +14,12 @@ from jaxrobust.core import checks
 from jaxrobust.core.backend import is_tracing, on_mesh, placed_like
 from jaxrobust.core.options import explains_lacking
 from jaxrobust.core.precision import MIN_DRAWS, SD_PER_DEVIATION, is_coarse
-from jaxrobust.core.results import Axis, Posterior, plain, warn, warn_of_failures
+from jaxrobust.core.results import Axis, Posterior, warn, warn_of_failures
 from jaxrobust.core.status import Status
 from jaxrobust.core.threads import blas_for
-from jaxrobust.regression.carried import Moments, labelled, resistant_fit
+from jaxrobust.regression.carried import Moments, resistant_fit
 from jaxrobust.regression.conditioning import LEAST_LOG_SCALE, MOST_LOG_SCALE
 from jaxrobust.regression.families import Family, StudentT
-from jaxrobust.regression.model import RegressionModel
 from jaxrobust.regression.problem import (
     RegressionProblem,
     in_dtype,
@@ -33,7 +32,6 @@ from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import SAMPLERS, Draws
 
 _COLLAPSED_SHARE = 0.01  # Of a chain's draws.
-_MAX_SHOWN = 10  # Coefficients in a warning.
 _MOST_FETCHED = 2**23  # Entries of the draws. More are judged on the device, if the data are there.
 
 
@@ -128,9 +126,10 @@ def sample_regression(
         found = resistant_fit(pilot, moments if traced else jax.device_get(moments))
     if problem.on_device or traced:
         found = jax.device_put(in_dtype(found, target.y.dtype))
-    model = dataclasses.replace(model, resistant=labelled(found, y, x))
+    found = found.labelled(y, x)
+    model = dataclasses.replace(model, resistant=found)
     if not traced and found.carried:
-        warn(_explain_carried(model, draws["coef"]))
+        warn(found.explain(model.coef_names, np.median(np.asarray(draws["coef"]), axis=0)))
     axes = {
         "coef": (Axis("coefficient", model.coef_names),),
         "scale": (),
@@ -147,18 +146,6 @@ def sample_regression(
         tuple((name, own) for name, own in axes.items() if name in draws),
         markov=True,
         without_mean=("df", "power"),
-    )
-
-
-def _explain_carried(model: RegressionModel, coef: Array) -> str:
-    assert model.resistant is not None
-    own = np.median(np.asarray(coef), axis=0)
-    entries = zip(model.coef_names, np.asarray(model.resistant.coef), own, strict=True)
-    pairs = [f"{plain(name)} = {a:.4g} (here {b:.4g})" for name, a, b in entries]
-    return (
-        f"{model.resistant.describe()} That fit has {', '.join(pairs[:_MAX_SHOWN])}"
-        f"{', ...' * (len(pairs) > _MAX_SHOWN)}. Check those rows, or use sample_mm_regression, "
-        'which is method="mm" for a formula.'
     )
 
 

@@ -159,12 +159,12 @@ def outlier_weights(
     censored one anywhere beyond its limit. Under EP it is one over that of its latent width,
     ``1 + |z| ** power / power``. Under normal errors it is one.
 
-    For an MM fit it is the bisquare weight, from one down to zero for a rejected row. So it is for
-    a likelihood fit that bad leverage points carry, whose own weights would blame the wrong rows.
+    For an MM fit it is the bisquare weight, from one down to zero for a rejected row. Any fit that
+    bad leverage points carry has those of ``model.resistant``, as its own blame the wrong rows.
     """
     if is_mm(posterior):
         (x, y), model = linear_rows(posterior, x, y, scale_x), posterior.model
-        weights = bisquare.weight(robust_residuals(x, y, model.estimate, model.scale))
+        weights = bisquare.weight(robust_residuals(x, y, model.resistant_coef, model.scale))
         if is_traced(weights) or namespace(posterior.draws) is np:
             return warned(weights)
         return placed_like(warned(weights).astype(model.scale.dtype), model.scale)

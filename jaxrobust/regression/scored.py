@@ -286,7 +286,8 @@ def is_quantile_regression(posterior: Posterior) -> bool:
 
 def is_mm(posterior: Posterior) -> bool:
     """Whether it comes from ``sample_mm_regression``."""
-    return isinstance(posterior, Posterior) and isinstance(posterior.model, MMRegressionModel)
+    fitted = isinstance(posterior, Posterior) and isinstance(posterior.model, MMRegressionModel)
+    return fitted and "coef" in posterior.variables()
 
 
 def is_linear(posterior: Posterior) -> bool:

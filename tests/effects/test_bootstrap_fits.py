@@ -6,10 +6,12 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxrobust as jr
 from jaxrobust.core import design
+from jaxrobust.mm.loadings import leverage_of, leverages
 from jaxrobust.quantile_regression.loadings import least_rows, loading_moments
 from jaxrobust_kernels.random.measure import RandomMeasure
 
@@ -33,31 +35,71 @@ def quantiles():
     return fit("y ~ x + g + z", sample())
 
 
-def assert_agrees_with_summary(posterior):
+def test_fitted_quantiles_have_the_intervals_of_summary(quantiles):
     new = pd.DataFrame({"x": [0.5, -1], "g": ["main", "rare"], "z": 0}, index=["a", "b"])
     rows = np.array([[1, 0.5, 0, 0], [1, -1, 1, 0]])
-    table = jr.predictions(KEY, posterior, new)
-    expected = jr.summary(posterior.map(lambda draw: rows @ draw["coef"].T))
+    table = jr.predictions(KEY, quantiles, new)
+    expected = jr.summary(quantiles.map(lambda draw: rows @ draw["coef"].T))
     found = table[["fitted", "lower", "upper"]].T
     np.testing.assert_allclose(found, [expected.median, expected.lower, expected.upper], 1e-9)
     assert list(table.note) == [reason or "" for reason in expected.reasons()]
-    return table
-
-
-def test_fitted_quantiles_have_the_intervals_of_summary(quantiles):
-    table = assert_agrees_with_summary(quantiles)
     assert list(zip(table.index, table.level, strict=True))[2:4] == [("a", 0.9), ("b", 0.25)]
     assert list(np.isinf(table.upper)) == [False] * 5 + [True]
 
 
 @pytest.mark.slow
-def test_mm_fits_have_the_intervals_of_summary():
+def test_an_mm_result_is_widened_for_the_rows_that_decide_it_alone(tmp_path):
+    data = sample().assign(x=lambda d: np.exp(1.5 * d.z))
+    posterior = jr.sample_formula(KEY, "y ~ ns(x, 3)", data, method="mm", num_draws=200)
+    jr.save(posterior, tmp_path / "fit.nc")
+    posterior, new = jr.load(tmp_path / "fit.nc"), pd.DataFrame({"x": [1, data.x.max()]})
+    table = jr.predictions(KEY, posterior, new)
+    drawn = np.quantile(jr.predict(KEY, posterior, new), [0.025, 0.975], axis=0)
+    np.testing.assert_allclose(table.loc[0, ["lower", "upper"]].astype(float), drawn[:, 0])
+    assert table.lower[1] < drawn[0, 1] < drawn[1, 1] < table.upper[1]
+    near, far = (jr.contrast(posterior, data, "x", between=(a, 0.3)) for a in new.x)
+    jr.save(near, tmp_path / "near.nc")
+    rows = [jr.summary(a).effective_rows[0] for a in (jr.load(tmp_path / "near.nc"), far)]
+    assert rows[0] > 4 * rows[1]
+    assert jr.location_test(near).ok
+    with pytest.raises(TypeError, match="must be that of a regression"):
+        jr.predictions(KEY, near, new)
+
+
+@pytest.mark.slow
+def test_an_mm_contrast_that_is_a_coefficient_has_its_interval():
     data = sample(n=32)
     posterior = jr.sample_formula(KEY, "y ~ x + g + z", data, method="mm", num_draws=200)
-    assert assert_agrees_with_summary(posterior).note.str.startswith("widened").all()
-    slope, own = jr.summary(jr.contrast(posterior, data, "x")), jr.summary(posterior)
-    assert slope.estimate[0] == pytest.approx(own.estimate[1])
-    assert slope.upper[0] == pytest.approx(own.upper[1], rel=0.02)
+    own = jr.summary(posterior).to_frame()[2:3]
+    for call in jr.contrast, lambda p, *a: jax.jit(lambda p: jr.contrast(p, *a))(p):
+        table = jr.summary(call(posterior, data, "g")).to_frame()
+        columns = ["estimate", "2.5%", "97.5%"]
+        np.testing.assert_allclose(table[columns], own[columns], 1e-3)
+        assert table.note.iloc[0] == own.note.iloc[0]
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+def test_the_leverage_of_an_mm_combination_is_that_of_its_shares(clustered):
+    rng = np.random.default_rng(0)
+    x, mixing, new = (rng.normal(size=(n, 3)) for n in (40, 3, 5))
+    u, counts = rng.uniform(-5, 5, 40), rng.integers(0, 4, 40)
+    clusters = np.arange(40) // 4 if clustered else None
+    own, moments = leverages(x, u, RandomMeasure(None, 40, None, counts, clusters), mixing)
+    rows, new = np.arange(40).repeat(counts), np.vstack([np.eye(3), new])
+    parts = ((x @ mixing @ new.T) * (1 - (u[:, None] / 4.685061) ** 2).clip(0))[rows] ** 2
+    parts = pd.DataFrame(parts).groupby(clusters[rows]).sum() if clustered else parts
+    expected = (parts**2).sum(axis=0) / parts.sum(axis=0) ** 2
+    np.testing.assert_allclose(leverage_of(moments, 1e100 * new), expected)
+    np.testing.assert_allclose(own, expected[:3])
+
+
+def test_the_bands_of_a_picture_are_the_intervals_of_predictions():
+    data = sample()[["x", "y"]]
+    posterior, last = fit("y ~ x", data, 0.9), data.nlargest(1, "x")
+    (band,) = jr.plots.fit(posterior, data, ax=Figure().subplots()).collections
+    vertices = band.get_paths()[0].vertices
+    ends = np.unique(vertices[vertices[:, 0] == last.x.item(), 1])
+    np.testing.assert_allclose([ends], jr.predictions(KEY, posterior, last)[["lower", "upper"]])
 
 
 def test_a_contrast_keeps_its_levels_estimate_and_bounds_in_a_file(quantiles, tmp_path):

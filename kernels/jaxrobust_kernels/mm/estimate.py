@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrobust_kernels.mm import bisquare, subsets
+from jaxrobust_kernels.mm.local_scales import is_leverage_point, standardised
 from jaxrobust_kernels.mm.subsets import Pool
 from jaxrobust_kernels.numerics.arrays import (
     Array,
@@ -30,7 +31,7 @@ _MAX_STEPS = 500
 _MAX_LOG_STEP = 0.5
 _MAD_PER_SD = 0.6745
 _SETTLED_SCALE = 1e-7  # The relative change at which the S-estimate stops, if the dtype allows.
-_SETTLED = 1e-4  # The M-step's last move, in standard errors.
+_SETTLED, _ROUGHLY_SETTLED = 1e-4, 0.02  # A descent's last move, in standard errors.
 _LEAST_WEIGHT = 1e-7
 
 
@@ -171,8 +172,26 @@ def m_step(
     return descend(rows, masses, Estimate(start, start, scale, np.False_, exact), tolerance)
 
 
+@anywhere()
+def central_solution(rows: ScaledRows, masses: Array, found: Estimate) -> Estimate:
+    """The solution near the central rows' fit, without its bad leverage points. The scale stays."""
+    z, continuous = standardised(rows.z, masses)
+    starts = subsets.central_fits(Pool(rows.x, rows.y, masses), z * continuous[None])
+    start = found._replace(coef=starts[1])
+    s_fit = descend(rows, masses, start, _ROUGHLY_SETTLED, bisquare.S_TUNING)
+    # Under the wider loss, even a few bad leverage points could draw it back.
+    u = s_fit.residuals(rows)
+    remote = is_leverage_point(z, continuous, masses * bisquare.weight(u, bisquare.S_TUNING))
+    kept = masses * ~(remote & (absolute(u) > bisquare.OUTLYING))
+    return descend(rows, kept, s_fit._replace(s_coef=s_fit.coef))
+
+
 def descend(
-    rows: ScaledRows, masses: Array, start: Estimate, tolerance: float = _SETTLED
+    rows: ScaledRows,
+    masses: Array,
+    start: Estimate,
+    tolerance: float = _SETTLED,
+    tuning: float = bisquare.M_TUNING,
 ) -> Estimate:
     """Reweighted least squares at a fixed scale."""
     xp, scale = namespace(rows, masses), start.scale
@@ -180,7 +199,7 @@ def descend(
 
     def step(state: tuple[Array, Flag]) -> tuple[tuple[Array, Flag], Flag]:
         u = (rows.y - matmul(rows.x, state[0])) / scale
-        roots = root_weights(u, masses)
+        roots = root_weights(u, masses, tuning)
         coef = rows.refit(state[0], roots)
         moved = roots * matmul(rows.x, coef - state[0]) / scale
         rounding = 4 * eps * roots * (matmul(absolute(rows.x), absolute(coef)) / scale + 1)

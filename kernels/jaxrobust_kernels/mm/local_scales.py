@@ -28,7 +28,15 @@ def _inverse(gram: Array) -> Array:
     return linalg(xp).inv(gram + _RIDGE * xp.diag(xp.diagonal(gram) + _RIDGE))
 
 
-def _is_leverage_point(z: Array, continuous: Array, weights: Array) -> Array:
+def standardised(z: Array, masses: Array) -> tuple[Array, Array]:
+    """Predictors in median distances from their medians, and which of them are continuous."""
+    xp, medians = namespace(z, masses), Pool(z, masses, masses).medians
+    z = z - medians(z.T)[None]
+    spreads = medians(absolute(z).T)  # Zero if half of the rows share a value, as in a dummy.
+    return z / xp.where(spreads > 0, spreads, 1)[None], spreads > 0
+
+
+def is_leverage_point(z: Array, continuous: Array, weights: Array) -> Array:
     """By distance among the rows with ``weights``. A category is not remote, however small."""
     xp, near = namespace(z, weights), z.clip(-_REACH, _REACH)
     moments = matmul(near.T * (weights / weights.sum())[None], near)
@@ -46,11 +54,8 @@ def local_scales(z: Array, u: Array, masses: Array) -> Array:
         u: The estimate's residuals, in scales.
         masses: The observations in each row.
     """
-    xp, medians = namespace(z, u, masses), Pool(z, u, masses).medians
-    z = z - medians(z.T)[None]
-    spreads = medians(absolute(z).T)  # Zero if half of the rows share a value, as in a dummy.
-    z = z / xp.where(spreads > 0, spreads, 1)[None]
-    remote = _is_leverage_point(z, spreads > 0, masses * bisquare.weight(u))
+    xp, (z, continuous) = namespace(z, u, masses), standardised(z, masses)
+    remote = is_leverage_point(z, continuous, masses * bisquare.weight(u))
     bad = remote & (absolute(u) > bisquare.M_TUNING)
     present, masses = masses > 0, xp.where(bad, 0, masses)
     x = xp.concatenate([xp.ones_like(u)[:, None], z.clip(-_REACH, _REACH)], axis=1)

@@ -86,13 +86,13 @@ def exact_fits(rows: Pool, count: int) -> Array:
     return iterate(xp, step, (xp.zeros((count, k), dtype), free, xp.asarray(0)), k)[0]
 
 
-def central_fits(rows: Pool) -> Array:
-    """Rough least-absolute-deviation fits, to all rows and to those with central predictors.
+def central_fits(rows: Pool, predictors: Array | None = None) -> Array:
+    """Rough least-absolute-deviation fits, to all rows and to those with central ``predictors``.
 
     With many coefficients hardly any subset is free of outliers, and these starts take over.
     """
     xp = namespace(rows)
-    squares = (rows.x**2).sum(axis=1)[None]
+    squares = ((rows.x if predictors is None else predictors) ** 2).sum(axis=1)[None]
     middle = rows.medians(squares)[:, None] + xp.finfo(squares.dtype).eps
     trust = xp.concatenate(
         [xp.ones_like(squares), (middle / xp.maximum(squares, middle)) ** _TAPER]
