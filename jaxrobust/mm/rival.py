@@ -28,7 +28,8 @@ from jaxrobust_kernels.random.measure import RandomMeasure
 from jaxrobust_kernels.regression import ScaledRows
 
 _LEAST_SHARE = 0.025  # Fewer draws would not reach a 95% interval.
-_LEAST_VARIANCE = 1  # One row's loss. Solutions that part only in the M-step then share equally.
+# Of the gap in mean loss, as in about 200 rows. More rows do not tell which of them are bad.
+_LEAST_SD = 0.04
 _CUTOFF = bisquare.M_TUNING
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -67,15 +68,7 @@ def rival_of(
     """
     central = central_solution(rows, masses, found)
     with np.errstate(all="ignore"):
-        ours, theirs = (
-            bisquare.loss(rows.residuals(a.s_coef) / a.scale, bisquare.S_TUNING)
-            for a in (found, central)
-        )
-        # A draw prefers the central solution if the weighted sum of these gaps is negative.
-        excess = matmul(masses, gaps := theirs - ours)
-        terms = as_given(masses * (gaps - excess / masses.sum()))[:, None]
-        z = excess / (_LEAST_VARIANCE + (independent_terms(measure, terms) ** 2).sum()) ** 0.5
-        share = special(namespace(z)).ndtr(-z).astype(masses.dtype)
+        share = _share(rows, masses, found, central, measure, as_given)
         carried = is_contested(rows, masses, central, spread) & (share > _LEAST_SHARE)
 
         u, scale = central.residuals(rows), scaling.size * central.scale
@@ -84,6 +77,30 @@ def rival_of(
             ResistantFit(carried, scaling.coefficients(central.coef), scale, rejected, share=share),
             scale * scaling.columns.coefficients(_sandwich_root(rows, masses, u, spread)),
         )
+
+
+def _share(
+    rows: ScaledRows,
+    masses: Array,
+    found: Estimate,
+    central: Estimate,
+    measure: RandomMeasure,
+    as_given: Callable[[Array], Array],
+) -> Array:
+    """The chance that a draw's weights give the ``central`` solution the lower loss.
+
+    The variance gains one row's loss, so solutions that part only in the M-step share equally.
+    """
+    ours, theirs = (
+        bisquare.loss(rows.residuals(a.s_coef) / a.scale, bisquare.S_TUNING)
+        for a in (found, central)
+    )
+    gaps, total = theirs - ours, masses.sum()
+    excess = matmul(masses, gaps)
+    terms = independent_terms(measure, as_given(masses * (gaps - excess / total))[:, None])
+    xp = namespace(terms, excess)
+    sd = xp.maximum((1 + (terms**2).sum()) ** 0.5, _LEAST_SD * total)
+    return special(xp).ndtr(-excess / sd)
 
 
 def _sandwich_root(rows: ScaledRows, masses: Array, u: Array, spread: Gaussian) -> Array:

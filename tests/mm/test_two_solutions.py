@@ -85,11 +85,13 @@ def test_no_draw_moves_toward_leverage_points():
 
 
 @pytest.mark.slow
-def test_clusters_of_copies_and_absent_rows_leave_the_share_alone(posterior):
+def test_the_share_follows_the_independent_rows_up_to_a_limit(posterior):
     share = posterior.model.resistant.share
     copies = pd.concat([DATA] * 9).assign(unit=lambda d: d.index)
     assert fit(copies, clusters="unit").model.resistant.share == pytest.approx(share, abs=0.03)
-    assert fit(copies).model.resistant.share < share - 0.1
+    some, many = (fit(DATA, counts=np.full(N, a)).model.resistant.share for a in (10, 1000))
+    assert many == pytest.approx(some, abs=0.01)
+    assert many < share - 0.1
     longer = pd.concat([DATA[-5:].set_axis(range(5)), DATA])
     masked = fit(longer, where=longer.index >= 100).model.resistant
     assert masked.share == pytest.approx(share)
