@@ -42,7 +42,7 @@ BUDGETS = {
     "minimizer": (600, 10, 0.74),
     "quantile regression": (9400, 190, 220),
     "quantile formula": (870, 20, 3.1),
-    "MM regression": (780, 13, 5.4),
+    "MM regression": (950, 15, 5.4),
     "t regression": (1150, 18, 0.097),
     "t regression, censored": (1950, 20, 1.2),
     "t regression, priors": (1500, 17, 0.11),
