@@ -28,6 +28,7 @@ _NUM_SUBSETS, _NUM_ROUGH_SUBSETS, _NUM_FINALISTS = 500, 24, 10
 _POOL_ROWS, _ROUGH_POOL_ROWS, _POOL_ROWS_PER_COEFFICIENT = 500, 160, 16
 _MAX_WORK = 5 * 10**8  # Subsets times rows times the square of the number of coefficients.
 _MAX_STEPS = 500
+_MAX_DESCENT = 5000  # The loss can be nearly flat along the coefficient of a noisy category.
 _MAX_LOG_STEP = 0.5
 _MAD_PER_SD = 0.6745
 _SETTLED_SCALE = 1e-7  # The relative change at which the S-estimate stops, if the dtype allows.
@@ -206,5 +207,5 @@ def descend(
         settled = (moved**2).sum() <= tolerance**2 + (rounding**2).sum()
         return (coef, settled), settled | start.exact | ~xp.isfinite(scale)
 
-    coef, converged = iterate(xp, step, (start.coef, xp.asarray(False)), _MAX_STEPS)
+    coef, converged = iterate(xp, step, (start.coef, xp.asarray(False)), _MAX_DESCENT)
     return start._replace(coef=coef, converged=converged)
