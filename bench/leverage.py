@@ -1,8 +1,9 @@
 """MM regression and the warning of bad leverage: python bench/leverage.py [PART ...]
 
 "speed" sets the draws beside refits by R's robustbase, if Rscript is found, and times the search
-for bad leverage. "coverage" is that of 95% intervals, and "spreads" the same where some rows are
-far noisier than the rest. "alarms" counts the warnings.
+for bad leverage. "coverage" is that of 95% intervals, "clusters" the same where the MM estimate
+follows bad rows, and "spreads" where some rows are far noisier than the rest. "alarms" counts the
+warnings.
 """
 
 import argparse
@@ -163,6 +164,29 @@ def coverage(count):
     return all(met)
 
 
+def clusters(count):
+    """Bad rows in a tight cluster, which the MM estimate mostly follows."""
+    print("Coverage of the slope; the shares of fits that follow the cluster, and warn if so")
+    met = []
+    for n, bad, height, spread in (60, 15, -8, 0.1), (60, 20, -8, 1), (200, 30, -3, 0.1):
+        rng, found = np.random.default_rng(3), []
+        for seed in range(count):
+            x, y = simulate(rng, n, p=1)
+            x[:bad], y[:bad] = rng.normal(10, spread, (bad, 1)), rng.normal(height, spread, bad)
+            key, few = jax.random.key(seed), {"num_warmup": 100, "num_draws": 100}
+            fit = jaxrobust.sample_mm_regression(key, x, y, num_draws=1000)
+            table, t = jaxrobust.summary(fit), jaxrobust.sample_regression(key, x, y, **few)
+            warned = fit.model.resistant.carried, t.model.resistant.carried
+            found.append(
+                [table.lower[1] < 1 < table.upper[1], fit.model.estimate[1] < 0.4, *warned]
+            )
+        covered, follows, *warned = np.array(found).T
+        shares = covered.mean(), follows.mean(), *(a[follows].mean() for a in warned)
+        print(f"  {bad} of {n} rows: " + "{:.1%}; {:.1%}; MM {:.1%}, t {:.1%}".format(*shares))
+        met.append(shares[0] >= COVERAGE[0] - 2 * (0.95 * 0.05 / count) ** 0.5)
+    return all(met)
+
+
 def spreads(count):
     def category(n, m, noise, bad=0):
         design = {"n": n, "p": 1, "shares": (1 - m / n, m / n), "noise": noise, "bad": bad}
@@ -215,9 +239,9 @@ def alarms(count):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, coverage, spreads, alarms)}
+    parts = {part.__name__: part for part in (speed, coverage, clusters, spreads, alarms)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="the default is all four")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="the default is all")
     parser.add_argument("--replicates", type=int, default=1000)
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():

@@ -83,7 +83,7 @@ class Outcome(NamedTuple):
     def finish(self) -> None:
         """End the command with a warning if bad leverage points carry the fit."""
         if self.finding is not None:
-            remedy = ", or give regress --method mm" * (self.finding.share is None)
+            remedy = ", or give regress --method mm" * (self.finding.chance is None)
             note(f"Warning: Bad leverage points carry this fit. Check the outliers{remedy}.")
             raise typer.Exit(BAD_LEVERAGE)
 

@@ -19,7 +19,7 @@ _MAX_NAMED, _MAX_SHOWN = 50, 10  # Rows and coefficients in a message.
 class ResistantFit:
     """A high-breakdown fit beside another. Unless that one is ``carried``, all of it is zero.
 
-    Beside a likelihood fit it is the MM estimate. Beside the MM estimate it is a second solution.
+    It is the MM estimate, or a second solution where leverage points carry that estimate too.
 
     Attributes:
         carried: Whether bad leverage points have drawn the other fit away from the other rows.
@@ -27,7 +27,8 @@ class ResistantFit:
         scale: Its scale.
         rejected: For each row as given, whether it gives the row no weight.
         labels: Those of the first rejected rows, if the data had a pandas index.
-        share: That of an MM regression's draws which lie around it; None beside a likelihood fit.
+        chance: That a Bayesian bootstrap would prefer it to the MM estimate; None beside a
+            likelihood fit.
     """
 
     carried: Array
@@ -35,7 +36,7 @@ class ResistantFit:
     scale: Array
     rejected: Array
     labels: tuple[str, ...] | None = dataclasses.field(default=None, metadata=STATIC)
-    share: Array | None = None
+    chance: Array | None = None
 
     def labelled(self, *given: Any) -> "ResistantFit":
         """With its rows named by the index of the first pandas object among those ``given``."""
@@ -57,10 +58,9 @@ class ResistantFit:
         names, count = self.names(), int(np.sum(self.rejected))
         more = f" and {count - _MAX_NAMED} more" * (count > _MAX_NAMED)
         rows = "the outlier is row" if count == 1 else "the outliers are rows"
-        fit = "a high-breakdown fit"
-        if self.share is not None:
-            fit = f"a second fit that is about as good, and has {self.share:.0%} of the draws"
-        return f"{CARRIED}: by {fit}, {rows} {plain(', '.join(names))}{more}."
+        fit = "a high-breakdown fit" if self.chance is None else "a second fit"
+        text = f"{CARRIED}: by {fit}, {rows} {plain(', '.join(names))}{more}."
+        return text if self.chance is None else f"{text} It has a third of the draws."
 
     def explain(self, names: tuple[str, ...], own: Array) -> str:
         """The same for a warning, with its coefficients beside the carried fit's ``own``."""
@@ -68,5 +68,5 @@ class ResistantFit:
         pairs = [f"{plain(name)} = {a:.4g} (here {b:.4g})" for name, a, b in entries]
         shown = ", ".join(pairs[:_MAX_SHOWN]) + ", ..." * (len(pairs) > _MAX_SHOWN)
         remedy = ', or use sample_mm_regression, which is method="mm" for a formula'
-        remedy *= self.share is None
+        remedy *= self.chance is None
         return f"{self.describe()} That fit has {shown}. Check those rows{remedy}."

@@ -23,11 +23,11 @@ from jaxrobust.core.backend import is_traced
 from jaxrobust.core.progress import steps
 from jaxrobust.core.results import Posterior, warn, warn_of_failures
 from jaxrobust.core.threads import blas_for
+from jaxrobust.effects.deciding import ModelOf, fitted_models
 from jaxrobust.effects.sources import require_regression
-from jaxrobust.mm.loadings import leverage_of
 from jaxrobust.quantile_regression.loadings import least_rows
 from jaxrobust.regression.model import RegressionModel
-from jaxrobust.regression.scored import ScoredRows, checked_rows, is_mm, linear_rows
+from jaxrobust.regression.scored import ScoredRows, checked_rows, linear_rows
 from jaxrobust_kernels.jax_modes import any_mode
 from jaxrobust_kernels.numerics.arrays import Array, special
 from jaxrobust_kernels.regression import tails
@@ -91,13 +91,15 @@ def predictions(
     warn_of_failures(posterior.status, "draws")
     levels, coef = getattr(posterior.model, "levels", None), posterior.draws["coef"]
     (n, count), table = columns["fitted"].shape, {name: a.ravel() for name, a in columns.items()}
+    coarse, notes = table.pop("coarse"), table.pop("note")
+    table = {name: np.where(coarse, np.nan, a) for name, a in table.items()}
     if np.isnan(table["fitted"]).any() and np.isfinite(coef).all():
         warn(
             "Some fitted values are NaN, as the dtype of the draws is too coarse for them. Centre "
             "the predictors, or fit them as NumPy arrays outside jit."
         )
-    if not table["note"].any():
-        del table["note"]
+    if notes.any():
+        table["note"] = notes
     if levels is not None:
         table = {"level": np.tile(np.asarray(levels), n), **table}
     labelled = (a.index for a in (new, scale_x) if hasattr(a, "iloc"))
@@ -109,9 +111,13 @@ def predictions(
 
 
 def fitted_columns(
-    key: jax.Array, posterior: Posterior, new: Any, scale_x: Any, level: float
+    key: jax.Array, posterior: Posterior, new: Any, scale_x: Any, level: float, seen: Any = None
 ) -> Table:
-    """The columns of ``predictions``, each ``(rows, levels)``, from arguments on the host."""
+    """The columns of ``predictions``, each ``(rows, levels)``, from arguments on the host.
+
+    One more marks the values that are "coarse". ``seen`` may hold the predictors and responses of
+    the fitted rows, as ``linear_rows`` gives them, from which a bootstrap counts more closely.
+    """
     sources: list[_Source | None]
     if isinstance(posterior.model, RegressionModel):
         rows = checked_rows(posterior, new, None, scale_x, responses=False)
@@ -119,17 +125,18 @@ def fitted_columns(
         noise = _noise(key, rows, posterior.model.family.law)
     else:
         x, zero = linear_rows(posterior, new, None, scale_x, responses=False)
-        sources, noise = _sources(posterior, level), None
+        sources, noise = _sources(posterior, level, seen), None
     coef = posterior.draws["coef"].reshape(len(posterior.status), len(sources), -1)
     checks.require_size("The number of rows times levels", len(x) * len(sources))
     tables = [_table(x, -zero, coef[:, i], a, noise, level) for i, a in enumerate(sources)]
     return {name: np.column_stack([a[name] for a in tables]) for name in tables[0]}
 
 
-def _sources(posterior: Posterior, level: float) -> list[_Source | None]:
+def _sources(posterior: Posterior, level: float, seen: Any) -> list[_Source | None]:
     """One for each level of a Bayesian bootstrap; None where the draws' own intervals will do."""
-    if is_mm(posterior) and posterior.model.moments is not None:
-        return [functools.partial(_of_mm_fit, posterior, level)]
+    if (model_of := fitted_models(posterior, seen)) is not None:
+        places = range(np.size(getattr(posterior.model, "levels", 0)))
+        return [functools.partial(_counted, posterior, model_of, place, level) for place in places]
     whole = allowance_for(posterior, "coef", level)
     by_level = whole.map(lambda a: a.reshape(-1, posterior.draws["coef"].shape[-1]))
     parts = (by_level.map(operator.itemgetter(i)) for i in range(len(by_level.rows)))
@@ -141,13 +148,15 @@ def _sources(posterior: Posterior, level: float) -> list[_Source | None]:
     ]
 
 
-def _of_mm_fit(posterior: Posterior, level: float, x: Array, coef: Array) -> Allowance:
-    """Each fitted value has the allowance that a coefficient of its leverage would."""
-    leverage = {"fitted": leverage_of(posterior.model.moments, x)}
-    model = dataclasses.replace(posterior.model, leverage=leverage)
-    draws, status = {"fitted": coef[:1] @ x.T}, posterior.status[:1]
-    one = dataclasses.replace(posterior, draws=draws, status=status, model=model, axes=())
-    return allowance_for(one, "fitted", level)
+def _counted(
+    posterior: Posterior, model_of: ModelOf, place: int, level: float, x: Array, coef: Array
+) -> Allowance:
+    """Each fitted value has the allowance that a coefficient with as many rows behind it would."""
+    model, draws = model_of(x), {"fitted": posterior.draws["coef"][:1] @ x.T}
+    one = dataclasses.replace(
+        posterior, draws=draws, status=posterior.status[:1], model=model, axes=()
+    )
+    return allowance_for(one, "fitted", level).map(lambda a: a.reshape(-1, len(x))[place])
 
 
 def _inherited(
@@ -210,10 +219,9 @@ def _table(
         # Terms that cancel can leave less than their rounding.
         width, notes = table["upper"] - table["lower"], table.pop("note")
         tolerated = np.maximum(_COARSEST * width, 1e-6 * abs(table["fitted"]))
-        spoilt = (eps * abs(x) @ abs(coef[0]) > tolerated) | ~np.isfinite(coef).all()
-    return {name: np.where(spoilt, np.nan, a + offset) for name, a in table.items()} | {
-        "note": notes
-    }
+        coarse = eps * abs(x) @ abs(coef[0]) > tolerated
+    offset = offset if np.isfinite(coef).all() else np.nan * offset
+    return {name: a + offset for name, a in table.items()} | {"note": notes, "coarse": coarse}
 
 
 def _order_ends(values: NDArray[Any], level: float, median: bool) -> None:

@@ -15,5 +15,7 @@ def require_regression(posterior: Posterior) -> None:
         raise TypeError("posterior must be that of a regression, by likelihood, MM or quantiles.")
     found = model_of(posterior).resistant_fit()
     if found is not None and not is_traced(found) and np.any(found.carried):
-        remedy = "an MM regression resists them" if found.share is None else "see its summary"
+        remedy = (
+            "an MM regression resists them" if found.chance is None else "see the fit's summary"
+        )
         warn(f"{CARRIED}, and so is this result; {remedy}.")

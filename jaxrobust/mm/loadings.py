@@ -28,14 +28,18 @@ def leverages(
     """
     (n, k), masses = x.shape, 1 if measure.masses is None else measure.masses
     x = x * ((bisquare.weight(u) * masses) ** 0.5)[:, None]
-    with np.errstate(all="ignore"):
-        shares = matmul(x, _shortened(mixing.T).T) ** 2
-        shares = shares / shares.sum(axis=0, keepdims=True)
-    own = (independent_terms(measure, shares) ** 2).sum(axis=0)
+    own = (independent_terms(measure, variance_shares(x, mixing.T)) ** 2).sum(axis=0)
     if k > _MAX_COEFFICIENTS or n * k * (k + 1) // 2 > _MAX_PRODUCTS:
         return own, None
     terms = independent_terms(measure, products := _pairs(x))
     return own, (mixing, products.sum(axis=0), matmul(terms.T, terms))
+
+
+def variance_shares(x: Array, directions: Array) -> Array:
+    """Each weighted, whitened row's share in the variance along ``(m, k)`` directions."""
+    with np.errstate(all="ignore"):
+        squares = matmul(x, _shortened(directions).T) ** 2
+        return squares / squares.sum(axis=0, keepdims=True)
 
 
 def leverage_of(moments: Moments, combinations: Array) -> Array:

@@ -198,7 +198,8 @@ class _MM(Functional):
                 context = jax.tree.map(
                     lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, context
                 )
-        coef, status, context = _restore(draws[0], draws[1], context)
+        coef = context.rival.mixed(_in_units(draws[0], context), prepared.measure)
+        coef, status, context = _judged(coef, draws[1], context)
         masses = prepared.measure.masses
         size = len(sample.data[1]) if masses is None else masses.sum()
         status = flagged(status, np.True_ & (jnp.finfo(dtype).eps * size**0.5 > _COARSEST))
@@ -279,11 +280,14 @@ def _explain_exact(on_fit: Array, scaling: Scaling, coef: Array, labels: tuple[s
 
 
 @anywhere()
-def _restore(whitened: Array, status: Array, context: _Context) -> tuple[Array, Array, _Context]:
-    """The draws in the data's units, their statuses, and the context with NaN if it is invalid."""
-    xp, (estimate, scale, mixing, leverage, own, _, rival) = namespace(whitened, context), context
-    whitened = whitened.astype(mixing.dtype)
-    coef = rival.mixed(estimate[None] + matmul(whitened, mixing), whitened)
+def _in_units(whitened: Array, context: _Context) -> Array:
+    return context.estimate[None] + matmul(whitened.astype(context.mixing.dtype), context.mixing)
+
+
+@anywhere()
+def _judged(coef: Array, status: Array, context: _Context) -> tuple[Array, Array, _Context]:
+    """The draws, their statuses, and the context with NaN if it is invalid."""
+    xp, (estimate, scale, mixing, leverage, own, *_) = namespace(coef, context), context
     coarse = is_coarse(estimate, absolute(mixing).max(axis=0)).any()
     status = flagged(xp.where(own == Status.OK, status, own), coarse)
     status = flagged(status, ~xp.isfinite(coef).all(axis=1), Status.OUT_OF_RANGE)

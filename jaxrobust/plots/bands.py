@@ -28,13 +28,17 @@ _BANDS = {"credible": ("lower", "upper"), "predictive": ("predictive_lower", "pr
 
 
 class _Data(NamedTuple):
-    """The variables behind a fit's predictors, one by one and as a frame, and the responses."""
+    """The variables behind a fit's predictors, one by one and as a frame, and the responses.
+
+    ``seen`` is what ``linear_rows`` gives, for a Bayesian bootstrap.
+    """
 
     frame: Any
     variables: dict[str, Variable]
     censored: Array
     y: Array
     response: str
+    seen: tuple[Array, Array] | None
     x_names: list[str]
     scale_names: list[str]
 
@@ -62,7 +66,7 @@ def fit(
         y: The responses, unless the fit is by formula.
         scale_x: As in the fit.
         along: The variable on the horizontal axis. The default is the first numeric one.
-        level: That of the bands, which are the pointwise intervals of ``predictions``.
+        level: That of the bands, which are pointwise.
         ax: Where to draw.
     """
     posterior, level = canvas.on_host(posterior), checks.level(level)
@@ -110,7 +114,9 @@ def fit(
     for wide, kind in enumerate(list(_BANDS)[: len(bands)]):
         swatch = marks.band_key(tints[0] if count == 1 else "0.3", count, bool(wide))
         entries.append((swatch, f"{text.percent(level)} {kind} band"))
-    hidden = marks.frame(ax, across, adjusted, np.zeros(0), np.concatenate(kept), strays)
+    hidden = marks.frame(
+        ax, across, adjusted, marks.always_shown(shown), np.concatenate(kept), strays
+    )
     for _, at, band, tint in endless:
         marks.endless(ax, at, band, tint, len(endless))
     text.name(ax, marks.axis_name(shown), data.response, _adjustment(data, held))
@@ -161,11 +167,14 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
 
     recorded = scored.observed(posterior, x, y, scale_x)
     responses, index = np.asarray(recorded.y), range(len(recorded.y))
+    seen = scored.linear_rows(posterior, x, y) if posterior.model.from_rows else None
     if (formula := posterior.formula) is not None:
         table = Columns(x)
         read = {name: variables.of_frame(table, name, formula) for name in formula.variables}
         frame = pandas.DataFrame({name: a.entries for name, a in read.items()}, index)
-        return _Data(frame, read, censored(*recorded), responses, formula.response.name, [], [])
+        return _Data(
+            frame, read, censored(*recorded), responses, formula.response.name, seen, [], []
+        )
 
     model, response = posterior.model, str(getattr(y, "name", None) or "y")
     checks.require_aligned(y, x=x, scale_x=scale_x)
@@ -193,7 +202,7 @@ def _gather(posterior: Posterior, x: Any, y: Any, scale_x: Any) -> _Data:
         used.append(names)
     read = {name: Variable(name, values) for name, values in found.items()}
     frame = pandas.DataFrame(found, index)
-    return _Data(frame, read, censored(*recorded), responses, response, *used)
+    return _Data(frame, read, censored(*recorded), responses, response, seen, *used)
 
 
 def _roles(
@@ -241,7 +250,8 @@ def _curves(
     posterior: Posterior, data: _Data, grid: Any, level: float
 ) -> list[tuple[str, Array, list[Array]]]:
     """The label, the middle and the ``(2, rows)`` bands of each curve."""
-    table = fitted_columns(jax.random.key(0), posterior, *_arguments(posterior, data, grid), level)
+    new, scale_x = _arguments(posterior, data, grid)
+    table = fitted_columns(jax.random.key(0), posterior, new, scale_x, level, data.seen)
     bands = [np.array([table[a], table[b]]) for a, b in _BANDS.values() if a in table]
     labels = ["fit"]
     if has_levels(posterior):

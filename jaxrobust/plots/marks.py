@@ -130,6 +130,11 @@ def across(ax: Axes, variable: Variable) -> Array:
     return variable.values + dates.date2num(np.datetime64("1970-01-01"))
 
 
+def always_shown(variable: Variable) -> Array:
+    """The places on such an axis that stay in view: no category is remote, however rare."""
+    return np.zeros(0) if variable.levels is None else np.array([-0.4, len(variable.levels) - 0.6])
+
+
 def _num_ticks(ax: Axes) -> int:
     return int(np.clip(canvas.room(ax)[0] // 50, 3, 9))
 

@@ -204,7 +204,7 @@ def residual_trend(
         line = marks.curve(ax, at, solid.repeat(repeats), tint, **style)
         entries.append((line, f"{level:.7g} quantile"))
         kept.append(dashed)
-    hidden = marks.frame(ax, across, fit.scores, np.zeros(0), np.concatenate(kept))
+    hidden = marks.frame(ax, across, fit.scores, marks.always_shown(shown), np.concatenate(kept))
     text.name(ax, marks.axis_name(shown), fit.noun, f"Trend of the residuals{fit.of}")
     text.legend(ax, [*entries, (marks.key("0.3", "", "--", lw=1), "by the fit")], loc=None)
     fit.caveats(ax, hidden, weighted=sampled is not None)

@@ -13,6 +13,7 @@ from jaxrobust.regression.observations import Observations
 from jaxrobust_kernels import mm
 from jaxrobust_kernels.numerics.arrays import Array, absolute, namespace
 from jaxrobust_kernels.numerics.linalg import matmul
+from jaxrobust_kernels.regression import ScaledRows
 
 _ROUGHLY_SETTLED = 0.05  # In standard errors.
 
@@ -39,7 +40,7 @@ class Moments(NamedTuple):
 
 
 def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
-    """Judge a posterior by the MM estimate of its data.
+    """Judge a posterior by the MM estimate of its data, or by its second solution.
 
     A rough high-breakdown fit clears nearly all clean data. Where it does not, and nothing is
     traced, the full search of ``sample_mm_regression`` has the last word.
@@ -56,14 +57,16 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
     )
     if not data.x.values.size or not (traced or usable):
         return clear
-    rough = mm.rough_s_estimate(rows, masses, starts)
-    if not (traced or mm.may_be_carried(rows, *rough, fit)):
+    start, scale, central = mm.rough_s_estimate(rows, masses, starts)
+    doubted = traced or mm.may_be_carried(rows, central, scale, fit)
+    if not (doubted or mm.may_be_carried(rows, start, scale, fit)):
         return clear
-    found = mm.m_step(rows, masses, *rough, _ROUGHLY_SETTLED)
+    found = mm.m_step(rows, masses, start, scale, _ROUGHLY_SETTLED)
     if not traced:
-        if not mm.may_be_carried(rows, found.coef, found.scale, fit):
+        if not (doubted or mm.may_be_carried(rows, found.coef, found.scale, fit)):
             return clear
         found = mm.estimate(rows, masses)
+    found = _or_second(rows, data.x.values, masses, found)
     if rows.sides is not None:
         found = mm.censored.imputed(rows, counted, found)
     carried = mm.is_carried(rows, counted, found, fit) & usable
@@ -78,3 +81,15 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
         rejected = np.isin(np.arange(data.num_given), data.positions[rejected])
     xp, whole = namespace(carried), ResistantFit(carried, *values, rejected)
     return jax.tree.map(lambda a, b: xp.where(carried, a, xp.zeros_like(b)), whole, clear)
+
+
+def _or_second(rows: ScaledRows, x: Array, masses: Array, found: mm.Estimate) -> mm.Estimate:
+    """The estimate, or its second solution if leverage points carry even that estimate."""
+    with np.errstate(all="ignore"):
+        x = x if is_traced(x) else x - np.median(x, axis=0)  # The cast would lose digits.
+        rows = rows._replace(z=x.astype(rows.y.dtype), sides=None)
+        factor = rows.factor(mm.root_weights(found.residuals(rows), masses)) / found.scale
+        spread = mm.Gaussian(found.coef, factor, np.eye(len(factor), dtype=factor.dtype))
+        second = mm.second_solution(rows, masses, found, spread)
+    xp = namespace(second)
+    return found._replace(coef=xp.where(second.stands, second.estimate.coef, found.coef))

@@ -93,13 +93,40 @@ def test_the_leverage_of_an_mm_combination_is_that_of_its_shares(clustered):
     np.testing.assert_allclose(own, expected[:3])
 
 
-def test_the_bands_of_a_picture_are_the_intervals_of_predictions():
-    data = sample()[["x", "y"]]
-    posterior, last = fit("y ~ x", data, 0.9), data.nlargest(1, "x")
-    (band,) = jr.plots.fit(posterior, data, ax=Figure().subplots()).collections
-    vertices = band.get_paths()[0].vertices
-    ends = np.unique(vertices[vertices[:, 0] == last.x.item(), 1])
-    np.testing.assert_allclose([ends], jr.predictions(KEY, posterior, last)[["lower", "upper"]])
+def band_at_the_right(posterior, data):
+    vertices = jr.plots.fit(posterior, data, ax=Figure().subplots()).collections[0].get_paths()[0]
+    return np.unique(vertices.vertices[vertices.vertices[:, 0] == data.x.max(), 1])
+
+
+def test_a_picture_counts_the_rows_behind_each_fitted_quantile():
+    """At x = 0 the fitted value is the intercept. Beside a rare category it is still bounded."""
+    data = sample().assign(
+        x=lambda d: d.x - d.x.max(), g=lambda d: d.g.where(d.index % 9 == 0, "main")
+    )
+    posterior = fit("y ~ x + g", data, 0.9)
+    table = jr.summary(posterior)
+    assert np.isinf(table.upper[2])
+    np.testing.assert_allclose(band_at_the_right(posterior, data), [table.lower[0], table.upper[0]])
+
+
+def test_the_band_of_an_mm_fit_is_the_same_from_its_rows_as_from_its_moments():
+    data = sample(n=20)[["x", "y"]]
+    posterior = jr.sample_formula(KEY, "y ~ x", data, method="mm", num_draws=200)
+    bare = dataclasses.replace(posterior, model=dataclasses.replace(posterior.model, moments=None))
+    (expected,) = jr.predictions(KEY, posterior, data.nlargest(1, "x"))[
+        ["lower", "upper"]
+    ].to_numpy()
+    for each in posterior, bare:
+        np.testing.assert_allclose(band_at_the_right(each, data), expected, rtol=1e-4)
+
+
+def test_a_picture_shows_a_fit_that_is_too_coarse_for_a_table():
+    x, y = (jax.numpy.asarray(sample()[a].to_numpy(), "float32") for a in "xy")
+    posterior = jr.sample_mm_regression(KEY, x + 5e4, y, num_draws=200)
+    with pytest.warns(jr.ReliabilityWarning, match="too coarse"):
+        jr.predictions(KEY, posterior, x + 5e4)
+    at, curve = jr.plots.fit(posterior, x + 5e4, y, ax=Figure().subplots()).lines[-1].get_data()
+    np.testing.assert_allclose(curve, at - 5e4, atol=0.5)
 
 
 def test_a_contrast_keeps_its_levels_estimate_and_bounds_in_a_file(quantiles, tmp_path):

@@ -120,3 +120,10 @@ def test_five_groups_get_no_overlapping_fills_and_no_legend_on_the_rows(crowded)
     assert sum(band.get_alpha() for band in ax.collections) <= 0.36
     assert sum(line.get_linestyle() == "--" for line in ax.lines) == 10
     assert not ax.get_legend().get_window_extent().overlaps(ax.bbox)
+
+
+@pytest.mark.parametrize("picture", [plots.fit, plots.residual_trend])
+def test_a_rare_category_stays_in_view(picture):
+    data = pd.DataFrame({"g": [*"a" * 86, *"bbcc"], "y": np.random.default_rng(0).normal(size=90)})
+    ax = picture(made_up("y ~ g", data), data, along="g", ax=Figure().subplots())
+    assert ax.get_xlim()[1] > 2.35

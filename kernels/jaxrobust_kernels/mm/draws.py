@@ -19,7 +19,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from jaxrobust_kernels import programs
 from jaxrobust_kernels.batching import drain
 from jaxrobust_kernels.mm import bisquare
 from jaxrobust_kernels.numerics.linalg import MAX_DENSE, conjugate_gradients, invert, matmul
@@ -33,7 +35,7 @@ _MAX_TURNS = 1000
 _STEPS_PER_WAIT = 3  # On an accelerator, whose host waits at the end of each turn.
 _MAX_LOG_SCALE = 1.0
 _MAX_PRODUCTS = 2**24  # Entries of a table of each row's outer product.
-_MAX_LEVERAGE = 0.5
+MAX_LEVERAGE = 0.5
 _RIDGE = 1e-6
 _CUTOFF = bisquare.M_TUNING
 
@@ -89,15 +91,28 @@ def _lost_influence(job: Job, measure: RandomMeasure) -> Array:
     x, u = job.table[:, :-2], job.table[:, -2]
     weights = bisquare.weight(u)
     leverages = (x**2).sum(axis=1) * weights * (1 if measure.factors is None else measure.factors)
-    leverages = jnp.minimum(leverages, _MAX_LEVERAGE)
+    leverages = jnp.minimum(leverages, MAX_LEVERAGE)
     return x * (weights * u * leverages / (1 - leverages))[:, None]
 
 
-def _normals(measure: RandomMeasure, count: int) -> Array:
-    """``(count, 1)``: a normal variable for each draw, by Box and Muller's method."""
-    numbers, rows = measure.first + jnp.arange(count)[:, None], jnp.arange(2, dtype=jnp.int32)[None]
-    pairs = exponentials(measure.seed, numbers, rows, Stream.MM_OFFSETS, measure.size.dtype)
-    return jnp.sqrt(2 * pairs[:, :1]) * jnp.cos(2 * jnp.pi * jnp.exp(-pairs[:, 1:]))
+def _normals(pairs: Array) -> Array:
+    """A normal variable from each two columns of exponential ones, by Box and Muller's method."""
+    return jnp.sqrt(2 * pairs[:, ::2]) * jnp.cos(2 * jnp.pi * jnp.exp(-pairs[:, 1::2]))
+
+
+def _exponentials(
+    seed: Array, numbers: Array, width: int, stream: Stream, dtype: DTypeLike
+) -> Array:
+    return exponentials(
+        seed, numbers[:, None], jnp.arange(width, dtype=jnp.int32)[None], stream, dtype
+    )
+
+
+@programs.jit("count", "k")
+def second_variates(seed: Array, count: int, k: int) -> tuple[Array, Array]:
+    """For each draw, a uniform variable that chooses between two solutions, and k normal ones."""
+    values = _exponentials(seed, jnp.arange(count), 1 + 2 * k, Stream.MM_SECOND, jnp.float32)
+    return jnp.exp(-values[:, :1]), _normals(values[:, 1:])
 
 
 def _least_squares(parts: list[tuple[Array, Array]], products: Array | None, score: Array) -> Array:
@@ -167,4 +182,6 @@ def draw_fits(
     atoms = measure.prior.num_atoms * width if measure.prior else 0
     entries = n + atoms + k * min(k, MAX_DENSE)
     draws = drain(load, draws, plan.widths(Kernel.MM, entries, count, batch_size))
-    return (draws.coef + _normals(measure, count) * job.offset[None], draws.status), None
+    numbers = measure.first + jnp.arange(count)
+    pairs = _exponentials(measure.seed, numbers, 2, Stream.MM_OFFSETS, measure.size.dtype)
+    return (draws.coef + _normals(pairs) * job.offset[None], draws.status), None

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrobust_kernels.mm import bisquare, subsets
-from jaxrobust_kernels.mm.local_scales import is_leverage_point, standardised
 from jaxrobust_kernels.mm.subsets import Pool
 from jaxrobust_kernels.numerics.arrays import (
     Array,
@@ -32,7 +31,7 @@ _MAX_DESCENT = 5000  # The loss can be nearly flat along the coefficient of a no
 _MAX_LOG_STEP = 0.5
 _MAD_PER_SD = 0.6745
 _SETTLED_SCALE = 1e-7  # The relative change at which the S-estimate stops, if the dtype allows.
-_SETTLED, _ROUGHLY_SETTLED = 1e-4, 0.02  # A descent's last move, in standard errors.
+_SETTLED = 1e-4  # A descent's last move, in standard errors.
 _LEAST_WEIGHT = 1e-7
 
 
@@ -147,19 +146,25 @@ def estimate(rows: ScaledRows, masses: Array) -> Estimate:
 
 
 @anywhere()
-def rough_s_estimate(rows: ScaledRows, masses: Array, starts: Array | None) -> tuple[Array, Array]:
-    """Coefficients and a scale, at a small part of the cost, from any ``starts`` at hand."""
+def rough_s_estimate(
+    rows: ScaledRows, masses: Array, starts: Array | None
+) -> tuple[Array, Array, Array]:
+    """Coefficients and a scale, at a small part of the cost, from any ``starts`` at hand.
+
+    Last comes a rough fit of the rows with central predictors.
+    """
     xp, size = namespace(rows), max(_ROUGH_POOL_ROWS, _POOL_ROWS_PER_COEFFICIENT * rows.x.shape[1])
     pool = subsets.pool(rows.x, rows.y, masses, masses, size)
     count = _num_subsets(_NUM_ROUGH_SUBSETS, pool)
     starts = subsets.exact_fits(pool, count) if starts is None else starts[:count]
-    fits = _started(pool, xp.concatenate([subsets.central_fits(pool), starts]))
+    central = subsets.central_fits(pool)
+    fits = _started(pool, xp.concatenate([central, starts]))
     if xp is np:  # Traced, a second loop would cost more to compile than it saves.
         fits = _improved(pool, _best(_improved(pool, fits, 1), 4), 2)
     else:
         fits = _improved(pool, fits, 3)
     fits = _best(fits, 1)
-    return fits.coef[0], fits.scales[0]
+    return fits.coef[0], fits.scales[0], central[1]
 
 
 @anywhere("tolerance")
@@ -171,20 +176,6 @@ def m_step(
     scale = _solved(whole, _Fits(start[None], scale[None]), tolerance).scales[0]
     exact = scale <= lower_median(rows.tolerance(start), masses > 0)
     return descend(rows, masses, Estimate(start, start, scale, np.False_, exact), tolerance)
-
-
-@anywhere()
-def central_solution(rows: ScaledRows, masses: Array, found: Estimate) -> Estimate:
-    """The solution near the central rows' fit, without its bad leverage points. The scale stays."""
-    z, continuous = standardised(rows.z, masses)
-    starts = subsets.central_fits(Pool(rows.x, rows.y, masses), z * continuous[None])
-    start = found._replace(coef=starts[1])
-    s_fit = descend(rows, masses, start, _ROUGHLY_SETTLED, bisquare.S_TUNING)
-    # Under the wider loss, even a few bad leverage points could draw it back.
-    u = s_fit.residuals(rows)
-    remote = is_leverage_point(z, continuous, masses * bisquare.weight(u, bisquare.S_TUNING))
-    kept = masses * ~(remote & (absolute(u) > bisquare.OUTLYING))
-    return descend(rows, kept, s_fit._replace(s_coef=s_fit.coef))
 
 
 def descend(

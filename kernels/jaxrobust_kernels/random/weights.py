@@ -30,6 +30,7 @@ class Stream(enum.IntEnum):
     CHAIN_GAMMAS = 33
     CHAIN_KEYS = 34
     MM_OFFSETS = 35
+    MM_SECOND = 36
 
 
 class Order(enum.Enum):
