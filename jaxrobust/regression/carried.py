@@ -58,7 +58,7 @@ def resistant_fit(pilot: Pilot, moments: Moments) -> ResistantFit:
     if not data.x.values.size or not (traced or usable):
         return clear
     start, scale, central = mm.rough_s_estimate(rows, masses, starts)
-    doubted = traced or mm.may_be_carried(rows, central, scale, fit)
+    doubted = traced or mm.may_have_second(rows, masses, central, scale, fit)
     if not (doubted or mm.may_be_carried(rows, start, scale, fit)):
         return clear
     found = mm.m_step(rows, masses, start, scale, _ROUGHLY_SETTLED)

@@ -13,7 +13,7 @@ from jaxrobust_kernels.mm.estimate import (
     rough_s_estimate,
 )
 from jaxrobust_kernels.mm.local_scales import local_scales
-from jaxrobust_kernels.mm.second import second_solution
+from jaxrobust_kernels.mm.second import may_have_second, second_solution
 
 __all__ = [
     "MAX_LEVERAGE",
@@ -29,6 +29,7 @@ __all__ = [
     "local_scales",
     "m_step",
     "may_be_carried",
+    "may_have_second",
     "robust_distances",
     "root_weights",
     "rough_s_estimate",

@@ -8,15 +8,17 @@ counts if it rejects the cluster, and if sampling error could have decided betwe
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxrobust_kernels.mm import bisquare, subsets
-from jaxrobust_kernels.mm.carried import Gaussian, is_contested
+from jaxrobust_kernels.mm.carried import Gaussian, is_contested, may_be_carried
 from jaxrobust_kernels.mm.estimate import Estimate, descend
 from jaxrobust_kernels.mm.local_scales import is_leverage_point, standardised
 from jaxrobust_kernels.numerics.arrays import Array, Flag, absolute, anywhere, namespace, special
 from jaxrobust_kernels.numerics.linalg import matmul
 from jaxrobust_kernels.regression import ScaledRows
 
-_ROUGHLY_SETTLED = 0.02  # A descent's last move, in standard errors.
+_ROUGHLY_SETTLED, _SCREENED = 0.02, 2.0  # A descent's last move, in standard errors.
 _LEAST_CHANCE = 0.001
 # Of the gap in mean loss, as in about 200 rows. More rows do not tell which of them are bad.
 _LEAST_SD = 0.04
@@ -35,6 +37,21 @@ class Second(NamedTuple):
     masses: Array
     chance: Array
     stands: Array
+
+
+def may_have_second(
+    rows: ScaledRows, masses: Array, central: Array, scale: Array, fit: Gaussian
+) -> bool:
+    """A cheap screen of concrete rows, given a rough ``central`` fit.
+
+    That is noisy, so where it raises doubt it is refined on the rows at which ``fit`` agrees.
+    """
+    if not may_be_carried(rows, central, scale, fit):
+        return False
+    agreed = absolute(matmul(rows.x, fit.mean - central)) < bisquare.OUTLYING * scale
+    start = Estimate(central, central, scale, np.False_, np.False_)
+    refined = descend(rows, masses * agreed, start, _SCREENED).coef
+    return bool(may_be_carried(rows, refined, scale, fit))
 
 
 def second_solution(
