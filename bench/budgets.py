@@ -45,7 +45,7 @@ BUDGETS = {
     "MM regression": (950, 15, 5.4),
     "t regression": (1150, 18, 0.097),
     "t regression, censored": (1950, 20, 1.2),
-    "t regression, priors": (1500, 17, 0.11),
+    "t regression, priors": (1700, 17, 0.11),
     "t regression, NUTS": (170000, 7300, 0.51),
     "t regression, mixture": (170000, 4900, 0.48),
     "EP regression": (340000, 4900, 0.6),
@@ -75,7 +75,7 @@ RUNS = {
     "eight directions": (programs.PROGRAMS["eight directions"][0], 100, 2, 100),
     "quantile regression": (programs.PROGRAMS["quantile regression"][0], 100, 3, 100),
     "study": (programs.study(programs.short_median, 64), 100, 2, 130),
-    "t regression": (programs.regression, 2000, 10, 300),
+    "t regression": (programs.regression, 2000, 10, 330),
 }
 MAX_WORK_RATIO = 2
 SAME_WORK = {"t regression"}  # The plans only tile these differently.

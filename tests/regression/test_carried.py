@@ -42,6 +42,13 @@ def test_rows_that_the_fit_sets_aside_itself_are_no_finding():
     assert_array_equal(jaxrobust.leverage(posterior, X[9:], Y[9:]).kind == "bad leverage", BAD[9:])
 
 
+def test_a_gross_central_response_moves_least_squares_from_every_row_and_is_no_finding():
+    x = X[~BAD]
+    y = Y[~BAD] + 1e6 * (x == np.sort(x)[len(x) // 2])
+    posterior = jaxrobust.sample_regression(KEY, x, y, family=jaxrobust.Normal())
+    assert not posterior.model.resistant.carried
+
+
 def test_the_command_exits_4_writes_its_files_and_offers_mm(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame({"x": X, "y": Y}).drop(range(7, 10)).drop([11, 12]).to_csv("a.csv", index=False)

@@ -49,6 +49,8 @@ def may_have_second(
     if not may_be_carried(rows, central, scale, fit):
         return False
     agreed = absolute(matmul(rows.x, fit.mean - central)) < bisquare.OUTLYING * scale
+    if matmul(masses, agreed) <= len(central):
+        return True
     start = Estimate(central, central, scale, np.False_, np.False_)
     refined = descend(rows, masses * agreed, start, _SCREENED).coef
     return bool(may_be_carried(rows, refined, scale, fit))
