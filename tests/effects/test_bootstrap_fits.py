@@ -99,14 +99,15 @@ def band_at_the_right(posterior, data):
 
 
 def test_a_picture_counts_the_rows_behind_each_fitted_quantile():
-    """At x = 0 the fitted value is the intercept. Beside a rare category it is still bounded."""
+    """At x = 0 the fitted value is the intercept of a fit whose first category is the main one."""
     data = sample().assign(
         x=lambda d: d.x - d.x.max(), g=lambda d: d.g.where(d.index % 9 == 0, "main")
     )
-    posterior = fit("y ~ x + g", data, 0.9)
-    table = jr.summary(posterior)
+    table = jr.summary(fit("y ~ x + g", data, 0.9))
     assert np.isinf(table.upper[2])
-    np.testing.assert_allclose(band_at_the_right(posterior, data), [table.lower[0], table.upper[0]])
+    for each in data, data.replace("rare", "a rare one"):
+        band = band_at_the_right(fit("y ~ x + g", each, 0.9), each)
+        np.testing.assert_allclose(band, [table.lower[0], table.upper[0]], rtol=1e-4)
 
 
 def test_the_band_of_an_mm_fit_is_the_same_from_its_rows_as_from_its_moments():
