@@ -168,7 +168,8 @@ def clusters(count):
     """Bad rows in a tight cluster, which the MM estimate mostly follows."""
     print("Coverage of the slope; the shares of fits that follow the cluster, and warn if so")
     met = []
-    for n, bad, height, spread in (60, 15, -8, 0.1), (60, 20, -8, 1), (200, 30, -3, 0.1):
+    designs = (60, 15, -8, 0.1), (60, 20, -8, 1), (200, 30, -3, 0.1), (30, 6, 1, 0.3)
+    for n, bad, height, spread in designs:
         rng, found = np.random.default_rng(3), []
         for seed in range(count):
             x, y = simulate(rng, n, p=1)
