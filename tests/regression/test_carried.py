@@ -75,10 +75,10 @@ def test_under_jit_the_finding_is_a_field():
         posterior = jaxrobust.sample_regression(KEY, X, y, family=jaxrobust.Normal())
         return posterior, jaxrobust.outlier_weights(posterior, X, y)
 
-    fits, weights = jax.jit(jax.vmap(fit))(np.stack([Y, Y - 10 * BAD]))
+    fits, weights = jax.jit(jax.vmap(fit))(np.stack([Y, Y - 10 * BAD, Y - 20 * BAD]))
     found = fits.model.resistant
     assert fits.ok.all()
-    assert_array_equal(found.rejected, [BAD, 0 * BAD])
+    assert_array_equal(found.rejected, [BAD, BAD, 0 * BAD])
     assert_array_equal(weights < 0.3, found.rejected)
     assert_allclose(found.coef[0], COEF, atol=0.01)
-    assert "in 1 of the 2 data sets" in str(jaxrobust.summary(fits))
+    assert "in 2 of the 3 data sets" in str(jaxrobust.summary(fits))
