@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -38,8 +38,11 @@ if TYPE_CHECKING:
 Table = dict[str, Any]
 """Columns of one length, by name."""
 
-_Source = Callable[[Array, Array], Allowance]
-"""The allowance of fitted values, from their rows and the ``(draws, coefficients)``."""
+_Source = Callable[[Array, list[Array]], Sequence[Allowance | None]]
+"""The allowance of fitted values at each level, from their rows and its ``(draws, coefficients)``.
+
+It is None where the draws' own intervals will do.
+"""
 
 _BATCH_ENTRIES = 2**18  # Rows times draws, which should stay in the cache.
 _COARSEST = 0.025  # The rounding of a fitted value, over the width of its interval.
@@ -118,45 +121,48 @@ def fitted_columns(
     One more marks the values that are "coarse". ``seen`` may hold the predictors and responses of
     the fitted rows, as ``linear_rows`` gives them, from which a bootstrap counts more closely.
     """
-    sources: list[_Source | None]
+    source: _Source | None
     if isinstance(posterior.model, RegressionModel):
         rows = checked_rows(posterior, new, None, scale_x, responses=False)
-        (x, zero), sources = (rows.x, rows.y), [None]
+        (x, zero), source = (rows.x, rows.y), None
         noise = _noise(key, rows, posterior.model.family.law)
     else:
         x, zero = linear_rows(posterior, new, None, scale_x, responses=False)
-        sources, noise = _sources(posterior, level, seen), None
-    coef = posterior.draws["coef"].reshape(len(posterior.status), len(sources), -1)
-    checks.require_size("The number of rows times levels", len(x) * len(sources))
-    tables = [_table(x, -zero, coef[:, i], a, noise, level) for i, a in enumerate(sources)]
-    return {name: np.column_stack([a[name] for a in tables]) for name in tables[0]}
+        source, noise = _source(posterior, level, seen), None
+    coef = posterior.draws["coef"]
+    coef = coef.reshape(len(coef), -1, coef.shape[-1])
+    checks.require_size("The number of rows times levels", len(x) * coef.shape[1])
+    return _table(x, -zero, coef, source, noise, level)
 
 
-def _sources(posterior: Posterior, level: float, seen: Any) -> list[_Source | None]:
-    """One for each level of a Bayesian bootstrap; None where the draws' own intervals will do."""
+def _source(posterior: Posterior, level: float, seen: Any) -> _Source:
+    """That of a Bayesian bootstrap."""
     if (model_of := fitted_models(posterior, seen)) is not None:
-        places = range(np.size(getattr(posterior.model, "levels", 0)))
-        return [functools.partial(_counted, posterior, model_of, place, level) for place in places]
-    whole = allowance_for(posterior, "coef", level)
-    by_level = whole.map(lambda a: a.reshape(-1, posterior.draws["coef"].shape[-1]))
-    parts = (by_level.map(operator.itemgetter(i)) for i in range(len(by_level.rows)))
-    return [
+        return functools.partial(_counted, posterior, model_of, level)
+    parts = _by_level(allowance_for(posterior, "coef", level), posterior.draws["coef"].shape[-1])
+    return lambda x, coefs: [
         None
         if (np.array([a.below, a.above, a.stretch]) == 1).all()
-        else functools.partial(_inherited, posterior.model, place, a, level)
+        else _inherited(posterior.model, place, a, level, x, coefs[place])
         for place, a in enumerate(parts)
     ]
 
 
+def _by_level(whole: Allowance, size: int) -> list[Allowance]:
+    """Its parts, of ``size`` entries each."""
+    whole = whole.map(lambda a: a.reshape(-1, size))
+    return [whole.map(operator.itemgetter(i)) for i in range(len(whole.rows))]
+
+
 def _counted(
-    posterior: Posterior, model_of: ModelOf, place: int, level: float, x: Array, coef: Array
-) -> Allowance:
+    posterior: Posterior, model_of: ModelOf, level: float, x: Array, coefs: list[Array]
+) -> list[Allowance]:
     """Each fitted value has the allowance that a coefficient with as many rows behind it would."""
     model, draws = model_of(x), {"fitted": posterior.draws["coef"][:1] @ x.T}
     one = dataclasses.replace(
         posterior, draws=draws, status=posterior.status[:1], model=model, axes=()
     )
-    return allowance_for(one, "fitted", level).map(lambda a: a.reshape(-1, len(x))[place])
+    return _by_level(allowance_for(one, "fitted", level), len(x))
 
 
 def _inherited(
@@ -198,29 +204,34 @@ def _table(
     noise: Callable[[slice], Array] | None,
     level: float,
 ) -> Table:
-    """The columns for ``(draws, coefficients)``."""
-    eps, coef = np.finfo(coef.dtype).eps, np.asfortranarray(coef, np.float64)
+    """The ``(rows, levels)`` columns for ``(draws, levels, coefficients)``."""
+    coefs: list[Array] = [np.asfortranarray(a, np.float64) for a in coef.swapaxes(0, 1)]
     x, size = np.asarray(x, np.float64), max(1, _BATCH_ENTRIES // len(coef))
 
-    def batch(part: slice) -> Table:
+    def one_level(part: slice, coef: Array, allowance: Allowance | None) -> Table:
         fitted = x[part] @ coef.T
         responses = None if noise is None else fitted + noise(part)
         _order_ends(fitted, level, median=True)
-        table = _stated(fitted, source and source(x[part], coef), level)
+        table = _stated(fitted, allowance, level)
         if responses is not None:
             _order_ends(responses, level, median=False)
             ends = own_interval(responses, level, shortest=False)
             table["predictive_lower"], table["predictive_upper"] = ends
         return table
 
-    with np.errstate(all="ignore"), blas_for(size * coef.size):
+    def batch(part: slice) -> Table:
+        allowances = source(x[part], coefs) if source else [None]
+        tables = [one_level(part, *pair) for pair in zip(coefs, allowances, strict=True)]
+        return {name: np.column_stack([a[name] for a in tables]) for name in tables[0]}
+
+    with np.errstate(all="ignore"), blas_for(size * coefs[0].size):
         parts = [batch(slice(i, i + size)) for i in steps(range(0, len(x), size), "Predicting")]
         table = {name: np.concatenate([a[name] for a in parts]) for name in parts[0]}
         # Terms that cancel can leave less than their rounding.
         width, notes = table["upper"] - table["lower"], table.pop("note")
         tolerated = np.maximum(_COARSEST * width, 1e-6 * abs(table["fitted"]))
-        coarse = eps * abs(x) @ abs(coef[0]) > tolerated
-    offset = offset if np.isfinite(coef).all() else np.nan * offset
+        coarse = np.finfo(coef.dtype).eps * abs(x) @ abs(coef[0]).T > tolerated
+    offset = np.where(np.isfinite(coef).all(axis=(0, 2)), offset[:, None], np.nan)
     return {name: a + offset for name, a in table.items()} | {"note": notes, "coarse": coarse}
 
 
