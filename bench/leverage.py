@@ -129,8 +129,7 @@ def linear_draws(rng, x, y, model):
     """The other form of a draw: one step, with Salibian-Barrera and Zamar's linear correction."""
     x = np.c_[np.ones(len(x)), x]
     u = (y - x @ model.estimate) / model.scale
-    curvature = (1 - 5 * (u / bisquare.M_TUNING) ** 2) * bisquare.weight(u) ** 0.5
-    influence = np.linalg.solve(x.T * curvature @ x, x.T * u * bisquare.weight(u))
+    influence = np.linalg.solve(x.T * bisquare.curvature(u) @ x, x.T * u * bisquare.weight(u))
     return model.estimate + model.scale * rng.exponential(size=(1000, len(x))) @ influence.T
 
 

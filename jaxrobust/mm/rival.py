@@ -94,7 +94,7 @@ def _sandwich_root(
     x, weights, u = matmul(rows.x, inverse), bisquare.weight(u), u.clip(-_CUTOFF, _CUTOFF)
     x = xp.where((masses * weights > 0)[:, None], x, 0)
     # The loss has this curvature, in the mean, for each unit of weight.
-    curvature = matmul(masses, weights**0.5 * (1 - 5 * (u / _CUTOFF) ** 2)) / (roots**2).sum()
+    curvature = matmul(masses, bisquare.curvature(u)) / (roots**2).sum()
     leverages = ((x**2).sum(axis=1) * weights).clip(0, mm.MAX_LEVERAGE)
     terms = independent(x * (masses * weights * u / (1 - leverages))[:, None])
     # A prior's atoms vary as much as rows of the same mass do.

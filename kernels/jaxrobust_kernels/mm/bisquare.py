@@ -27,6 +27,12 @@ def weight(u: Array, tuning: float = M_TUNING) -> Array:
     return _room(u, tuning) ** 2
 
 
+def curvature(u: Array) -> Array:
+    """The second derivative of the M-step's rho, scaled to one at zero."""
+    room = _room(u, M_TUNING)
+    return room * (5 * room - 4)
+
+
 def scale_terms(u: Array) -> tuple[Array, Array]:
     """The loss of the scale's equation, and how fast it falls with the log of the scale."""
     room = _room(u, S_TUNING)
